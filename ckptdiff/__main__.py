@@ -1,0 +1,3 @@
+from ckptdiff.cli import main
+
+main()

@@ -1,0 +1,287 @@
+"""One function for each command. Each returns a typed result, or raises CkptdiffError."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.dtypes import BY_NAME
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.findings import Finding, Skipped
+from ckptdiff.loaders import open_checkpoint
+from ckptdiff.loaders.reference import Reference, open_reference
+from ckptdiff.loaders.weight_sets import INDEX
+from ckptdiff.names import listing
+from ckptdiff.results import (
+    CompareResult,
+    InspectResult,
+    RepairResult,
+    RuleInfo,
+    RulesResult,
+    TensorInfo,
+    VerifyResult,
+)
+from ckptdiff.storage import Location, locate
+
+# The heavier layers are imported where they are used, so that each command loads only its own.
+if TYPE_CHECKING:
+    from ckptdiff.diagnosis import Options
+    from ckptdiff.stats import Workers
+
+Where = str | os.PathLike[str]
+
+
+def inspect(checkpoint: Where, *, part: str | None = None) -> InspectResult:
+    """List what a checkpoint holds, without reading its values."""
+    opened = open_checkpoint(checkpoint)
+    chosen = opened.part(part)
+    damage = [*opened.damage, *chosen.damage]
+    if damage and not chosen.tensors:
+        raise CkptdiffError(damage[0].message)
+    distinct = {tensor.identity(): tensor for tensor in chosen.tensors.values()}.values()
+    by_dtype: Counter[str] = Counter()
+    for tensor in distinct:
+        by_dtype[tensor.dtype.name] += tensor.numel
+    model_type = (opened.config or {}).get("model_type")
+    return InspectResult(
+        ok=True,
+        notices=[*opened.notices, *(f"damaged: {each.message}" for each in damage)],
+        checkpoint=opened.location,
+        layout=opened.layout,
+        parts=opened.parts,
+        part=part or opened.parts[0],
+        step=opened.step,
+        model_type=model_type if isinstance(model_type, str) else None,
+        files=[file.source.name for file in chosen.files],
+        parameters=sum(by_dtype.values()),
+        bytes=sum(tensor.nbytes for tensor in distinct),
+        parameters_by_dtype=dict(by_dtype.most_common()),
+        tensors=[TensorInfo(n, t.shape, t.dtype.name, t.nbytes) for n, t in chosen.tensors.items()],
+    )
+
+
+def compare(
+    a: Where,
+    b: Where,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    ignore_dtype: bool = False,
+    include: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    shapes_only: bool = False,
+    part: str | None = None,
+    jobs: int | None = None,
+    cache: bool = True,
+) -> CompareResult:
+    """Say how the weights of `a` differ from those of `b`, which may also be a config."""
+    from ckptdiff.comparator import Settings, Side, compare_sides, is_same
+    from ckptdiff.comparator.implied import against_config
+    from ckptdiff.expected import Cache
+    from ckptdiff.stats import Tolerance
+
+    if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
+        raise CkptdiffError("atol and rtol must be finite and not negative")
+    first, place_b = open_checkpoint(a), locate(b)
+    answers, notices = Cache(on_disk=cache), list(first.notices)
+    if _is_config(place_b):
+        shapes_only = ignore_dtype = True
+        own = Side(_sound_part(first, part).tensors)
+        side_a, side_b = against_config(own, open_reference(place_b), answers)
+        name_b = place_b.text
+    else:
+        second = open_checkpoint(place_b)
+        # A side with a single part, such as an exported file, stands for whichever is asked for.
+        lone = [
+            len(c.parts) == 1 and part in o.parts for c, o in ((first, second), (second, first))
+        ]
+        parts = (
+            _sound_part(first, None if lone[0] else part),
+            _sound_part(second, None if lone[1] else part),
+        )
+        for each in () if shapes_only else parts:
+            each.fetch()
+        side_a, side_b = Side(parts[0].tensors, first.config), Side(parts[1].tensors, second.config)
+        name_b = second.location
+        notices += second.notices
+    settings = Settings(
+        Tolerance(atol, rtol),
+        _strings(include),
+        _strings(exclude),
+        shapes_only,
+        _workers(jobs),
+        answers,
+    )
+    rows, pairing = compare_sides(side_a, side_b, settings)
+    if not rows:
+        filtered = side_a.tensors or side_b.tensors
+        raise CkptdiffError(
+            "--include and --exclude leave no tensor" if filtered else "neither side has a tensor"
+        )
+    skipped = [Skipped("values", "only shapes were compared")] if shapes_only else []
+    if pairing.untranslated:
+        skipped.append(Skipped("pairing through transformers' renames", pairing.untranslated))
+    return CompareResult(
+        ok=all(is_same(row, ignore_dtype) for row in rows),
+        skipped=skipped,
+        notices=[*notices, *pairing.notices],
+        a=first.location,
+        b=name_b,
+        shapes_only=shapes_only,
+        counts=dict(Counter(row.status for row in rows)),
+        tensors=rows,
+    )
+
+
+def verify(
+    checkpoint: Where,
+    against: Where | None = None,
+    *,
+    shapes_only: bool = False,
+    strict: bool = False,
+    ignore: Iterable[str] = (),
+    part: str | None = None,
+    model_class: str | None = None,
+    set_config: Mapping[str, Any] | None = None,
+    rename: Mapping[str, str] | None = None,
+    jobs: int | None = None,
+    cache: bool = True,
+) -> VerifyResult:
+    """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
+    from ckptdiff import verifier
+
+    options = _options(
+        ignore, part, model_class, set_config, rename, jobs, cache, shapes_only=shapes_only
+    )
+    return verifier.verify(open_checkpoint(checkpoint), _reference(against), options, strict=strict)
+
+
+def repair(
+    checkpoint: Where,
+    output: Where | None = None,
+    against: Where | None = None,
+    *,
+    dry_run: bool = False,
+    truncate_embeddings: bool = False,
+    grow_embeddings: bool = False,
+    rebuild_tables: bool = False,
+    extend_positions: bool = False,
+    weights: str | None = None,
+    dtype: str | None = None,
+    max_shard_size: str | int | None = None,
+    ignore: Iterable[str] = (),
+    part: str | None = None,
+    model_class: str | None = None,
+    set_config: Mapping[str, Any] | None = None,
+    rename: Mapping[str, str] | None = None,
+    jobs: int | None = None,
+    cache: bool = True,
+    _show_plan: Callable[[list[Finding]], None] | None = None,
+) -> RepairResult:
+    """Write a mended copy of a checkpoint to `output`, which must not exist."""
+    from ckptdiff import repairer
+    from ckptdiff.units import parse_size
+
+    if output is None and not dry_run:
+        raise CkptdiffError("repair needs an output (-o OUT), or --dry-run")
+    if dtype not in (None, "float32", "bfloat16", "float16"):
+        raise CkptdiffError(f"--dtype must be float32, bfloat16 or float16, not {dtype}")
+    asked = {
+        "--truncate-embeddings": truncate_embeddings,
+        "--grow-embeddings": grow_embeddings,
+        "--rebuild-tables": rebuild_tables,
+        "--extend-positions": extend_positions,
+    }
+    flags = frozenset(flag for flag, given in asked.items() if given)
+    options = _options(
+        ignore, part, model_class, set_config, rename, jobs, cache, flags=flags, weights=weights
+    )
+    shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
+    return repairer.repair(
+        open_checkpoint(checkpoint),
+        None if output is None else os.fspath(output),
+        _reference(against),
+        options,
+        repairer.Storing(BY_NAME[dtype] if dtype else None, shard_bytes),
+        dry_run,
+        _show_plan,
+    )
+
+
+def rules(name: str | None = None) -> RulesResult:
+    """Describe every rule, or the named one."""
+    from ckptdiff.checks import all_rules
+
+    known = all_rules()
+    chosen = _rule_names([name]) if name else known
+    return RulesResult(ok=True, rules=[RuleInfo(**vars(known[each])) for each in chosen])
+
+
+def _options(
+    ignore: Iterable[str],
+    part: str | None,
+    model_class: str | None,
+    set_config: Mapping[str, Any] | None,
+    rename: Mapping[str, str] | None,
+    jobs: int | None,
+    cache: bool,
+    **more: Any,
+) -> Options:
+    from ckptdiff.diagnosis import Options
+    from ckptdiff.expected import Cache
+
+    return Options(
+        part=part,
+        model_class=model_class,
+        config_edits=dict(set_config or {}),
+        renames=dict(rename or {}),
+        ignore=frozenset(_rule_names(_strings(ignore))),
+        workers=_workers(jobs),
+        cache=Cache(on_disk=cache),
+        **more,
+    )
+
+
+def _rule_names(names: list[str]) -> list[str]:
+    from ckptdiff.checks import all_rules
+
+    for name in names:
+        if name not in all_rules():
+            from difflib import get_close_matches
+
+            close = get_close_matches(name, all_rules())
+            hint = f"did you mean {listing(close[:1])}?" if close else "`ckptdiff rules` lists them"
+            raise CkptdiffError(f"there is no rule named {name}; {hint}")
+    return names
+
+
+def _workers(jobs: int | None) -> Workers:
+    from ckptdiff.stats import Workers
+
+    if jobs is not None and jobs < 1:
+        raise CkptdiffError("jobs must be at least 1")
+    return Workers(jobs)
+
+
+def _strings(values: Iterable[str]) -> list[str]:
+    return [values] if isinstance(values, str) else list(values)
+
+
+def _reference(against: Where | None) -> Reference | None:
+    return None if against is None else open_reference(against)
+
+
+def _is_config(location: Location) -> bool:
+    name = location.file.name if location.file else ""
+    return name.endswith(".json") and not name.endswith(INDEX)
+
+
+def _sound_part(checkpoint: Checkpoint, name: str | None) -> Part:
+    part = checkpoint.part(name)
+    if damage := [*checkpoint.damage, *part.damage]:
+        raise CkptdiffError(f"{checkpoint.location} is damaged: {damage[0].message}")
+    return part

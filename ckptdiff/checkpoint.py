@@ -1,0 +1,102 @@
+"""A checkpoint as every command sees it, whatever wrote it. Nothing here has read a value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.storage import Folder, Source
+from ckptdiff.tensors import Tensor
+
+Config = dict[str, Any]
+DamageKind = Literal[
+    "truncated", "lfs-pointer", "missing", "unreadable", "invalid-json", "encoding"
+]
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A file that cannot be read in full. `lost` names the tensors known to be affected."""
+
+    kind: DamageKind
+    file: str
+    message: str
+    lost: tuple[str, ...] = ()
+
+
+@dataclass
+class WeightFile:
+    """One parsed container. `root` is a dict of tensors, or whatever else was pickled."""
+
+    source: Source
+    container: Literal["safetensors", "torch", "unknown"]
+    root: Any = None
+    metadata: dict[str, str] | None = None
+    damage: Damage | None = None
+    # False if some object in it is shown only as its pieces, and could not be written back.
+    rewritable: bool = True
+
+
+@dataclass
+class Part:
+    """A model's or an optimizer's tensors. Optimizer names are `<parameter>::<slot>`."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    files: list[WeightFile] = field(default_factory=list)
+    damage: list[Damage] = field(default_factory=list)
+    # For weights split over files: the index's name and content, and each tensor's file.
+    index_name: str | None = None
+    index: dict[str, Any] | None = None
+    file_of: dict[str, str] = field(default_factory=dict)
+    # For an optimizer: its state dict, with `state` and `param_groups`.
+    state: dict[str, Any] | None = None
+
+    def fetch(self) -> None:
+        for file in self.files:
+            file.source.fetch()
+
+
+@dataclass
+class Checkpoint:
+    location: str
+    layout: str
+    folder: Folder
+    # Parts are opened on demand: an optimizer is costly to list and seldom needed.
+    openers: dict[str, Callable[[], Part]]
+    # Whether the whole folder belongs to the checkpoint, rather than one file in it.
+    owns_folder: bool = True
+    config: Config | None = None
+    find_step: Callable[[], int | None] = lambda: None
+    damage: list[Damage] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    _opened: dict[str, Part] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> list[str]:
+        return list(self.openers)
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Whether a repaired copy keeps this folder's files and their arrangement."""
+        plain = self.layout in ("trainer", "accelerate", "pretrained", "peft")
+        return plain and self.owns_folder and not self.folder.published
+
+    @cached_property
+    def step(self) -> int | None:
+        return self.find_step()
+
+    def part(self, name: str | None = None) -> Part:
+        name = name or self.parts[0]
+        if name not in self.openers:
+            have = ", ".join(self.parts)
+            raise CkptdiffError(f"{self.location} has no part named {name}; it has: {have}")
+        if name not in self._opened:
+            self._opened[name] = self.openers[name]()
+        return self._opened[name]
+
+
+def is_optimizer(part_name: str) -> bool:
+    return part_name.startswith("optimizer")

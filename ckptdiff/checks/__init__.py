@@ -1,0 +1,27 @@
+"""One cause a file: how to detect it, how to explain it, how to fix it.
+
+A module defines its `Rule`s, a generator `check(case)` and an `ORDER`: files (1xx), the model
+(2xx), names (3xx), shapes (4xx), what is left over (5xx), side files (6xx), values (from 900).
+Each check sees the checkpoint as the earlier fixes leave it, so one cause gives one finding.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptdiff.diagnosis import Rule
+from ckptdiff.plugins import modules_in_order
+
+FIRST_VALUE_CHECK = 900
+
+
+def checks() -> tuple[Any, ...]:
+    return modules_in_order(__name__)
+
+
+def rules_of(check: Any) -> list[Rule]:
+    return [value for value in vars(check).values() if isinstance(value, Rule)]
+
+
+def all_rules() -> dict[str, Rule]:
+    return {rule.name: rule for check in checks() for rule in rules_of(check)}

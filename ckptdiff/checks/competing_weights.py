@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptdiff.checkpoint import Part
+from ckptdiff.comparator import Settings, Side, compare_sides, is_same
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice, lossless, lossy
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.loaders.weight_sets import (
+    FSDP_WEIGHTS,
+    INDEX,
+    LOAD_ORDER,
+    read_weight_set,
+    weight_sets,
+)
+from ckptdiff.names import count, listing
+
+ORDER = 100
+
+COMPETING = Rule(
+    "competing-weights",
+    "error",
+    "The folder holds two sets of weights, and the one that loads may not be the one you mean.",
+    "from_pretrained takes model.safetensors, then its index, then pytorch_model.bin, then that "
+    "one's index. Saving shards into a folder leaves an older model.safetensors in place, and the "
+    "old file wins. Two formats with different values are a warning; equal copies are not reported.",
+    "If the set that loads is damaged or empty and the other is sound, repair keeps the sound one. "
+    "Otherwise dates prove nothing, so you choose with `--weights FILE`.",
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    checkpoint = case.checkpoint
+    sets = weight_sets(checkpoint.folder, checkpoint.config) if checkpoint.keeps_layout else []
+    sets += [FSDP_WEIGHTS] if sets and FSDP_WEIGHTS in checkpoint.folder.files else []
+    chosen = case.options.weights
+    if chosen and chosen not in sets:
+        have = f"; it has {listing(sets, 5)}" if sets else ""
+        raise CkptdiffError(f"--weights: {checkpoint.location} has no weight set {chosen}{have}")
+    if case.part_name != "model" or len(sets) < 2:
+        return
+    parts = {name: read_weight_set(checkpoint.folder, name) for name in sets[1:]}
+    parts = {sets[0]: case.draft.source} | {name: p for name, p in parts.items() if p.files}
+    winner, *rivals = parts
+    sound = [name for name in rivals if _sound(parts[name])]
+    if chosen and rivals:
+        message = f"The folder holds {listing(list(parts), 5)}; from_pretrained loads {winner}."
+        fix = lossy(f"keep {chosen} and leave out the other weights", "--weights", chosen)
+        yield COMPETING.found(message, fix, mended=_keeping(case, parts, chosen))
+    elif len(sound) == 1 and not _sound(parts[winner]):
+        problem = parts[winner].damage[0].message if parts[winner].damage else "holds empty tensors"
+        yield COMPETING.found(
+            f"from_pretrained loads {winner}, which is unusable ({problem}). It hides a sound set "
+            f"of weights, {sound[0]}.",
+            lossless(f"keep {sound[0]} and leave out {winner}"),
+            mended=_keeping(case, parts, sound[0]),
+        )
+    elif _sound(parts[winner]):
+        for rival in sound:
+            yield from _compare(case, winner, rival, parts[rival])
+
+
+def _sound(part: Part) -> bool:
+    empty = sum(not tensor.numel for tensor in part.tensors.values())
+    return not part.damage and 4 * empty < len(part.tensors)
+
+
+def _files(part: Part) -> list[str]:
+    return [*(file.source.name for file in part.files), *filter(None, [part.index_name])]
+
+
+def _keeping(case: Case, parts: dict[str, Part], chosen: str) -> Draft:
+    others = (file for name, part in parts.items() if name != chosen for file in _files(part))
+    return Draft.of(parts[chosen], case.draft.config).with_files(dict.fromkeys(others))
+
+
+def _compare(case: Case, winner: str, rival: str, part: Part) -> Iterator[Diagnosis]:
+    # Saving one file over shards deletes them, so shards beside that file came after it.
+    shadows_shards = rival == winner + INDEX
+    if case.options.shapes_only and not shadows_shards:
+        case.skip(f"whether {rival} equals {winner}", "--shapes-only")
+        return
+    differ = "were not compared"
+    if not case.options.shapes_only:
+        settings = Settings(workers=case.options.workers, cache=case.options.cache)
+        sides = Side(case.draft.tensors, case.draft.config), Side(part.tensors)
+        rows, _ = compare_sides(*sides, settings)
+        # Conversions to safetensors often drop old buffers; only what both hold can disagree.
+        shared = [row for row in rows if row.status not in ("only_a", "only_b")]
+        changed = sum(not is_same(row, ignore_dtype=True) for row in shared)
+        if shared and not changed:
+            case.draft = replace(case.draft, equal_copies=(*case.draft.equal_copies, *_files(part)))
+            return
+        differ = f"differ in {count(changed or len(rows), 'tensor')}"
+    story = " Shards were saved after that file, so it is probably the older one." * shadows_shards
+    reader = "" if rival in LOAD_ORDER else " A resume under FSDP reads the latter."
+    yield COMPETING.found(
+        f"from_pretrained loads {winner} and ignores {rival}; the two {differ}.{story}{reader}",
+        advice(f"choose one: repair with --weights {rival} or with --weights {winner}"),
+        severity="error" if shadows_shards and not case.options.shapes_only else "warning",
+        loaded=winner,
+        ignored=rival,
+    )

@@ -1,0 +1,150 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.diagnosis.config_fix import as_flags, config_fix, own_config_agrees, shown
+from ckptdiff.expected import Solution, Unavailable
+from ckptdiff.expected.config_edits import flat_fields
+from ckptdiff.loaders.weight_sets import weight_map
+from ckptdiff.names import brief, count, listing
+
+ORDER = 430
+
+MISMATCH = Rule(
+    "config-mismatch",
+    "error",
+    "A config field disagrees with the weights.",
+    "ckptdiff changes each field, rebuilds the model on the meta device and keeps the edits that "
+    "mend mismatched shapes or missing and extra layers while breaking nothing. It needs no "
+    "knowledge of the architecture. A field that changes no shape cannot be found this way.",
+    "repair makes the edit when only one fits, or when `--against` has the values of one. Where "
+    "several fit, as head count and head size can, it makes none: choose with `--set FIELD=VALUE`.",
+)
+OTHER = Rule(
+    "other-model",
+    "error",
+    "The checkpoint belongs to another model than the config describes.",
+    "Most names have no place in the model, or the model's width differs along with other sizes. "
+    "Editing the config until the shapes fit would leave settings wrong that no shape shows.",
+    "Verify against the config that the checkpoint was trained with.",
+)
+
+_MOST_PLAUSIBLE_EDITS = 3
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    view = case.view
+    misfits = [*case.mismatched, *case.missing, *case.unexpected]
+    if not misfits or not case.draft.tensors:
+        return
+    strangers = 2 * len(case.unexpected) > len(view.unpacked.headers)
+    if strangers and 2 * len(case.missing) > len(case.blueprint.shapes):
+        yield _other_model(
+            case, misfits, f"{count(len(case.unexpected), 'stored name')} mean nothing to it"
+        )
+        return
+    solution = _solve(case)
+    explained = set(solution.explained)
+    left = [name for name in case.mismatched if name not in explained]
+    edits = solution.options[0] if solution.options else {}
+    wide = bool(solution.widths) and (len(edits) > 1 or bool(left))
+    if wide or len(edits) > _MOST_PLAUSIBLE_EDITS or 2 * len(left) > max(len(view.found), 8):
+        sizes = listing([f"{field} {shown(value)}" for field, value in edits.items()], 6)
+        reason = f"its shapes suggest {sizes}" if edits else f"{len(left):,} shapes differ"
+        yield _other_model(case, misfits, reason, edits=edits)
+    elif edits:
+        yield from _mismatch(case, solution, [n for n in misfits if view.qualified(n) in explained])
+
+
+def _solve(case: Case) -> Solution:
+    view = case.view
+    found: dict[str, list[int] | None] = dict(view.found)
+    for name in case.unexpected:
+        stored = view.plain_tensor(name)
+        found[view.qualified(name)] = list(view.tensors[stored].shape) if stored else None
+    for name in view.load.unconvertible:
+        found[name] = None
+    settled = {*case.settled, *view.load.mismatched.keys() - case.mismatched.keys()}
+    if case.incomplete:  # an absent shard must not pass for a shorter model
+        found |= dict.fromkeys(view.load.missing)
+    try:
+        return view.model.solve(found, set(case.missing) - set(found), settled)
+    except Unavailable as reason:
+        case.skip("the search for a config edit", str(reason))
+        return Solution([], [], [])
+
+
+def _other_model(case: Case, misfits: list[str], reason: str, **evidence: Any) -> Diagnosis:
+    own = case.checkpoint.config if case.foreign_config else None
+    hint = f" Its own config.json says {own.get('model_type')}." if own else ""
+    remote = "auto_map" in (case.draft.config or {})
+    hint += " The config names remote code, which may be what it needs." if remote else ""
+    return OTHER.found(
+        f"The checkpoint is not the {case.blueprint.class_name} that {case.config_name} "
+        f"describes: {reason}.{hint}",
+        advice("verify it against the config that it was trained with"),
+        tensors=case.view.stored_or_own(misfits),
+        severity="warning" if remote else "error",
+        settles=misfits,
+        **evidence,
+    )
+
+
+def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Iterator[Diagnosis]:
+    options = _confirmed_elsewhere(case, solution.options) or solution.options
+    effects = [
+        count(number, noun, plural)
+        for names, noun, plural in (
+            (case.mismatched, "mismatched shape", None),
+            (case.missing, "missing tensor", None),
+            (case.unexpected, "unexpected tensor", None),
+        )
+        if (number := len(set(names).intersection(explained)))
+    ]
+    everything = "all " if len(explained) > 2 and set(case.mismatched) <= set(explained) else ""
+    stored = case.view.stored_or_own(explained)
+    what = f"{everything}{listing(effects)} ({brief(stored, 2)})"
+    if len(options) > 1:
+        yield MISMATCH.found(
+            f"Several config edits explain {what}, and the shapes cannot tell them apart: "
+            f"{'; or '.join(_described(case, edits) for edits in options)}.",
+            advice(f"choose one: repair with {' or with '.join(map(as_flags, options))}"),
+            tensors=stored,
+            settles=explained,
+            options=options,
+        )
+        return
+    fix, mended = config_fix(case, options[0])
+    after = case.view_of(mended).load
+    if len(after.mismatched) > len(set(case.view.load.mismatched) - set(explained)):
+        return  # the added layers do not fit after all
+    message = f"{_described(case, options[0])}: that explains {what}."
+    dropped = set(case.missing).intersection(explained)
+    if dropped and _index_lists_more(case):
+        return  # the index shows that those layers were once saved
+    if dropped and not own_config_agrees(case, options[0]):
+        message += (
+            " If the model did have those layers, they were lost and this edit would hide it."
+        )
+    yield MISMATCH.found(message, fix, tensors=stored, mended=mended, edits=options[0])
+
+
+def _described(case: Case, edits: dict[str, Any]) -> str:
+    fields = case.blueprint.fields
+    return listing(
+        [f"{f} should be {shown(v)}, not {shown(fields.get(f))}" for f, v in edits.items()], 6
+    )
+
+
+def _confirmed_elsewhere(case: Case, options: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that a second config, MODEL's or the checkpoint's own, bears out."""
+    own = flat_fields(case.checkpoint.config or {})
+    second = own if case.foreign_config else case.reference_fields
+    return [edits for edits in options if all(second.get(f) == v for f, v in edits.items())]
+
+
+def _index_lists_more(case: Case) -> bool:
+    part = case.draft.source
+    return len(weight_map(part.index)) > len(part.tensors)

@@ -1,0 +1,119 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptdiff.checkpoint import Damage
+from ckptdiff.containers import read_file
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
+from ckptdiff.findings import Severity
+from ckptdiff.loaders.side_files import CONFIG, MODEL_FILE, TRAINER_STATE, read_json
+from ckptdiff.loaders.training_files import STATE_FILE
+from ckptdiff.names import count, listing
+
+ORDER = 110
+
+TRUNCATED = Rule(
+    "file-truncated",
+    "error",
+    "A file ends before its content does.",
+    "The process was killed while saving, the disk filled up, or a copy was interrupted. For "
+    "safetensors the finding lists the tensors that were cut off.",
+    "None: the bytes are gone. Padding the file would make it load with wrong values. verify "
+    "names a sound checkpoint of the same run if there is one.",
+)
+LFS_POINTER = Rule(
+    "lfs-pointer",
+    "error",
+    "A file is a Git LFS pointer instead of the real content.",
+    "The repository was cloned without Git LFS. Loaders report a header that is too large.",
+    "Fetch the real file with `git lfs pull`, or download the model with `hf download`.",
+)
+MISSING = Rule(
+    "file-missing",
+    "error",
+    "A shard or another file that the checkpoint needs is not there.",
+    "The index or the numbering of the other files shows that it was written. On several machines "
+    "without shared storage, each holds only its own part.",
+    "Collect the file from where it was saved. Its tensors are never filled in from a base model.",
+)
+UNREADABLE = Rule(
+    "file-unreadable",
+    "error",
+    "A file is not what its name says, or its structure is damaged.",
+    "For example a saved error page, a header that contradicts itself, or bytes after the last "
+    "tensor. The message says which.",
+    "Copy or download the file again.",
+)
+INVALID_JSON = Rule(
+    "invalid-json",
+    "error",
+    "A JSON file cannot be parsed, or is in an encoding that transformers refuses.",
+    "Usually a hand edit: a trailing comma, or an editor that adds a byte-order mark. The message "
+    "gives the position.",
+    "repair saves a wrongly encoded file as plain UTF-8, and with `--against` replaces a broken "
+    "config.json. Other files need correcting by hand.",
+)
+
+_RULES = {
+    "truncated": (TRUNCATED, "copy the file again from where it was saved"),
+    "lfs-pointer": (
+        LFS_POINTER,
+        "run `git lfs pull` in the repository, or download the model again",
+    ),
+    "missing": (MISSING, "fetch what is missing from where the checkpoint was saved"),
+    "unreadable": (UNREADABLE, "copy or download the file again"),
+    "invalid-json": (INVALID_JSON, "correct the file by hand"),
+}
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    checkpoint = case.checkpoint
+    damages = [*checkpoint.damage, *case.draft.source.damage]
+    for name in checkpoint.parts:
+        if name.startswith("model_") and name != case.part_name:
+            damages += checkpoint.part(name).damage
+    for kind in dict.fromkeys(damage.kind for damage in damages):
+        yield _report([damage for damage in damages if damage.kind == kind])
+    seen = {damage.file for damage in damages}
+    for name, source in checkpoint.folder.files.items():
+        if name in seen or not (checkpoint.owns_folder or name == CONFIG):
+            continue
+        if name == TRAINER_STATE or (name.endswith(".json") and MODEL_FILE.fullmatch(name)):
+            # A lone file is not at fault for the config beside it, unless that config is in use.
+            if checkpoint.owns_folder or case.reference is None:
+                yield from _check_json(case, name)
+        elif STATE_FILE.fullmatch(name) and not checkpoint.folder.published:
+            if damage := read_file(source).damage:
+                needed = name != "training_args.bin"
+                effect = " The weights do not depend on it" + (
+                    ", but a resume does." if needed else "."
+                )
+                yield _report([damage], effect, "error" if needed else "warning")
+
+
+def _report(damages: list[Damage], effect: str = "", severity: Severity = "error") -> Diagnosis:
+    rule, remedy = _RULES[damages[0].kind]
+    files = [damage.file for damage in damages]
+    more = f" The same goes for {count(len(files) - 1, 'more file')}: {listing(files[1:])}."
+    return rule.found(
+        f"{damages[0].message}.{more if files[1:] else ''}{effect}",
+        advice(remedy),
+        tensors=(name for damage in damages for name in damage.lost),
+        severity=severity,
+        files=files,
+    )
+
+
+def _check_json(case: Case, name: str) -> Iterator[Diagnosis]:
+    content, damage = read_json(case.checkpoint.folder.files[name])
+    if damage is None:
+        return
+    if content is not None:
+        fix, mended = "save it as plain UTF-8", case.draft.with_files({name: content})
+    elif name == CONFIG and case.reference:
+        fix, mended = f"take the config of {case.reference.name}", replace(case.draft)
+    else:
+        yield _report([damage])
+        return
+    yield INVALID_JSON.found(f"{damage.message}.", lossless(fix), mended=mended, files=[name])

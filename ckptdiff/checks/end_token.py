@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
+from ckptdiff.diagnosis.tokens import as_ids, token_table
+from ckptdiff.loaders.side_files import GENERATION_CONFIG
+
+ORDER = 610
+
+NOT_STOPPED = Rule(
+    "eos-not-stopped",
+    "warning",
+    "Generation does not stop on the tokenizer's end token.",
+    "A fine-tune learned a new end token, such as a chat template's, and the generation config still "
+    "lists only the old one. The model then writes on to the length limit in a pipeline, though it "
+    "stops in servers that ask the tokenizer.",
+    "repair adds the id and keeps those already listed.",
+)
+
+FIELD = "eos_token_id"
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    vocabulary = case.vocabulary
+    if vocabulary is None or not case.blueprint.generates:
+        return
+    end, table = vocabulary.id_of("eos_token"), token_table(case)
+    if end is None or table is None or end >= table[1]:
+        return
+    generation = case.side_json(GENERATION_CONFIG)
+    fields = case.blueprint.fields
+    sections = ("", "text_config.", "decoder.")
+    from_config = next((ids for s in sections if (ids := as_ids(fields.get(s + FIELD)))), [])
+    # A generation config that is present replaces the model's config, even where it is silent.
+    stops = from_config if generation is None else as_ids(generation.get(FIELD))
+    if end in stops or (generation is None and (case.foreign_config or not stops)):
+        return
+    where = GENERATION_CONFIG if generation is not None else "the config"
+    edit = {FIELD: [*stops, end] if stops else end}
+    yield NOT_STOPPED.found(
+        f"The tokenizer ends text with {vocabulary.special['eos_token']!r} (id {end}), but {where} "
+        f"stops {f'only on {stops}' if stops else 'on no token'}. generate() will run on past the end.",
+        lossless(f"add {end} to {FIELD} in {GENERATION_CONFIG}"),
+        mended=case.draft.with_files({GENERATION_CONFIG: (generation or _implied(case)) | edit}),
+        eos_token_id=end,
+        stops_on=stops,
+    )
+
+
+def _implied(case: Case) -> dict[str, object]:
+    """What generation took from the model's config while it had no file of its own."""
+    config = case.draft.config or {}
+    legacy = ("max_length", "min_length", "num_beams", "do_sample", "temperature", "top_k", "top_p")
+    penalties = ("length_penalty", "repetition_penalty", "no_repeat_ngram_size", "early_stopping")
+    return {
+        key: value
+        for key, value in config.items()
+        if value is not None and (key.endswith("_token_id") or key in (*legacy, *penalties))
+    }

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
+from ckptdiff.expected import library_version
+from ckptdiff.names import listing
+
+ORDER = 130
+
+METADATA = Rule(
+    "format-metadata-missing",
+    "note",
+    "A safetensors file lacks the `format` entry in its metadata.",
+    "Saving with the safetensors library directly leaves it out. transformers 5 does not mind. 4.57 "
+    "refuses a file that has other metadata without it, which is then an error; older releases "
+    "refuse the file in any case.",
+    "repair rewrites the header and no value.",
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    if not case.checkpoint.owns_folder or case.draft.source.damage:
+        return
+    files = [
+        file
+        for file in case.draft.source.files
+        if file.container == "safetensors" and "format" not in (file.metadata or {})
+    ]
+    if not files:
+        return
+    on_v4 = (library_version("transformers") or "").startswith("4.")
+    refused = on_v4 and any(file.metadata is not None for file in files)
+    who = "The installed transformers refuses" if refused else "Older transformers releases refuse"
+    yield METADATA.found(
+        f"There is no format entry in the metadata of {listing([f.source.name for f in files])}. "
+        f"{who} such a file.",
+        lossless('add format "pt" to the header'),
+        severity="error" if refused else "note",
+        mended=replace(case.draft, new_headers=True),
+    )

@@ -1,0 +1,135 @@
+"""What no earlier rule could trace to a cause."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.names import brief, count
+
+ORDER = 500
+
+SHAPE = Rule(
+    "shape-mismatch",
+    "error",
+    "A tensor has another shape than the model's, and no config edit explains it.",
+    "The tensor was cut, transposed or taken from another model. "
+    "`ignore_mismatched_sizes=True` would replace it with random values.",
+    "None. verify names a sound checkpoint of the same run if there is one.",
+)
+MISSING = Rule(
+    "missing-tensor",
+    "error",
+    "The model needs a tensor that is not stored.",
+    "from_pretrained initialises it at random and only warns. It is a warning if inference does not "
+    "use the piece (a pooler, a masking embedding), or if a base model was published under a "
+    "pre-training class whose head it never stored.",
+    "None: filling it from the base model would hide lost training.",
+)
+UNEXPECTED = Rule(
+    "unexpected-tensor",
+    "warning",
+    "A stored tensor has no place in the model.",
+    "from_pretrained drops it, so whatever it learned is not used. A spare pooler or pre-training "
+    "head is only a note.",
+    "None. If another class has a place for it, name that class with `--class`.",
+)
+
+_TRAINING_ONLY = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")
+_READS_POOLER = re.compile(
+    r"(Sequence|Image|Video)Classification|MultipleChoice|NextSentence|PreTraining"
+)
+_PRETRAINING_CLASS = re.compile(r"MaskedLM|CausalLM|LMHead|PreTraining")
+_SPARE = re.compile(
+    r"(^|\.)(pooler|seq_relationship|sop_classifier|mask_token|masked_spec_embed)(\.|$)"
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    view = case.view
+    if mismatched := case.mismatched:
+        name, (found, expected) = next(iter(mismatched.items()))
+        stored = view.stored_or_own(list(mismatched))
+        more = (
+            f" In all, {count(len(mismatched), 'shape')} differ: {brief(mismatched)}."
+            if len(mismatched) > 1
+            else ""
+        )
+        turned = " It looks transposed." if found[::-1] == expected else ""
+        yield SHAPE.found(
+            f"{name} is {found}; the model needs {expected}.{turned}{more} No config edit explains "
+            "this, and from_pretrained stops with a size mismatch.",
+            advice("use another copy; ignore_mismatched_sizes would only put random values there"),
+            tensors=stored,
+        )
+    yield from _missing(case)
+    spare = [name for name in case.unexpected if _SPARE.search(name)]
+    if strays := [name for name in case.unexpected if not _SPARE.search(name)]:
+        stored = view.stored_or_own(strays)
+        yield UNEXPECTED.found(
+            f"{case.blueprint.class_name} has no place for {brief(stored)}, so from_pretrained "
+            f"drops {count(len(stored), 'tensor')}.",
+            advice("if that is another task's head, name its class with --class"),
+            tensors=stored,
+        )
+    if spare:
+        stored = view.stored_or_own(spare)
+        message = f"Stored, but not used by {case.blueprint.class_name}: {brief(stored)}."
+        yield UNEXPECTED.found(message, tensors=stored, severity="note")
+
+
+def _missing(case: Case) -> Iterator[Diagnosis]:
+    class_name, prefix = case.blueprint.class_name, f"{case.blueprint.base_prefix}."
+    never_had_head = (
+        case.stored_as_base_model
+        and bool(case.view.found)
+        and case.checkpoint.layout not in ("trainer", "accelerate")
+        and bool(_PRETRAINING_CLASS.search(class_name) or case.checkpoint.folder.published)
+    )
+    unused, head, lost = [], [], []
+    for name in case.missing:
+        if _TRAINING_ONLY.search(name) or (
+            "pooler" in name.split(".") and not _READS_POOLER.search(class_name)
+        ):
+            unused.append(name)
+        elif never_had_head and not name.startswith(prefix):
+            head.append(name)
+        else:
+            lost.append(name)
+    if lost:
+        pieces = set(lost) & set(case.view.load.unconvertible)
+        effect = (
+            "Some of the stored pieces are absent or misshapen, so from_pretrained raises."
+            if pieces
+            else "from_pretrained initialises that at random, and only warns."
+        )
+        strays = [name for name in case.unexpected if not _SPARE.search(name)]
+        remedy = "the values are not in this checkpoint; use another copy"
+        remote = bool(strays) and "auto_map" in (case.draft.config or {})
+        if strays:
+            remedy = f"if it is stored as {brief(strays, 1)}, say so with --rename OLD=NEW"
+        if remote:
+            effect += " The config names remote code, which may expect the stored names."
+        lacks = (
+            f"{count(len(lost), 'tensor')}: {brief(lost)}" if case.draft.tensors else "every tensor"
+        )
+        yield MISSING.found(
+            f"The checkpoint lacks {lacks}. {effect}",
+            advice(remedy),
+            tensors=lost,
+            severity="warning" if remote else "error",
+        )
+    if head:
+        yield MISSING.found(
+            f"The weights are those of the bare model, though the config names {class_name}. Load "
+            f"it with AutoModel; under that class {brief(head)} would be random.",
+            tensors=head,
+            severity="warning",
+        )
+    if unused:
+        yield MISSING.found(
+            f"Not stored, and not used in ordinary inference: {brief(unused)}.",
+            tensors=unused,
+            severity="note" if all(map(_TRAINING_ONLY.search, unused)) else "warning",
+        )

@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.expected import Unavailable
+from ckptdiff.findings import Severity
+from ckptdiff.names import brief, indices, listing
+
+ORDER = 310
+
+WRONG_CLASS = Rule(
+    "model-class",
+    "error",
+    "The weights belong to another class than the config's `architectures` names.",
+    "The checkpoint holds one task's head and the config names another's, as when a fine-tune is "
+    "held against its base model's config. If the config names no class that transformers has, the "
+    "best fit is taken and this is only a note.",
+    "repair corrects `architectures` when exactly one class fits. Otherwise choose with `--class`.",
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    config = case.draft.config or {}
+    current = case.blueprint.class_name
+    declared = current in (config.get("architectures") or ())
+    if case.options.model_class:
+        if not declared:
+            fix, mended = config_fix(case, {"architectures": [current]})
+            message = f"Checked as {current}, as --class asks."
+            yield WRONG_CLASS.found(message, fix, severity="note", mended=mended)
+        return
+    # Without a stray head, a class that fits better would only hide a lost one.
+    strays = [name for name in case.unexpected if len(indices(name)) < 2 and "pooler" not in name]
+    if case.incomplete or not (strays and (case.missing or not declared or _is_base(case))):
+        return
+    fitting = _best_classes(case, perfect=declared)
+    if not fitting or current in fitting:
+        return
+    if not declared:
+        case.model_class = fitting[0]
+        message = f"The config names no class that transformers has; checked as {fitting[0]}."
+        yield WRONG_CLASS.found(message, severity="note", classes=fitting)
+        return
+    lacks = f" It would lack {brief(case.missing, 2)}." if case.missing else ""
+    message = (
+        f"The weights are those of {' or '.join(fitting)}, but {case.config_name} names {current}, "
+        f"which has no place for {brief(strays, 2)}.{lacks}"
+    )
+    severity: Severity = "error" if case.missing else "warning"
+    fix, mended = config_fix(case, {"architectures": fitting[:1]})
+    if fitting[1:]:
+        case.model_class = fitting[0]
+        fix = advice(f"choose with {listing([f'--class {name}' for name in fitting])}")
+    yield WRONG_CLASS.found(
+        message,
+        fix,
+        tensors=strays,
+        severity=severity,
+        mended=None if fitting[1:] else mended,
+        classes=fitting,
+    )
+
+
+def _is_base(case: Case) -> bool:
+    prefix = f"{case.blueprint.base_prefix}."
+    return not any(name.startswith(prefix) for name in case.blueprint.shapes)
+
+
+def _best_classes(case: Case, perfect: bool) -> list[str]:
+    scores = {}
+    for name in case.view.model.classes():
+        try:
+            view = case.view_of(case.draft, name)
+            load = view.load
+        except Unavailable:
+            continue
+        strays = [key for key in load.unexpected if "pooler" not in key]
+        if not (perfect and (load.missing or strays)):
+            # A label count can be corrected, but a multiple-choice head has none to correct.
+            fixed_size = bool(load.mismatched) and name.endswith("MultipleChoice")
+            scores[name] = (view.misfits, len(load.ignored), fixed_size, len(load.mismatched))
+    return [name for name, score in scores.items() if score == min(scores.values())]

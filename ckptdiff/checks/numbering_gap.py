@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.names import brief, is_under, numbered_children, pattern, ranges
+
+ORDER = 320
+
+GAP = Rule(
+    "numbering-gap",
+    "error",
+    "The numbers of layers or experts skip some.",
+    "A layer was pruned without renumbering, or tensors were lost. The loader initialises a skipped "
+    "layer at random, and stacks experts in sorted order without looking at their numbers, so "
+    "tokens are routed to the wrong ones.",
+    "None by default: the names do not show which numbering was meant. If nothing was lost, "
+    "renumber with `--rename layers.5=layers.2`.",
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    if case.incomplete:
+        return
+    view = case.view
+    stored = list(view.unpacked.headers)
+    gaps: dict[str, dict[str, set[int]]] = {}
+    for path, numbers in numbered_children(stored).items():
+        if max(numbers) >= len(numbers):
+            gaps.setdefault(pattern(path), {})[path] = numbers
+    if not gaps or not (view.converted or case.missing):
+        return
+    provided = numbered_children(view.found)
+    expected = numbered_children(case.missing)
+    for lists in gaps.values():
+        members = {path: [n for n in stored if is_under(n, path)] for path in lists}
+        broken = {}
+        for path, numbers in lists.items():
+            loaded = [view.load.model_name(name) for name in members[path]]
+            # Stacking removes the number from the name; a list that stays one keeps it.
+            homes = {
+                view.qualified(name).rsplit(".", member.count(".") - path.count("."))[0]
+                for name, member in zip(loaded, members[path], strict=True)
+            }
+            skipped = {
+                n for home in homes for n in expected.get(home, set()) - provided.get(home, set())
+            }
+            if len(set(loaded)) < len(loaded) or any(n < max(numbers) for n in skipped):
+                broken[path] = homes
+        if broken:
+            yield _report(case, {path: lists[path] for path in broken}, members, broken)
+
+
+def _report(
+    case: Case,
+    lists: dict[str, set[int]],
+    members: dict[str, list[str]],
+    homes: dict[str, set[str]],
+) -> Diagnosis:
+    path, numbers = next(iter(lists.items()))
+    absent = [n for n in range(min(max(numbers), 100_000)) if n not in numbers]
+    view = case.view
+    stacked = bool(view.converted.intersection(members[path]))
+    effect = (
+        "The loader stacks them in sorted order, whatever their numbers."
+        if stacked and len({view.load.model_name(n) for n in members[path]}) < len(numbers)
+        else "from_pretrained initialises what is skipped at random."
+    )
+    places = {*lists, *(home for found in homes.values() for home in found)}
+    misfits = (*case.missing, *case.unexpected, *filter(view.stored_as, case.mismatched))
+    in_question = [n for n in misfits if any(is_under(view.qualified(n), p) for p in places)]
+    if not stacked:
+        in_question = [name for name in in_question if name not in case.mismatched]
+    return GAP.found(
+        f"{brief(lists)} has the numbers {ranges(numbers)}, and no {ranges(absent)}. {effect}",
+        advice(
+            f"if nothing was lost, renumber with --rename, as in --rename {path}.{max(numbers)}="
+            f"{path}.{absent[0]}"
+        ),
+        tensors=view.stored_or_own(in_question)
+        or [n for n in members[path] if is_under(n, f"{path}.{max(numbers)}")],
+        settles=in_question,
+        absent=absent[:100],
+    )

@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
+from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.diagnosis.quantized import Packed, packed_modules
+from ckptdiff.expected.config_edits import without
+from ckptdiff.names import brief, count, parent
+
+ORDER = 380
+
+MISMATCH = Rule(
+    "quantization-mismatch",
+    "error",
+    "The config's quantization section contradicts the tensors.",
+    "Either side may be packed while the other is not, or they disagree on the method, the bits or "
+    "the group size. bitsandbytes, GPTQ, AWQ, FP8, MXFP4 and compressed-tensors layers are "
+    "recognised from their names and shapes, and checked in their unpacked shapes.",
+    "repair removes the section if no packed tensor is left, and corrects the bits or the group "
+    "size. It never reshapes packed data or drops a scale.",
+)
+
+_ALWAYS_PACKED = ("bitsandbytes", "gptq", "awq", "fp8")
+_UNDERSTOOD = (*_ALWAYS_PACKED, "compressed-tensors", "mxfp4", "fbgemm_fp8")
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    section, view = case.quantization, case.view
+    packed = view.unpacked.packed
+    method = section.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in section else None)
+    if section or packed:
+        _excuse_what_packing_hides(case, method)
+    if not packed:
+        narrow = any(tensor.dtype.bits <= 8 for tensor in case.draft.tensors.values())
+        if method in _ALWAYS_PACKED and not (narrow or case.incomplete or case.missing):
+            yield MISMATCH.found(
+                f"The config says that the model is quantized with {method}, but every tensor is "
+                "stored unpacked. It was dequantized or merged, and the section stayed behind.",
+                lossless("remove quantization_config from the config"),
+                mended=replace(
+                    case.draft, config=without(case.draft.config or {}, ("quantization_config",))
+                ),
+            )
+        return
+    methods = sorted({layer.method for layer in packed.values()} - {""})
+    if unscaled := [name for name, layer in packed.items() if not layer.has_scale]:
+        if method in _ALWAYS_PACKED and not case.incomplete:
+            yield MISMATCH.found(
+                f"{count(len(unscaled), 'quantized layer')} lost the scales that give the values "
+                f"their size: {brief(unscaled)}.",
+                advice("export the model again, with its scale tensors"),
+                tensors=unscaled,
+            )
+    elif not section or (method in _ALWAYS_PACKED and methods not in ([], [method])):
+        says = f"says {method}" if section else "has no quantization section"
+        yield MISMATCH.found(
+            f"{count(len(packed), 'layer')} packed for {' and '.join(methods) or 'a quantizer'}, but "
+            f"{case.config_name} {says}. Their scales would be dropped or misread.",
+            advice("restore quantization_config from the config that was saved with these weights"),
+            tensors=packed,
+        )
+    elif edits := _setting_edits(section, list(packed.values())):
+        fix, mended = config_fix(case, {f"quantization_config.{k}": v for k, v in edits.items()})
+        found = ", ".join(f"{key} {value} (not {section.get(key)})" for key, value in edits.items())
+        yield MISMATCH.found(f"The packed shapes imply {found}.", fix, mended=mended, edits=edits)
+
+
+def _excuse_what_packing_hides(case: Case, method: Any) -> None:
+    view = case.view
+    load, unpacked = view.load, view.unpacked
+    modules = packed_modules(unpacked)
+    # Old GPTQ exports store a bias of zeros for layers that have none.
+    case.settled.update(n for n in load.unexpected if n.endswith(".bias") and parent(n) in modules)
+    hidden = [view.qualified(name) for name, layer in unpacked.packed.items() if not layer.shape]
+    if method is not None and method not in _UNDERSTOOD:
+        hidden = [*load.missing, *load.unconvertible, *load.unexpected, *load.mismatched]
+        hidden += [name for name, t in case.draft.tensors.items() if t.dtype.kind != "float"]
+    elif hidden:  # their pieces may be renamed or stacked on loading
+        hidden += [
+            name
+            for name in load.missing
+            if len(case.blueprint.shapes[name]) > 1 and ".experts." in name
+        ]
+    if hidden:
+        case.settled.update(hidden)
+        case.skip("shapes of quantized layers", f"ckptdiff does not know how {method} packs them")
+
+
+def _setting_edits(section: dict[str, Any], layers: list[Packed]) -> dict[str, Any]:
+    edits: dict[str, Any] = {}
+    bits = {layer.bits for layer in layers}
+    if len(bits) != 1 or section.get("dynamic"):
+        return edits  # mixed precision is configured layer by layer
+    (width,) = bits
+    if layers[0].method == "bitsandbytes" and section.get(f"load_in_{width}bit") is False:
+        for key in ("load_in_4bit", "_load_in_4bit", "load_in_8bit", "_load_in_8bit"):
+            if key in section:
+                edits[key] = str(width) in key
+    grouped = [(layer.shape[1], layer.groups) for layer in layers if layer.shape and layer.groups]
+    if grouped and section.get("bits", width) != width:
+        edits["bits"] = width
+    size = section.get("group_size")
+    if grouped and type(size) is int and not _groups_fit(size, grouped):
+        sizes = [inputs // groups for inputs, groups in grouped if groups > 1] or [-1]
+        if fitting := [size for size in sizes if _groups_fit(size, grouped)]:
+            edits["group_size"] = fitting[0]
+    return edits
+
+
+def _groups_fit(size: int, layers: list[tuple[int, int]]) -> bool:
+    return all(groups == (-(-inputs // size) if size > 0 else 1) for inputs, groups in layers)

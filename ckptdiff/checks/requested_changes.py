@@ -1,0 +1,52 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
+from ckptdiff.diagnosis.config_fix import shown
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.names import count
+
+ORDER = 190
+
+REQUESTED = Rule(
+    "requested-change",
+    "note",
+    "A change that you asked for with `--set` or `--rename`.",
+    "It is made before any other check, so the rest of the report shows whether it was right.",
+    "repair writes it to the output.",
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    for field, value in case.options.config_edits.items():
+        if case.draft.config is None:
+            raise CkptdiffError("--set needs a config to change; give one with --against")
+        yield REQUESTED.found(
+            f"{field} is taken to be {shown(value)}.",
+            lossless(f"set {field} to {shown(value)} in the config"),
+            mended=case.draft.with_config({field: value}),
+        )
+    if case.options.renames:
+        yield _rename(case)
+
+
+def _rename(case: Case) -> Diagnosis:
+    new_names: dict[str, str] = {}
+    for old, new in case.options.renames.items():
+        matching = [name for name in case.draft.tensors if f".{old}." in f".{name}."]
+        if not matching:
+            raise CkptdiffError(f"--rename: no tensor name has the segments {old}")
+        for name in matching:
+            changed = f".{name}.".replace(f".{old}.", f".{new}." if new else ".", 1)
+            new_names.setdefault(name, changed[1:-1])
+    free = case.draft.free_renames(new_names)
+    if taken := [new for old, new in new_names.items() if old != new and old not in free]:
+        raise CkptdiffError(f"--rename would put two tensors under the name {taken[0]}")
+    changes = ", ".join(f"{old} to {new or 'nothing'}" for old, new in case.options.renames.items())
+    return REQUESTED.found(
+        f"{count(len(free), 'tensor')} renamed: {changes}.",
+        lossless(f"rename {changes}"),
+        tensors=free,
+        mended=case.draft.renamed(free),
+    )

@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
+from ckptdiff.loaders.side_files import read_json
+from ckptdiff.loaders.weight_sets import INDEX, LOAD_ORDER, weight_map
+from ckptdiff.names import brief, count, listing
+
+ORDER = 120
+
+WRONG = Rule(
+    "index-wrong",
+    "error",
+    "The shard index is absent, or does not describe the shards.",
+    "It is an error when from_pretrained would not find every shard. If only the names in it are "
+    "wrong it is a warning: transformers 5 takes names from the shards, but 4.x and inference "
+    "servers trust the index.",
+    "repair writes the index anew from the shards' own headers.",
+)
+STALE = Rule(
+    "index-stale",
+    "warning",
+    "An index is left over from shards that are gone.",
+    "Saving one file over shards removes them but not their index. from_pretrained ignores it; "
+    "tools that look for an index first do not.",
+    "repair leaves the index out.",
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    yield from _check_index(case)
+    folder = case.checkpoint.folder
+    for name in LOAD_ORDER if case.checkpoint.owns_folder else ():
+        other = name != case.draft.source.index_name and name not in case.draft.side_files
+        if name.endswith(INDEX) and name in folder.files and other:
+            shards = set(weight_map(read_json(folder.files[name])[0]).values())
+            if not any(map(folder.find, shards)):
+                yield STALE.found(
+                    f"{name} lists {count(len(shards), 'shard')}, and none of them exists. "
+                    "from_pretrained ignores it, but other tools may not.",
+                    lossless(f"leave out {name}"),
+                    mended=case.draft.with_files({name: None}),
+                )
+
+
+def _check_index(case: Case) -> Iterator[Diagnosis]:
+    part = case.draft.source
+    name = part.index_name
+    if name is None or part.damage:
+        return
+    listed = weight_map(part.index)
+    unlisted = sorted(set(part.file_of.values()) - set(listed.values()))
+    wrong = [n for n in part.file_of.keys() | listed.keys() if part.file_of.get(n) != listed.get(n)]
+    damage = read_json(case.checkpoint.folder.find(name))[1]
+    fatal = True
+    if damage:
+        problem = damage.message
+    elif part.index is None:
+        problem = f"{name} is missing, so from_pretrained does not find the shards"
+    elif unlisted:
+        problem = f"{name} does not list {listing(unlisted)}, so from_pretrained does not read it"
+    elif not isinstance(part.index.get("metadata"), dict):
+        problem = f"{name} has no metadata section, which from_pretrained requires"
+    elif wrong:
+        fatal = False
+        problem = (
+            f"{name} disagrees with the shards about {count(len(wrong), 'tensor')}: {brief(wrong)}. "
+            "transformers 5 goes by the shards; 4.x and inference servers go by the index"
+        )
+    else:
+        return
+    yield WRONG.found(
+        f"{problem}.",
+        lossless("write the index anew from the shards' headers"),
+        tensors=() if fatal else wrong,
+        severity="error" if fatal else "warning",
+        mended=replace(case.draft, new_index=True),
+    )

@@ -1,0 +1,138 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice
+from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.expected import Unavailable
+from ckptdiff.expected.config_edits import flat_fields, leaf
+from ckptdiff.names import brief
+from ckptdiff.stats import Tolerance, differences, equal_values
+
+ORDER = 440
+
+DIFFER = Rule(
+    "tied-weights-differ",
+    "error",
+    "The config ties two matrices, but they are stored with different values.",
+    "They were trained apart, typically as PEFT's `modules_to_save`. transformers 4, a resume and "
+    "inference servers keep one and lose the other; transformers 5 keeps both with a warning.",
+    "repair unties them in the config and keeps both. It does not where the flag has other effects, "
+    "as it has on T5's output scale.",
+)
+NO_HEAD = Rule(
+    "untied-head-missing",
+    "error",
+    "The config says that the output head is not tied, but none is stored.",
+    "from_pretrained initialises the head at random, and the model talks nonsense.",
+    "repair ties the head if MODEL, or another section of the config, says that it is tied. "
+    "Otherwise that would invent a head, and is left to `--set tie_word_embeddings=true`.",
+)
+OMITTED = Rule(
+    "tied-copy-omitted",
+    "note",
+    "A tied tensor is stored under only one of its names.",
+    "This is how safetensors checkpoints are saved. Only a strict load_state_dict minds.",
+    "None is needed.",
+)
+
+FLAG = "tie_word_embeddings"
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    yield from _lost_head(case)
+    yield from _different_values(case)
+    view = case.view
+    stored = [group for group in case.blueprint.tied if any(name in view.found for name in group)]
+    if omitted := [name for group in stored for name in group if name not in view.found]:
+        yield OMITTED.found(f"Tied, and so not stored: {brief(omitted)}.", tensors=omitted)
+
+
+def _flags(case: Case, value: bool) -> dict[str, bool]:
+    return {FLAG: value} | {
+        f: value for f in flat_fields(case.draft.config or {}) if leaf(f) == FLAG
+    }
+
+
+def _has_other_effects(case: Case, draft: Draft) -> bool:
+    before, after = case.blueprint, case.view_of(draft).blueprint
+    changed = {leaf(f) for f, value in after.fields.items() if before.fields.get(f) != value}
+    # Before transformers 5 the T5 family scaled its output whenever the head was tied.
+    t5_family = any(name.endswith("relative_attention_bias.weight") for name in before.shapes)
+    return bool(changed - {FLAG}) or (t5_family and "shared.weight" in before.shapes)
+
+
+def _lost_head(case: Case) -> Iterator[Diagnosis]:
+    missing = set(case.missing)
+    if not missing or not case.view.found or len(missing) > len(case.view.found):
+        return
+    edits = _flags(case, True)
+    fix, mended = config_fix(case, edits)
+    try:
+        heads = missing - set(case.view_of(mended).load.missing)
+    except Unavailable:
+        return
+    if not heads or case.view_of(mended).load.mismatched.keys() - case.view.load.mismatched.keys():
+        return
+    sections = [f for f, v in flat_fields(case.draft.config or {}).items() if leaf(f) == FLAG and v]
+    reason = f"{sections[0]} says that it is tied" if sections else None
+    if case.reference and case.reference_fields.get(FLAG) is True:
+        reason = f"{case.reference.name} ties it"
+    message = (
+        f"{brief(heads)} is not stored, and {case.config_name} does not tie it to the embedding. "
+        "from_pretrained initialises it at random."
+    )
+    if reason and not _has_other_effects(case, mended):
+        yield NO_HEAD.found(f"{message} But {reason}.", fix, tensors=heads, mended=mended)
+    elif not case.stored_as_base_model:
+        remedy = f"if the model was trained tied, repair with --set {FLAG}=true; if not, the head is lost"
+        yield NO_HEAD.found(message, advice(remedy), tensors=heads, settles=heads)
+
+
+def _different_values(case: Case) -> Iterator[Diagnosis]:
+    view, tensors = case.view, case.draft.tensors
+    # transformers 5 forces T5's flag on, and then goes by the values.
+    if (case.draft.config or {}).get(FLAG) is False:
+        return
+    for group in case.blueprint.tied:
+        names = [s for n in group if n not in case.settled and (s := view.plain_tensor(n))]
+        names = [s for s in names if view.load.model_name(s) not in view.load.mismatched]
+        if len(names) < 2 or not all(map(case.readable, names)):
+            continue
+        apart = [name for name in names[1:] if not _same(case, names[0], name)]
+        if not apart:
+            continue
+        message = f"{brief(apart)} is tied to {names[0]} in the config, but their values differ."
+        fix, mended = config_fix(case, _flags(case, False))
+        untied = case.view_of(mended)
+        if all(view.load.model_name(name) in untied.blueprint.tie_of for name in apart):
+            if "scale_decoder_outputs" not in case.blueprint.fields:
+                remedy = advice("the model cannot untie them; decide which values are right")
+                yield DIFFER.found(message, remedy, tensors=[names[0], *apart], severity="warning")
+            continue
+        message += " transformers 4, a resume and inference servers would discard one of them."
+        if _has_other_effects(case, mended):
+            remedy = advice(f"if it was trained untied, repair with --set {FLAG}=false")
+            yield DIFFER.found(message, remedy, tensors=[names[0], *apart])
+            continue
+        # Untying also parts the copies that were left out, so they must be stored now.
+        copies = {
+            name: tensors[source]
+            for name in set(untied.load.missing) - set(view.load.missing)
+            if (
+                source := next(
+                    filter(None, map(view.plain_tensor, case.blueprint.tie_of.get(name, ()))), None
+                )
+            )
+        }
+        yield DIFFER.found(
+            message, fix, tensors=[names[0], *apart], mended=mended.with_tensors(copies)
+        )
+        return
+
+
+def _same(case: Case, first: str, second: str) -> bool:
+    a, b = case.draft.tensors[first], case.draft.tensors[second]
+    if a.dtype != b.dtype and "float" == a.dtype.kind == b.dtype.kind:
+        return differences([(a, b)], Tolerance(), case.options.workers)[0].cast
+    return equal_values(a, b)

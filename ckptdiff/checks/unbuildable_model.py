@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptdiff.checkpoint import is_optimizer
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice
+from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.expected import Unavailable, library_version
+from ckptdiff.expected.answers import InvalidConfig
+from ckptdiff.expected.config_edits import flat_fields, leaf
+from ckptdiff.names import listing
+
+ORDER = 200
+
+UNCHECKED = Rule(
+    "shapes-unchecked",
+    "warning",
+    "Names and shapes could not be held against a model.",
+    "There is no config, or the model needs remote code, a package that is not installed or a newer "
+    "transformers. The checks of files and values still run.",
+    "Give a config with `--against`, or install what the message names.",
+)
+INVALID = Rule(
+    "config-invalid",
+    "error",
+    "transformers refuses to build a model from the config.",
+    "Its values contradict each other, such as a layer count and the length of `layer_types`. The "
+    "message quotes the library.",
+    "If one value from the config's own lists or from `--against` makes every tensor fit, repair "
+    "sets it. Otherwise use `--set FIELD=VALUE`.",
+)
+
+_MOST_TRIALS = 24
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    if is_optimizer(case.part_name):
+        return
+    try:
+        _ = case.view.load
+    except InvalidConfig as reason:
+        yield _invalid(case, str(reason))
+    except Unavailable as reason:
+        # When the config itself is damaged, that finding has said it all.
+        if case.draft.tensors and not (case.draft.config is None and _config_damaged(case)):
+            yield UNCHECKED.found(f"Names and shapes were not checked: {reason}.")
+
+
+def _config_damaged(case: Case) -> bool:
+    return case.checkpoint.owns_folder and (
+        "config.json" in case.checkpoint.folder.files and case.side_json("config.json") is None
+    )
+
+
+def _invalid(case: Case, reason: str) -> Diagnosis:
+    message = f"transformers {library_version('transformers')} refuses {case.config_name}: {reason}"
+    fields = flat_fields(case.draft.config or {})
+    lengths = {len(v) for f, v in fields.items() if isinstance(v, list) and "layer" in leaf(f)}
+    trials = [
+        {f: n}
+        for f, v in fields.items()
+        if f.endswith("layers")
+        for n in lengths - {v}
+        if type(v) is int
+    ]
+    trials += [
+        {f: v} for f, v in case.reference_fields.items() if type(v) is int and fields.get(f, v) != v
+    ]
+    fitting = [e for e in trials[:_MOST_TRIALS] if _fits(case, case.draft.with_config(e))]
+    fitting = [edits for n, edits in enumerate(fitting) if edits not in fitting[:n]]
+    if len(fitting) != 1:
+        return INVALID.found(message, advice("correct the field with --set FIELD=VALUE"))
+    fix, mended = config_fix(case, fitting[0])
+    explanation = listing([f"{field} should be {value}" for field, value in fitting[0].items()])
+    return INVALID.found(f"{explanation}. {message}", fix, mended=mended, edits=fitting[0])
+
+
+def _fits(case: Case, draft: Draft) -> bool:
+    try:
+        view = case.view_of(draft)
+        return not view.misfits and not view.load.mismatched
+    except Unavailable:
+        return False

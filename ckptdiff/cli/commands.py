@@ -1,0 +1,226 @@
+"""Each command's arguments. The work is done by the function of the same name in the API."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import ckptdiff
+from ckptdiff import report
+from ckptdiff.cli import options as opt
+from ckptdiff.cli.options import flag, value
+from ckptdiff.cli.output import finish, page_for, progress_bar, write
+from ckptdiff.findings import Finding
+
+app = typer.Typer(
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ckptdiff {ckptdiff.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """fsck and diff for model weights: find out why a checkpoint misbehaves, and mend it."""
+
+
+@app.command(epilog="Example: ckptdiff verify out/checkpoint-500 --against distilbert/distilgpt2")
+def verify(
+    checkpoint: opt.Ckpt,
+    against: opt.Against = None,
+    shapes_only: opt.ShapesOnly = False,
+    strict: Annotated[bool, flag("--strict", "Fail on warnings too.")] = False,
+    ignore: opt.Ignore = None,
+    part: opt.Part = None,
+    model_class: opt.ModelClass = None,
+    set_config: opt.Set = None,
+    rename: opt.Rename = None,
+    jobs: opt.Jobs = None,
+    no_cache: opt.NoCache = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Name the root cause of what is wrong with a checkpoint.
+
+    Exits 0 if there is no error, 1 if there is, and 2 if it could not check.
+    """
+    with progress_bar():
+        result = ckptdiff.verify(
+            checkpoint,
+            against,
+            shapes_only=shapes_only,
+            strict=strict,
+            ignore=ignore or (),
+            part=part,
+            model_class=model_class,
+            set_config=opt.config_values(set_config),
+            rename=opt.assignments("--rename", rename),
+            jobs=jobs,
+            cache=not no_cache,
+        )
+    given = {
+        "--part": [part],
+        "--class": [model_class],
+        "--set": set_config,
+        "--rename": rename,
+        "--ignore": ignore,
+    }
+    repeated = [
+        word for name, words in given.items() for w in words or () if w for word in (name, w)
+    ]
+    finish(result, as_json, lambda page: report.verification(page, result, repeated))
+
+
+@app.command(epilog="Example: ckptdiff repair out/checkpoint-500 -o checkpoint-500-fixed")
+def repair(
+    checkpoint: opt.Ckpt,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="OUT",
+            help="A new folder, or a .safetensors, .pt or .bin file.",
+        ),
+    ] = None,
+    against: opt.Against = None,
+    dry_run: Annotated[bool, flag("--dry-run", "Show the plan and write nothing.")] = False,
+    truncate_embeddings: Annotated[
+        bool, flag("--truncate-embeddings", "Cut the vocabulary to MODEL's size. Loses rows.")
+    ] = False,
+    grow_embeddings: Annotated[
+        bool,
+        flag("--grow-embeddings", "Add untrained rows, up to MODEL's or the tokenizer's size."),
+    ] = False,
+    rebuild_tables: Annotated[
+        bool, flag("--rebuild-tables", "Overwrite sinusoidal tables that may be trained.")
+    ] = False,
+    extend_positions: Annotated[
+        bool, flag("--extend-positions", "Add untrained rows to a learned position table.")
+    ] = False,
+    weights: Annotated[
+        str | None, value("--weights", "FILE", "Which of two sets of weights in a folder to keep.")
+    ] = None,
+    dtype: Annotated[
+        str | None, value("--dtype", "DTYPE", "Store as float32, bfloat16 or float16.")
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, value("--max-shard-size", "SIZE", "Split the weights into shards, such as 5GB.")
+    ] = None,
+    ignore: opt.Ignore = None,
+    part: opt.Part = None,
+    model_class: opt.ModelClass = None,
+    set_config: opt.Set = None,
+    rename: opt.Rename = None,
+    jobs: opt.Jobs = None,
+    no_cache: opt.NoCache = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Write a mended copy. Without a flag, nothing learned is lost.
+
+    Exits 0 if OUT verifies, 1 if errors remain, and 2 if it could not run.
+    """
+
+    def show_plan(fixes: list[Finding]) -> None:
+        page = page_for(sys.stderr)
+        report.plan(page, fixes)
+        write(sys.stderr, page.text())
+
+    with progress_bar():
+        result = ckptdiff.repair(
+            checkpoint,
+            output,
+            against,
+            dry_run=dry_run,
+            truncate_embeddings=truncate_embeddings,
+            grow_embeddings=grow_embeddings,
+            rebuild_tables=rebuild_tables,
+            extend_positions=extend_positions,
+            weights=weights,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            ignore=ignore or (),
+            part=part,
+            model_class=model_class,
+            set_config=opt.config_values(set_config),
+            rename=opt.assignments("--rename", rename),
+            jobs=jobs,
+            cache=not no_cache,
+            _show_plan=None if as_json else show_plan,
+        )
+    finish(result, as_json, lambda page: report.repairs(page, result))
+
+
+@app.command(epilog="Example: ckptdiff compare out/checkpoint-500 distilbert/distilgpt2")
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="A file, a folder or a hub id.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The same, or a config.json.")],
+    atol: Annotated[
+        float, value("--atol", "X", "Values within atol + rtol * |b| are close.")
+    ] = 0.0,
+    rtol: Annotated[float, value("--rtol", "X", "See --atol. Both default to 0.")] = 0.0,
+    ignore_dtype: Annotated[bool, flag("--ignore-dtype", "A cast is no difference.")] = False,
+    include: Annotated[
+        list[str] | None, value("--include", "GLOB", "Only these tensors. Repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, value("--exclude", "GLOB", "Not these tensors. Repeatable.")
+    ] = None,
+    shapes_only: opt.ShapesOnly = False,
+    every_row: Annotated[bool, flag("--all", "List every tensor, not a summary.")] = False,
+    part: opt.Part = None,
+    jobs: opt.Jobs = None,
+    no_cache: opt.NoCache = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Show how two checkpoints' weights differ.
+
+    Exits 0 if they are the same, 1 if they differ, and 2 if it could not compare.
+    """
+    with progress_bar():
+        result = ckptdiff.compare(
+            a,
+            b,
+            atol=atol,
+            rtol=rtol,
+            ignore_dtype=ignore_dtype,
+            include=include or (),
+            exclude=exclude or (),
+            shapes_only=shapes_only,
+            part=part,
+            jobs=jobs,
+            cache=not no_cache,
+        )
+    finish(result, as_json, lambda page: report.comparison(page, result, every_row))
+
+
+@app.command(epilog="Example: ckptdiff inspect out/checkpoint-500 --part optimizer")
+def inspect(
+    checkpoint: opt.Ckpt,
+    every_row: Annotated[bool, flag("--all", "Do not fold repeated layers.")] = False,
+    part: opt.Part = None,
+    as_json: opt.Json = False,
+) -> None:
+    """List a checkpoint's layout, parts and tensors."""
+    result = ckptdiff.inspect(checkpoint, part=part)
+    finish(result, as_json, lambda page: report.inspection(page, result, every_row))
+
+
+@app.command(epilog="Example: ckptdiff rules embedding-size")
+def rules(
+    rule: Annotated[str | None, typer.Argument(metavar="[RULE]", help="A rule to explain.")] = None,
+    as_json: opt.Json = False,
+) -> None:
+    """List the rules that verify applies, or explain one."""
+    result = ckptdiff.rules(rule)
+    finish(result, as_json, lambda page: report.rule_list(page, result))

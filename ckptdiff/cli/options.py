@@ -1,0 +1,65 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from ckptdiff.errors import CkptdiffError
+
+
+def flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+def value(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+Ckpt = Annotated[
+    str, typer.Argument(metavar="CKPT", help="A file, a folder, or a hub id (org/name[@revision]).")
+]
+Against = Annotated[
+    str | None,
+    value("--against", "MODEL", "A hub id, model folder or config.json. Default: its own config."),
+]
+Json = Annotated[bool, flag("--json", "Print one JSON object.")]
+Part = Annotated[
+    str | None, value("--part", "NAME", "The optimizer, or another model: see inspect.")
+]
+ShapesOnly = Annotated[bool, flag("--shapes-only", "Read headers, and no values.")]
+Jobs = Annotated[int | None, value("--jobs", "N", "Threads that read. Default: one for each core.")]
+NoCache = Annotated[bool, flag("--no-cache", "Neither read nor write remembered load predictions.")]
+Ignore = Annotated[list[str] | None, value("--ignore", "RULE", "Leave out a rule. Repeatable.")]
+ModelClass = Annotated[
+    str | None, value("--class", "NAME", "The transformers class, instead of the config's.")
+]
+Set = Annotated[
+    list[str] | None, value("--set", "FIELD=VALUE", "Change a config field first. Repeatable.")
+]
+Rename = Annotated[
+    list[str] | None, value("--rename", "OLD=NEW", "Change segments of names first. Repeatable.")
+]
+
+
+def assignments(option: str, words: list[str] | None) -> dict[str, str]:
+    pairs = [word.partition("=") for word in words or ()]
+    for name, equals, rest in pairs:
+        if not (name and equals):
+            raise CkptdiffError(f"{option} takes NAME=VALUE, not {name}{equals}{rest}")
+    return {name: text for name, _, text in pairs}
+
+
+def config_values(words: list[str] | None) -> dict[str, Any]:
+    """Values are JSON, or Python's spelling of its constants; anything else is a string."""
+    values: dict[str, Any] = {}
+    for field, text in assignments("--set", words).items():
+        try:
+            values[field] = json.loads(
+                {"True": "true", "False": "false", "None": "null"}.get(text, text)
+            )
+        except ValueError:
+            values[field] = text
+    return values

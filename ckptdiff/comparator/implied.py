@@ -1,0 +1,27 @@
+"""A config as one side of a comparison: the shapes that it implies, and no values."""
+
+from __future__ import annotations
+
+from ckptdiff.comparator.pairing import Side
+from ckptdiff.dtypes import FLOAT32
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.expected import Cache, ExpectedModel, Unavailable
+from ckptdiff.loaders.reference import Reference
+from ckptdiff.tensors import Tensor
+
+
+def against_config(a: Side, reference: Reference, cache: Cache) -> tuple[Side, Side]:
+    """Both sides, without what the loader neither needs nor minds, such as old attention masks."""
+    model = ExpectedModel(reference.config, None, cache)
+    try:
+        blueprint = model.blueprint
+        load = model.predict({name: (t.dtype.name, t.shape) for name, t in a.tensors.items()})
+    except Unavailable as reason:
+        raise CkptdiffError(f"cannot derive shapes from {reference.name}: {reason}") from reason
+    implied = {name: Tensor(FLOAT32, shape) for name, shape in blueprint.shapes.items()}
+    for owner, *copies in blueprint.tied:
+        implied |= dict.fromkeys(copies, implied[owner])
+    ignored, excused = set(load.ignored), set(load.excused) - set(blueprint.tie_of)
+    stored = {n: t for n, t in a.tensors.items() if load.model_name(n) not in ignored}
+    needed = {name: tensor for name, tensor in implied.items() if name not in excused}
+    return Side(stored, reference.config), Side(needed, reference.config)

@@ -1,0 +1,170 @@
+"""One row for each tensor of either side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from ckptdiff.comparator.pairing import Pairing, Side, pair
+from ckptdiff.comparator.ties import join_swapped_copies, tied_copies
+from ckptdiff.expected import Cache
+from ckptdiff.results import NonFiniteValues, Status, TensorDiff
+from ckptdiff.stats import Difference, NonFinite, Tolerance, Workers, differences, scans
+from ckptdiff.stats.difference import comparable
+from ckptdiff.tensors import Shape, Tensor, crop
+
+
+@dataclass(frozen=True)
+class Settings:
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    shapes_only: bool = False
+    workers: Workers = field(default_factory=Workers)
+    cache: Cache = field(default_factory=Cache)
+
+    def selects(self, *names: str) -> bool:
+        def matches(globs: Sequence[str]) -> bool:
+            return any(fnmatchcase(name, glob) for glob in globs for name in names)
+
+        return not (self.include or self.exclude) or (
+            (not self.include or matches(self.include)) and not matches(self.exclude)
+        )
+
+
+def is_same(row: TensorDiff, ignore_dtype: bool = False) -> bool:
+    same_type = ignore_dtype or row.dtype_a == row.dtype_b
+    return row.status == "tied" or (row.status in ("identical", "close", "cast") and same_type)
+
+
+def compare_sides(a: Side, b: Side, settings: Settings) -> tuple[list[TensorDiff], Pairing]:
+    pairing = pair(a, b)
+    swapped = join_swapped_copies(pairing, a, b)
+    chosen = {name: p for name, p in pairing.pairs.items() if settings.selects(name, p[0])}
+    overlaps = {} if settings.shapes_only else _overlaps(chosen, a)
+    measured = differences(list(overlaps.values()), settings.tolerance, settings.workers)
+    found = dict(zip(overlaps, measured, strict=True))
+    rows = {}
+    for name, (name_b, tensor_b) in chosen.items():
+        row = _paired_row(name, a.tensors[name], name_b, tensor_b, settings.shapes_only)
+        if name in found:
+            row = _with_statistics(row, found[name], overlaps[name][0].shape)
+        if name in swapped and row.status == "identical":
+            row = replace(row, status="tied", tied_to=name_b)
+        rows[name] = row
+    if not settings.shapes_only:
+        _scan_reshaped(rows, a, chosen, settings.workers)
+    rows |= _unpaired_rows(pairing.only_a, a, b, "only_a", settings)
+    ordered = [rows[name] for name in a.tensors if name in rows]
+    return [*ordered, *_unpaired_rows(pairing.only_b, b, a, "only_b", settings).values()], pairing
+
+
+def _overlaps(pairs: dict[str, tuple[str, Tensor]], a: Side) -> dict[str, tuple[Tensor, Tensor]]:
+    overlaps = {}
+    for name, (_, tensor_b) in pairs.items():
+        tensor_a = a.tensors[name]
+        if not comparable(tensor_a, tensor_b) or len(tensor_a.shape) != len(tensor_b.shape):
+            continue
+        shape = tuple(map(min, tensor_a.shape, tensor_b.shape))
+        if tensor_a.shape == tensor_b.shape:
+            overlaps[name] = (tensor_a, tensor_b)
+        elif 0 not in shape and tensor_a.dtype.bits >= 8:
+            overlaps[name] = (crop(tensor_a, shape), crop(tensor_b, shape))
+    return overlaps
+
+
+def _paired_row(name: str, a: Tensor, name_b: str, b: Tensor, shapes_only: bool) -> TensorDiff:
+    status: Status = "identical"
+    if a.shape != b.shape:
+        status = "reshaped"
+    elif a.dtype is not b.dtype and a.dtype != b.dtype:
+        status = "cast" if shapes_only else "changed"
+    return TensorDiff(name, name_b, status, a.shape, b.shape, a.dtype.name, b.dtype.name)
+
+
+def _with_statistics(row: TensorDiff, found: Difference, shape: Shape) -> TensorDiff:
+    status: Status = "close" if found.close else "changed"
+    if row.status == "reshaped":
+        status = "reshaped"
+    elif row.dtype_a != row.dtype_b and found.cast:
+        status = "cast"
+    elif not found.changed:
+        status = "identical"
+    cosine = None
+    if found.measured and found.norm_a and found.norm_b:
+        cosine = max(-1.0, min(found.cosine, 1.0)) if found.changed else 1.0
+    relative = found.l2 / found.norm_b if found.norm_b else (None if found.l2 else 0.0)
+    return replace(
+        row,
+        status=status,
+        max_abs=found.max_abs if found.measured else None,
+        l2=found.l2 if found.measured else None,
+        rel_l2=relative if found.measured else None,
+        cosine=cosine,
+        changed_values=found.changed,
+        norm_b=found.norm_b,
+        overlap=shape if status == "reshaped" else None,
+        non_finite_a=_located(found.non_finite_a, shape),
+        non_finite_b=_located(found.non_finite_b, shape),
+    )
+
+
+def _located(found: NonFinite, shape: Shape) -> NonFiniteValues | None:
+    return NonFiniteValues(found.nan, found.inf, found.positions(shape)) if found else None
+
+
+def _non_finite(tensors: list[Tensor], workers: Workers) -> list[NonFiniteValues | None]:
+    found = zip(scans(tensors, workers), tensors, strict=True)
+    return [_located(scan.non_finite, tensor.shape) for scan, tensor in found]
+
+
+def _scan_reshaped(
+    rows: dict[str, TensorDiff], a: Side, pairs: dict[str, tuple[str, Tensor]], workers: Workers
+) -> None:
+    """A NaN may sit outside the overlap, in the very rows that were added."""
+    names = [name for name, row in rows.items() if row.status == "reshaped"]
+    found = _non_finite([t for name in names for t in (a.tensors[name], pairs[name][1])], workers)
+    for name, in_a, in_b in zip(names, found[::2], found[1::2], strict=True):
+        rows[name] = replace(rows[name], non_finite_a=in_a, non_finite_b=in_b)
+
+
+def _unpaired_rows(
+    unpaired: dict[str, Tensor], side: Side, other: Side, status: Status, settings: Settings
+) -> dict[str, TensorDiff]:
+    copies = tied_copies(unpaired, side, other, not settings.shapes_only, settings.cache)
+    chosen = {name: tensor for name, tensor in unpaired.items() if settings.selects(name)}
+    scanned = [] if settings.shapes_only else [name for name in chosen if name not in copies]
+    bad = dict(
+        zip(scanned, _non_finite([chosen[n] for n in scanned], settings.workers), strict=True)
+    )
+    rows = {}
+    for name, tensor in chosen.items():
+        shown: Status = "tied" if name in copies else status
+        shape, dtype, owner = tensor.shape, tensor.dtype.name, copies.get(name)
+        rows[name] = (
+            TensorDiff(
+                name,
+                None,
+                shown,
+                shape,
+                None,
+                dtype,
+                None,
+                tied_to=owner,
+                non_finite_a=bad.get(name),
+            )
+            if status == "only_a"
+            else TensorDiff(
+                name,
+                name,
+                shown,
+                None,
+                shape,
+                None,
+                dtype,
+                tied_to=owner,
+                non_finite_b=bad.get(name),
+            )
+        )
+    return rows

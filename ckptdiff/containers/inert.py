@@ -1,0 +1,82 @@
+"""An unpickler that imports nothing and calls nothing but the builders it is handed."""
+
+from __future__ import annotations
+
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import IO, Any, ClassVar
+
+
+class Record:
+    """What a pickle would have built: the name it asked for and the data that it supplied."""
+
+    origin: ClassVar[str] = ""
+    args: tuple[Any, ...]
+    called: bool
+    state: Any
+    items: dict[Any, Any]
+    elements: list[Any]
+
+    def __new__(cls, *args: Any, **_: Any) -> Record:
+        record = super().__new__(cls)
+        record.args, record.called, record.state = args, False, None
+        record.items, record.elements = {}, []
+        return record
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.called = True  # pickle's REDUCE runs this; its NEWOBJ does not
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, element: Any) -> None:
+        self.elements.append(element)
+
+    add = append
+
+    def extend(self, elements: Any) -> None:
+        self.elements.extend(elements)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The instance's fields, whether it kept them in a __dict__ or in slots."""
+        states = self.state if isinstance(self.state, tuple) else (self.state,)
+        return {k: v for state in states if isinstance(state, dict) for k, v in state.items()}
+
+
+def origin_of(value: Any) -> str:
+    """The dotted name of the global that `value` stands for, or "" if it is anything else."""
+    return value.origin if isinstance(value, type) and issubclass(value, Record) else ""
+
+
+def _plain_ordered_dict(pairs: Any = ()) -> OrderedDict[Any, Any]:
+    return OrderedDict(pairs if isinstance(pairs, (list, tuple)) else ())
+
+
+class InertUnpickler(pickle.Unpickler):
+    def __init__(
+        self,
+        stream: IO[bytes],
+        builders: Mapping[str, Callable[..., Any]] | None = None,
+        load_storage: Callable[[Any], Any] = lambda reference: reference,
+    ) -> None:
+        super().__init__(stream, encoding="utf-8", errors="replace")
+        self._builders = {"collections.OrderedDict": _plain_ordered_dict, **(builders or {})}
+        self._load_storage = load_storage
+        self._classes: dict[str, type[Record]] = {}
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._load_storage(pid)
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        origin = f"{module}.{name}"
+        if builder := self._builders.get(origin):
+            # A pickle can set attributes on what we return, so it never gets a shared object.
+            return lambda *args: builder(*args)
+        if origin not in self._classes:
+            self._classes[origin] = type("Record", (Record,), {"origin": origin})
+        return self._classes[origin]

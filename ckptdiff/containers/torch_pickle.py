@@ -1,0 +1,130 @@
+"""The pickle inside a torch file: tensors become recipes, everything else inert records."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from ckptdiff.containers.inert import InertUnpickler, Record, origin_of
+from ckptdiff.dtypes import BY_NAME, BY_TORCH_STORAGE, UINT8, DType
+from ckptdiff.storage import Source
+from ckptdiff.tensors import InMemory, Stored, Tensor, view
+
+# Unpickling damaged bytes can raise nearly anything; these are the kinds that mean "bad file".
+PICKLE_ERRORS = (
+    ValueError, TypeError, LookupError, AttributeError, EOFError, ArithmeticError,
+    RecursionError, MemoryError, pickle.PickleError,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Storage:
+    dtype: DType
+    source: Source
+
+
+@dataclass(frozen=True)
+class Subclassed:
+    """A tensor subclass that keeps its values in attributes, such as a DTensor."""
+
+    origin: str
+    shape: tuple[int, ...]
+    attributes: dict[str, Any]
+
+
+class TorchPickle:
+    """Reads one pickle. `find_storage(key, nbytes)` says where a storage's bytes are."""
+
+    def __init__(self, find_storage: Callable[[str, int], Source]) -> None:
+        self._find_storage = find_storage
+        self.rewritable = True
+
+    def load(self, stream: IO[bytes]) -> Any:
+        builders: dict[str, Callable[..., Any]] = {
+            "torch.Size": _sizes,
+            "torch._tensor._rebuild_from_type": self._from_type,
+            "torch._tensor._rebuild_from_type_v2": self._from_type,
+            "torch._utils._rebuild_tensor": _tensor,
+            "torch._utils._rebuild_tensor_v2": _tensor,
+            "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
+            "torch._utils._rebuild_parameter": _first,
+            "torch._utils._rebuild_parameter_with_state": _first,
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
+            "torch._utils._rebuild_qtensor": self._quantized,
+            "torch._utils._rebuild_sparse_tensor": self._sparse,
+        }
+        return InertUnpickler(stream, builders, self._storage).load()
+
+    def _storage(self, reference: Any) -> Any:
+        if reference[0] == "module":  # legacy files embed a class's source text beside it
+            return reference[1]
+        _, kind, key, _device, numel, *_ = reference
+        dtype = BY_TORCH_STORAGE.get(origin_of(kind).rpartition(".")[2], UINT8)
+        (numel,) = _sizes([numel])
+        return Storage(dtype, self._find_storage(str(key), numel * dtype.itemsize))
+
+    def _from_type(self, rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
+        inner = rebuild(*args)  # `rebuild` came from find_class, so it is one of ours
+        if isinstance(inner, Record) and inner.origin.endswith("_rebuild_wrapper_subclass"):
+            self.rewritable = False
+            inner.state = state
+            return Subclassed(origin_of(kind), _sizes(inner.args[2]), inner.attributes)
+        return inner
+
+    def _quantized(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
+        self.rewritable = False
+        _scheme, scale, zero_point, *_ = rest[0]
+        if storage.dtype.name in ("quint4x2", "quint2x4"):  # several values in each byte
+            offset, shape, strides = 0, (storage.source.size,), (1,)
+        return {
+            "values": _tensor(storage, offset, shape, strides),
+            "scale": _as_tensor(scale),
+            "zero_point": _as_tensor(zero_point),
+        }
+
+    def _sparse(self, _layout: Any, pieces: Any) -> Any:
+        self.rewritable = False
+        return {f"sparse_{i}": p for i, p in enumerate(pieces) if isinstance(p, Tensor)}
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else InMemory(np.array(value, np.float64))
+
+
+def _sizes(values: Any) -> tuple[int, ...]:
+    sizes = tuple(values)
+    if len(sizes) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in sizes):
+        raise ValueError("a tensor has an invalid shape, stride or offset")
+    return sizes
+
+
+def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Tensor:
+    if not isinstance(storage, Storage):
+        raise TypeError("a tensor has no storage")
+    (offset,), shape, strides = _sizes([offset]), _sizes(shape), _sizes(strides)
+    capacity = storage.source.size // storage.dtype.itemsize
+    last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    if 0 not in shape and last >= capacity:
+        raise ValueError(f"a tensor of shape {list(shape)} reaches beyond its storage")
+    return view(Stored(storage.dtype, (capacity,), storage.source, 0), shape, offset, strides)
+
+
+def _tensor_with_dtype(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
+    name = origin_of(rest[2]).removeprefix("torch.")
+    if name == "float4_e2m1fn_x2":
+        # torch counts bytes along the last axis where safetensors counts values.
+        pairs = _tensor(Storage(UINT8, storage.source), offset, shape, strides)
+        values = view(pairs, (*pairs.shape[:-1], 2 * (pairs.shape or (1,))[-1]))
+        values.dtype = BY_NAME["float4_e2m1fn"]
+        return values
+    if name not in BY_NAME:
+        raise ValueError(f"a tensor has the unknown dtype {name}")
+    return _tensor(Storage(BY_NAME[name], storage.source), offset, shape, strides)

@@ -1,0 +1,62 @@
+"""The checkpoint as the fixes so far would leave it. Making one reads and writes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckptdiff.checkpoint import Config, Part
+from ckptdiff.expected.config_edits import Edits, edited
+from ckptdiff.storage import Source
+from ckptdiff.tensors import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    source: Part  # where the tensors came from
+    tensors: dict[str, Tensor]
+    file_of: dict[str, str]
+    config: Config | None
+    # Files to write anew (a JSON object), to take from elsewhere, or to leave out (None).
+    side_files: dict[str, dict[str, Any] | Source | None] = field(default_factory=dict)
+    optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)  # by part name
+    new_headers: bool = False
+    new_index: bool = False
+    # Other weight files with the same values, which any change to the tensors makes stale.
+    equal_copies: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(part: Part, config: Config | None) -> Draft:
+        return Draft(part, part.tensors, part.file_of, config)
+
+    def with_config(self, edits: Edits) -> Draft:
+        return replace(self, config=edited(self.config or {}, edits))
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Draft:
+        return replace(self, tensors={**self.tensors, **tensors})
+
+    def without_tensors(self, names: set[str]) -> Draft:
+        return replace(self, tensors={n: t for n, t in self.tensors.items() if n not in names})
+
+    def with_files(self, files: Mapping[str, dict[str, Any] | Source | None]) -> Draft:
+        return replace(self, side_files={**self.side_files, **files})
+
+    def renamed(self, new_names: Mapping[str, str]) -> Draft:
+        tensors = {new_names.get(name, name): tensor for name, tensor in self.tensors.items()}
+        if len(tensors) != len(self.tensors):
+            raise ValueError("a rename must not put two tensors under one name")
+        file_of = {new_names.get(n, n): f for n, f in self.file_of.items() if n in self.tensors}
+        return replace(self, tensors=tensors, file_of=file_of)
+
+    def free_renames(self, new_names: Mapping[str, str]) -> dict[str, str]:
+        """Those of the renames that change a name and collide with nothing."""
+        moves = {old: new for old, new in new_names.items() if old != new}
+        while True:
+            claims: dict[str, int] = {}
+            for name in self.tensors:
+                claims[moves.get(name, name)] = claims.get(moves.get(name, name), 0) + 1
+            free = {old: new for old, new in moves.items() if claims[new] == 1}
+            if len(free) == len(moves):
+                return free
+            moves = free

@@ -1,0 +1,58 @@
+"""A rule's documentation, and what it hands back when it finds its cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ckptdiff.diagnosis.draft import Draft
+from ckptdiff.findings import Finding, Fix, Severity
+from ckptdiff.names import natural_sorted
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    finding: Finding
+    # The draft with the fix made. Absent if there is none, or if it needs a flag not given.
+    mended: Draft | None
+    # Names that this finding accounts for, so that no later rule reports them again.
+    settles: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Its texts become `ckptdiff rules` and docs/rules.md."""
+
+    name: str
+    severity: Severity
+    summary: str
+    explanation: str
+    fix: str
+
+    def found(
+        self,
+        message: str,
+        fix: Fix | None = None,
+        *,
+        tensors: Iterable[str] = (),
+        severity: Severity | None = None,
+        mended: Draft | None = None,
+        settles: Iterable[str] = (),
+        **evidence: Any,
+    ) -> Diagnosis:
+        names = tuple(natural_sorted(set(tensors)))
+        finding = Finding(self.name, severity or self.severity, message, names, evidence, fix)
+        return Diagnosis(finding, mended, tuple(settles))
+
+
+def lossless(summary: str) -> Fix:
+    return Fix("lossless", summary)
+
+
+def lossy(summary: str, *flags: str) -> Fix:
+    return Fix("lossy", summary, flags)
+
+
+def advice(summary: str) -> Fix:
+    return Fix("advice", summary)

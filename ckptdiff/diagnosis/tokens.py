@@ -1,0 +1,55 @@
+"""Where a model keeps its vocabulary, and the config fields that hold token ids."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ckptdiff.diagnosis.case import Case
+from ckptdiff.expected import Blueprint
+from ckptdiff.expected.config_edits import leaf
+from ckptdiff.names import listing
+
+_SPECIAL_ID = re.compile(r"(pad|bos|eos|decoder_start|forced_bos|forced_eos|sep)_token_id")
+_RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's
+
+
+def vocabulary_fields(blueprint: Blueprint) -> dict[str, int]:
+    return {
+        field: value
+        for field, value in blueprint.fields.items()
+        if "vocab" in leaf(field) and "type_vocab" not in field and type(value) is int
+    }
+
+
+def token_table(case: Case) -> tuple[str, int] | None:
+    """The embedding that token ids index, by the model's name, and the rows stored for it."""
+    blueprint, found = case.blueprint, case.view.found
+    sizes = vocabulary_fields(blueprint).values()
+    tables = [
+        (alias, found[alias][0])
+        for name in blueprint.embeddings
+        if not re.search("pos|wpe", name)
+        and any(0 <= blueprint.shapes[name][0] - size <= _RESERVED_ROWS for size in sizes)
+        for alias in blueprint.tie_of.get(name, [name])
+        if len(found.get(alias, ())) == 2
+    ]
+    return max(tables, key=lambda table: table[1], default=None)
+
+
+def ids_beyond(fields: dict[str, Any], rows: int) -> dict[str, Any]:
+    """The special-token fields that hold an id with no row."""
+    return {
+        field: value
+        for field, value in fields.items()
+        if _SPECIAL_ID.fullmatch(leaf(field)) and any(i >= rows for i in as_ids(value))
+    }
+
+
+def as_ids(value: Any) -> list[int]:
+    return [i for i in (value if isinstance(value, list) else [value]) if type(i) is int]
+
+
+def quoted(tokens: Iterable[str]) -> str:
+    return listing([repr(token) for token in tokens], 5)

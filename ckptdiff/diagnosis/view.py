@@ -1,0 +1,99 @@
+"""One draft held against one model: what would load, and under which names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckptdiff.diagnosis.quantized import Unpacked, unpack
+from ckptdiff.expected import Blueprint, ExpectedModel, Prediction
+from ckptdiff.names import pattern
+from ckptdiff.tensors import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Whatever needs the model raises Unavailable if it cannot be built."""
+
+    tensors: dict[str, Tensor]
+    model: ExpectedModel
+    quantized: bool
+    unreadable: set[str]
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.model.blueprint
+
+    @cached_property
+    def unpacked(self) -> Unpacked:
+        return unpack(self.tensors, self.quantized, self.unreadable)
+
+    @cached_property
+    def load(self) -> Prediction:
+        _ = self.blueprint  # fails with the better message
+        headers = self.unpacked.headers
+        load = self.model.predict(headers)
+        # Quantizers turn GPT-2's transposed Conv1D layers into plain linear ones.
+        turned = {
+            name: ("float32", headers[name][1][::-1])
+            for name in self.unpacked.packed
+            if (shapes := load.mismatched.get(load.model_name(name)))
+            and shapes[0][::-1] == shapes[1]
+            and name in headers
+        }
+        return self.model.predict({**headers, **turned}) if turned else load
+
+    @cached_property
+    def _stored(self) -> dict[str, list[str]]:
+        stored: dict[str, list[str]] = {}
+        for name in self.unpacked.headers:
+            stored.setdefault(self.load.model_name(name), []).append(name)
+        return stored
+
+    @cached_property
+    def converted(self) -> set[str]:
+        return set(self.load.converted)
+
+    def stored_as(self, model_name: str) -> list[str]:
+        """The stored names that the loader puts into this tensor."""
+        return self._stored.get(model_name, [])
+
+    def stored_or_own(self, model_names: list[str]) -> list[str]:
+        return [stored for name in model_names for stored in self.stored_as(name) or [name]]
+
+    def plain_tensor(self, model_name: str) -> str | None:
+        """The one stored tensor that loads into this one just as it is, if there is such."""
+        stored = self.stored_as(model_name)
+        if len(stored) != 1 or stored[0] in self.converted or stored[0] in self.unpacked.packed:
+            return None
+        return stored[0]
+
+    @cached_property
+    def found(self) -> dict[str, list[int]]:
+        """The stored shape of each of the model's tensors that the checkpoint provides."""
+        load, blueprint = self.load, self.blueprint
+        absent = {*load.missing, *load.excused, *load.unconvertible}
+        absent.update(name for name in blueprint.tie_of if name not in self._stored)
+        shapes = {name: shape for name, shape in blueprint.shapes.items() if name not in absent}
+        return shapes | {name: found for name, (found, _) in load.mismatched.items()}
+
+    @cached_property
+    def not_loaded(self) -> set[str]:
+        """Stored names that the loader has no place for."""
+        shapes = self.blueprint.shapes
+        return {name for name in self.unpacked.headers if self.load.model_name(name) not in shapes}
+
+    @cached_property
+    def _patterns(self) -> set[str]:
+        return {pattern(name) for name in (*self.blueprint.shapes, *self.blueprint.unsaved)}
+
+    def qualified(self, name: str) -> str:
+        """An unplaced name, with the base model's prefix added or removed as the model has it."""
+        prefix = f"{self.blueprint.base_prefix}."
+        spellings = (name, prefix + name, name.removeprefix(prefix))
+        return next((s for s in spellings if pattern(s) in self._patterns), name)
+
+    @property
+    def misfits(self) -> int:
+        """How many names do not pair off. Lower is better."""
+        return len(self.load.missing) + len(self.load.unexpected) + len(self.load.unconvertible)

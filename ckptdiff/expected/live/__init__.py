@@ -1,0 +1,1 @@
+"""The modules that import torch and transformers. Reach them through `ExpectedModel`."""

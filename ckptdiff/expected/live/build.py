@@ -1,0 +1,262 @@
+"""Builds a model on the meta device, from installed code only."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.pytorch_utils import Conv1D
+
+from ckptdiff.checkpoint import Config
+from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.expected.answers import Blueprint, InvalidConfig, Unavailable
+from ckptdiff.expected.config_edits import edited, flat_fields, leaf, without
+from ckptdiff.expected.live.session import replaced
+
+# These name code to fetch or packages to load, and change no tensor. Quantized tensors are
+# presented to the loader in their unpacked shapes, so it needs no quantizer either.
+_NEVER_OBEYED = (
+    "auto_map", "custom_pipelines", "attn_implementation", "_attn_implementation",
+    "_attn_implementation_internal", "experts_implementation", "_experts_implementation",
+    "kernel_config", "use_kernels", "use_pretrained_backbone", "quantization_config",
+    "transformers_weights",
+)  # fmt: skip
+MAX_LAYERS = 10_000
+MAX_MODULES = 1_000_000
+_MATRIX_LAYERS = (nn.Linear, nn.Embedding, Conv1D, nn.modules.conv._ConvNd)
+
+
+def make_config(config: Config) -> Any:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        if "auto_map" in config:
+            raise _remote_code()
+        known = f"transformers {transformers.__version__} does not know the model type {model_type}"
+        raise Unavailable(known if model_type else "the config has no model_type")
+    for field, value in flat_fields(config).items():
+        counts_modules = leaf(field).endswith(("layer", "layers", "experts", "depth", "labels"))
+        limit = MAX_MODULES if field.endswith("labels") else MAX_LAYERS
+        if counts_modules and type(value) is int and value > limit:
+            raise InvalidConfig(f"{field} is {value:,}, beyond ckptdiff's limit of {limit:,}")
+    with refusals():
+        config_class: Any = CONFIG_MAPPING[model_type]
+        plain = without(config, _NEVER_OBEYED)
+        if decode := getattr(config_class, "_decode_special_floats", None):
+            plain = decode(plain)
+        return config_class.from_dict(plain)
+
+
+def _remote_code() -> Unavailable:
+    return Unavailable("the model needs remote code (auto_map), which ckptdiff never runs")
+
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    """Model code raises whatever it likes for values that it does not accept."""
+    try:
+        yield
+    except (Unavailable, CkptdiffError):
+        raise
+    except ImportError as error:
+        raise Unavailable(f"a package is not installed: {one_line(error, 120)}") from error
+    except OSError as error:
+        raise Unavailable("the config refers to another model on the hub") from error
+    except Exception as error:
+        raise InvalidConfig(one_line(error)) from error
+
+
+def classes(config: Config, _class_name: str | None = None) -> list[str]:
+    """The base model first, then those with an Auto class, then the rest of their module."""
+    built = make_config(config)
+    names: list[str] = []
+    mappings = [
+        "MODEL_MAPPING_NAMES",
+        *(n for n in vars(modeling_auto) if n.startswith("MODEL_FOR")),
+    ]
+    for mapping in mappings:
+        if mapping.endswith("_NAMES"):
+            listed = getattr(modeling_auto, mapping).get(config["model_type"], ())
+            names += [listed] if isinstance(listed, str) else listed
+    with contextlib.suppress(ImportError):
+        module_name = type(built).__module__.replace(".configuration_", ".modeling_")
+        module = importlib.import_module(module_name)
+        names += [
+            name
+            for name in getattr(module, "__all__", ())
+            if getattr(getattr(module, name), "config_class", None) is type(built)
+            and not name.endswith("PreTrainedModel")
+        ]
+    return [name for name in dict.fromkeys(names) if _lookup(name)]
+
+
+def _lookup(name: Any) -> Any:
+    with refusals():
+        found = getattr(transformers, name, None) if isinstance(name, str) else None
+        if isinstance(found, type) and getattr(found, "is_dummy", False):
+            found()  # raises the ImportError that names the absent package
+    is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    return found if is_model else None
+
+
+def model_class(config: Config, class_name: str | None) -> Any:
+    if class_name:
+        if chosen := _lookup(class_name):
+            return chosen
+        raise CkptdiffError(
+            f"transformers has no model class {class_name}; this config fits "
+            + ", ".join(classes(config))
+        )
+    declared = config.get("architectures")
+    for name in declared if isinstance(declared, list) else ():
+        chosen = _lookup(name)
+        if chosen and _takes(chosen, config):
+            return chosen
+    auto_map = config.get("auto_map")
+    if isinstance(auto_map, dict) and any(key.startswith("AutoModel") for key in auto_map):
+        raise _remote_code()
+    if names := classes(config):
+        return _lookup(names[0])
+    raise Unavailable(f"transformers has no model class for {config['model_type']}")
+
+
+def _takes(chosen: Any, config: Config) -> bool:
+    """The Auto classes go by model_type, whatever `architectures` says."""
+    same_type = getattr(chosen.config_class, "model_type", None) == config["model_type"]
+    return same_type or chosen.__name__ in classes(config)
+
+
+def build(config: Config, class_name: str | None) -> tuple[Any, str | None]:
+    """The model, and the reason why from_pretrained would refuse it if it had to be coaxed."""
+    try:
+        return _build(config, class_name), None
+    except InvalidConfig as error:
+        if "adding_idx" not in str(error):
+            raise
+        return _build(without_padding(config), class_name), str(error)
+
+
+def without_padding(config: Config) -> Config:
+    """A pad id beyond the table stops the build; the shapes are worth checking all the same."""
+    fields = flat_fields(config)
+    return edited(config, {field: 0 for field in fields if leaf(field) == "pad_token_id"})
+
+
+def _build(config: Config, class_name: str | None) -> Any:
+    built = make_config(config)
+    chosen = model_class(config, class_name)
+    with refusals(), torch.device("meta"), _module_limit(), skip_initialisation():
+        return chosen(config_for(chosen, built))
+
+
+def config_for(chosen: Any, built: Any) -> Any:
+    """A text-only class of a multimodal model takes the text section of the config."""
+    wanted = chosen.config_class
+    if isinstance(wanted, type) and not isinstance(built, wanted):
+        for section in vars(built).values():
+            if type(section) is wanted:
+                return section
+    return built
+
+
+@contextlib.contextmanager
+def skip_initialisation() -> Iterator[None]:
+    """On meta it computes nothing, yet takes most of the time and imports torch's compiler."""
+    with contextlib.ExitStack() as stack:
+        for name in ("normal_", "uniform_", "kaiming_uniform_", "trunc_normal_"):
+            stack.enter_context(replaced(nn.init, name, lambda tensor, *_, **__: tensor))
+        if hasattr(transformers.PreTrainedModel, "initialize_weights"):
+            stack.enter_context(
+                replaced(transformers.PreTrainedModel, "initialize_weights", lambda _: None)
+            )
+        yield
+
+
+@contextlib.contextmanager
+def _module_limit() -> Iterator[None]:
+    seen = 0
+
+    def count(*_: Any) -> None:
+        nonlocal seen
+        seen += 1
+        if seen > MAX_MODULES:
+            raise InvalidConfig(f"it has more modules than ckptdiff's limit of {MAX_MODULES:,}")
+
+    with nn.modules.module.register_module_module_registration_hook(count):
+        yield
+
+
+def blueprint(config: Config, class_name: str | None) -> Blueprint:
+    model, refusal = build(config, class_name)
+    state = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
+    modules = dict(model.named_modules(remove_duplicate=False))
+
+    def owned_by(kinds: Any, leaves: tuple[str, ...] = ("weight",)) -> list[str]:
+        owners = (name for name, module in modules.items() if isinstance(module, kinds))
+        return [full for name in owners for end in leaves if (full := f"{name}.{end}") in state]
+
+    tied = _tied_groups(model, state)
+    place = {name: number for number, name in enumerate(state)}
+    copies = {name for group in tied for name in sorted(group, key=place.__getitem__)[1:]}
+    return Blueprint(
+        class_name=type(model).__name__,
+        base_prefix=model.base_model_prefix,
+        shapes={name: list(tensor.shape) for name, tensor in state.items()},
+        unsaved={name: list(t.shape) for name, t in _unsaved(modules) if name not in state},
+        parameters=[name for name, _ in model.named_parameters() if name not in copies],
+        buffers=[name for name, t in state.items() if not isinstance(t, nn.Parameter)],
+        integers=[name for name, t in state.items() if not t.is_floating_point()],
+        embeddings=owned_by(nn.Embedding),
+        matrices=owned_by(_MATRIX_LAYERS),
+        layer_norms=owned_by(nn.LayerNorm, ("weight", "bias")),
+        tied=tied,
+        kept_in_float32=sorted(
+            {
+                *(getattr(model, "_keep_in_fp32_modules", None) or ()),
+                *(getattr(model, "_keep_in_fp32_modules_strict", None) or ()),
+            }
+        ),
+        fields=config_fields(config),
+        generates=bool(model.can_generate()),
+        refusal=refusal,
+    )
+
+
+def config_fields(config: Config) -> dict[str, Any]:
+    built = make_config(config)
+    with refusals():
+        fields = flat_fields(json.loads(built.to_json_string(use_diff=False)))
+    # Configs stay silent about the default of two labels.
+    return {"num_labels": getattr(built, "num_labels", None), **fields}
+
+
+def _unsaved(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for path, module in modules.items():
+        for name, value in (*module._buffers.items(), *vars(module).items()):
+            if isinstance(value, torch.Tensor):
+                yield f"{path}.{name}".lstrip("."), value
+
+
+def _tied_groups(model: Any, state: dict[str, Any]) -> list[list[str]]:
+    owner_of: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", None) or {})
+    first_name: dict[int, str] = {}
+    for name, tensor in state.items():
+        first = first_name.setdefault(id(tensor), name)
+        if first != name and owner_of.get(first) != name:
+            owner_of.setdefault(name, first)
+    groups: dict[str, list[str]] = {}
+    for name in owner_of:
+        owner, seen = name, set()
+        while owner in owner_of and owner not in seen:
+            seen.add(owner)
+            owner = owner_of[owner]
+        if name in state and owner in state and name != owner:
+            groups.setdefault(owner, [owner]).append(name)
+    return list(groups.values())

@@ -1,0 +1,169 @@
+"""Runs the real from_pretrained on meta tensors and listens in."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, modeling_utils
+
+from ckptdiff.checkpoint import Config
+from ckptdiff.errors import one_line
+from ckptdiff.expected.answers import Headers, Prediction, Unavailable
+from ckptdiff.expected.live import build
+from ckptdiff.expected.live.session import IS_V4, changed_library, hooked
+
+
+@dataclass
+class Observed:
+    model: Any = None
+    report: dict[str, Any] | None = None
+    unfiltered: tuple[set[str], set[str]] | None = None
+    renamed: dict[str, str] = field(default_factory=dict)
+    converted: dict[str, bool] = field(default_factory=dict)
+
+
+class _Enough(BaseException):
+    """Ends from_pretrained once it has reported. What follows would look for files and kernels."""
+
+
+def meta_state_dict(headers: Headers) -> dict[str, torch.Tensor]:
+    return {
+        name: torch.empty(tuple(shape), dtype=getattr(torch, dtype, torch.uint8), device="meta")
+        for name, (dtype, shape) in headers.items()
+    }
+
+
+def predict(config: Config, class_name: str | None, headers: Headers) -> Prediction:
+    seen = observe_load(config, class_name, meta_state_dict(headers))
+    assert seen.report is not None and seen.unfiltered is not None
+    missing, unexpected = set(seen.report["missing"]), set(seen.report["unexpected"])
+    return Prediction(
+        missing=sorted(missing),
+        unexpected=sorted(unexpected),
+        mismatched={n: [list(f), list(e)] for n, f, e in sorted(seen.report["mismatched"])},
+        unconvertible=sorted(seen.report["unconvertible"]),
+        ignored=sorted(seen.unfiltered[1] - unexpected),
+        excused=sorted(seen.unfiltered[0] - missing),
+        renamed={stored: name for stored, name in seen.renamed.items() if stored != name},
+        converted=[stored for stored, converted in seen.converted.items() if converted],
+    )
+
+
+def observe_load(config: Config, class_name: str | None, state: dict[str, Any]) -> Observed:
+    seen = Observed()
+    built = build.make_config(config)
+    chosen = build.model_class(config, class_name)
+    with ExitStack() as stack:
+        stack.enter_context(build.skip_initialisation())
+        for owner, name, hook in _v4_hooks(seen) if IS_V4 else _v5_hooks(seen):
+            stack.enter_context(hooked(owner, name, hook))
+        try:
+            chosen.from_pretrained(
+                None,
+                config=build.config_for(chosen, built),
+                state_dict=state,
+                device_map="meta",
+                dtype=torch.float32,  # spares an empty or all-integer state dict a search for one
+                ignore_mismatched_sizes=True,
+                use_kernels=False,
+            )
+        except _Enough:
+            pass
+        except Exception as error:
+            if "adding_idx" in str(error) and build.without_padding(config) != config:
+                stack.close()
+                return observe_load(build.without_padding(config), class_name, state)
+            raise Unavailable(f"from_pretrained fails on it: {one_line(error)}") from error
+    if seen.report is None or seen.unfiltered is None or (state and not seen.renamed and not IS_V4):
+        raise changed_library("its loading hooks")
+    return seen
+
+
+Hooks = list[tuple[Any, str, Callable[..., Any]]]
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    return None
+
+
+def conversion_module() -> Any:
+    try:
+        return importlib.import_module("transformers.core_model_loading")
+    except ImportError as error:
+        raise changed_library("core_model_loading") from error
+
+
+def _v5_hooks(seen: Observed) -> Hooks:
+    def rename(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+        name, converter = original(key, *args, **kwargs)
+        seen.renamed[key], seen.converted[key] = name, converter is not None
+        return name, converter
+
+    def adjust(original: Any, model: Any, info: Any) -> Any:
+        seen.unfiltered = set(info.missing_keys), set(info.unexpected_keys)
+        return original(model, info)
+
+    def report(_original: Any, *, model: Any, loading_info: Any, **_: Any) -> None:
+        if seen.unfiltered is None:  # called from a `finally`: let the real exception through
+            return
+        seen.model = model
+        seen.report = {
+            "missing": loading_info.missing_keys,
+            "unexpected": loading_info.unexpected_keys,
+            "mismatched": loading_info.mismatched_keys,
+            "unconvertible": loading_info.conversion_errors,
+        }
+        raise _Enough
+
+    return [
+        (conversion_module(), "rename_source_key", rename),
+        (PreTrainedModel, "_adjust_missing_and_unexpected_keys", adjust),
+        (PreTrainedModel, "_initialize_missing_keys", _skip),
+        (modeling_utils, "log_state_dict_report", report),
+    ]
+
+
+def _v4_hooks(seen: Observed) -> Hooks:
+    mismatched: list[tuple[str, Any, Any]] = []
+
+    def rename(original: Any, *args: Any, **kwargs: Any) -> Any:
+        seen.renamed = original(*args, **kwargs)
+        return seen.renamed
+
+    def compare_shapes(original: Any, *args: Any, **kwargs: Any) -> Any:
+        names, shapes = original(*args, **kwargs)
+        mismatched.extend((name, *pair) for name, pair in zip(names, shapes, strict=True))
+        return names, shapes
+
+    def adjust(original: Any, model: Any, missing: Any, unexpected: Any, from_base: bool) -> None:
+        reported_missing, reported_unexpected = original(model, missing, unexpected, from_base)
+        if from_base:  # 4.x reports such names without the prefix that it gave them
+            prefix = f"{model.base_model_prefix}."
+            plain = {name: name.removeprefix(prefix) for name in unexpected}
+            seen.renamed = {key: plain.get(name, name) for key, name in seen.renamed.items()}
+            unexpected = plain.values()
+        # It passes in silence over stored copies of buffers that are no longer saved.
+        unsaved = {name for name, _ in model.named_buffers()} - set(model.state_dict())
+        seen.unfiltered = set(missing), set(unexpected) | (unsaved & set(seen.renamed.values()))
+        seen.model = model
+        seen.report = {
+            "missing": reported_missing,
+            "unexpected": reported_unexpected,
+            "mismatched": mismatched,
+            "unconvertible": (),
+        }
+        raise _Enough
+
+    return [
+        (PreTrainedModel, "_get_key_renaming_mapping", rename),
+        (PreTrainedModel, "_adjust_missing_and_unexpected_keys", adjust),
+        (PreTrainedModel, "_initialize_missing_keys", _skip),
+        (PreTrainedModel, "_move_missing_keys_from_meta_to_cpu", _skip),
+        (modeling_utils, "_find_mismatched_keys", compare_shapes),
+        (modeling_utils, "_load_state_dict_into_meta_model", _skip),
+    ]

@@ -1,0 +1,91 @@
+"""The conditions under which transformers is run, and borrowing its private hooks."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import huggingface_hub.constants
+import torch
+import transformers
+import transformers.integrations.deepspeed
+
+from ckptdiff.expected.answers import Unavailable
+
+IS_V4 = transformers.__version__.startswith("4.")
+
+# Hooks are process-wide, so two threads must not ask at once.
+_one_at_a_time = threading.RLock()
+
+
+@contextmanager
+def quiet_and_offline() -> Iterator[None]:
+    """No log lines, no downloads that a config asks for, and the caller's random state intact."""
+    with _one_at_a_time, ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        library = logging.getLogger("transformers")
+        transformers.logging.get_verbosity()  # type: ignore[no-untyped-call]  # sets its level once
+        stack.callback(library.setLevel, library.level)
+        library.setLevel(logging.CRITICAL + 1)
+        stack.enter_context(replaced(transformers.utils.logging, "_tqdm_active", False))
+        stack.enter_context(replaced(huggingface_hub.constants, "HF_HUB_OFFLINE", True))
+        # Inside a training process these would make the loader act as one rank of many.
+        stack.enter_context(_variable("ACCELERATE_USE_FSDP", "false"))
+        zero3 = transformers.integrations.deepspeed
+        stack.enter_context(replaced(zero3, "_hf_deepspeed_config_weak_ref", None))
+        stack.enter_context(_variable("HF_DEACTIVATE_ASYNC_LOAD", "1"))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)  # Whisper's formula is far off in bfloat16
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(torch.no_grad())
+        yield
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    absent = object()
+    original = vars(owner).get(name, absent)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if original is absent:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+@contextmanager
+def hooked(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Route calls of `owner.name` to `hook(original, *arguments)`."""
+    original = getattr(owner, name, None)
+    if original is None:
+        raise changed_library(name)
+    with replaced(owner, name, lambda *args, **kwargs: hook(original, *args, **kwargs)):
+        yield
+
+
+def changed_library(name: str) -> Unavailable:
+    return Unavailable(
+        f"the load prediction is unavailable: transformers {transformers.__version__} does not "
+        f"use {name} as ckptdiff expects"
+    )
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    original = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if original is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = original

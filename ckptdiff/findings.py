@@ -1,0 +1,43 @@
+"""What a check reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Fix:
+    """What can be done about a finding. `flags` are what `repair` needs to do it."""
+
+    kind: Literal["lossless", "lossy", "advice"]
+    summary: str
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, with the tensors that it affects."""
+
+    rule: str
+    severity: Severity
+    message: str
+    tensors: tuple[str, ...] = ()
+    evidence: dict[str, Any] = field(default_factory=dict)
+    fix: Fix | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A check that could not run."""
+
+    check: str
+    reason: str
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]

@@ -1,0 +1,34 @@
+"""save_pretrained folders, and the Trainer and Accelerate folders built around the same files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.loaders.side_files import CONFIG, json_object
+from ckptdiff.loaders.training_files import folder_checkpoint, writer_of
+from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS, read_weight_set, weight_sets
+from ckptdiff.names import natural_sorted
+from ckptdiff.storage import Folder
+
+ORDER = 30
+
+_FURTHER_MODEL = re.compile(r"model_(\d+)\.safetensors|pytorch_model_(\d+)\.bin")
+
+
+def open_folder(folder: Folder) -> Checkpoint | None:
+    sets = weight_sets(folder, json_object(folder.files.get(CONFIG)))
+    writer = writer_of(folder)
+    if not sets and FSDP_WEIGHTS in folder.files:
+        sets = [FSDP_WEIGHTS]
+    if not sets:
+        return None
+    openers: dict[str, Callable[[], Part]] = {"model": partial(read_weight_set, folder, sets[0])}
+    if writer == "accelerate":
+        for name in natural_sorted(folder.files):
+            if match := _FURTHER_MODEL.fullmatch(name):
+                opener = partial(read_weight_set, folder, name)
+                openers.setdefault(f"model_{match[1] or match[2]}", opener)
+    return folder_checkpoint(folder, writer or "pretrained", openers)

@@ -1,0 +1,34 @@
+"""A run folder stands for its newest complete checkpoint."""
+
+from __future__ import annotations
+
+from ckptdiff import loaders
+from ckptdiff.checkpoint import Checkpoint
+from ckptdiff.loaders.runs import numbered_folders, unfinished
+from ckptdiff.names import count
+from ckptdiff.storage import Folder
+
+ORDER = 60
+
+
+def open_folder(folder: Folder) -> Checkpoint | None:
+    children = numbered_folders(folder)
+    passed_over: list[str] = []
+    newest = None
+    for child in reversed(children):
+        checkpoint = loaders.open_folder(child)
+        problem = unfinished(checkpoint) if checkpoint else "it has no weights"
+        if checkpoint and problem is None:
+            checkpoint.notices += [
+                f"{folder.path} is a run of {count(len(children), 'checkpoint')}; "
+                f"took the newest complete one, {child.name}",
+                *passed_over,
+            ]
+            return checkpoint
+        passed_over.append(f"passed over {child.name}: {problem}")
+        newest = newest or checkpoint
+    if newest:
+        newest.notices.append(
+            f"{folder.path} has no complete checkpoint; took the newest, {newest.folder.name}"
+        )
+    return newest

@@ -1,0 +1,35 @@
+"""The MODEL that a checkpoint is held against."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from ckptdiff.checkpoint import Config
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
+from ckptdiff.loaders.single_file import WEIGHT_ENDINGS
+from ckptdiff.storage import Folder, Location, locate
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    config: Config
+    folder: Folder | None  # None when only a config file was named
+
+
+def open_reference(where: str | os.PathLike[str] | Location) -> Reference:
+    location = where if isinstance(where, Location) else locate(where)
+    if location.file and location.file.name.endswith(WEIGHT_ENDINGS):
+        raise CkptdiffError(
+            f"{location.text} holds weights; a model is given as a hub id, a folder or a {CONFIG}"
+        )
+    config, damage = read_json(location.file or location.folder.files.get(CONFIG))
+    if config is None:
+        raise CkptdiffError(
+            f"{location.text}: {damage.message if damage else f'no {CONFIG} there'}"
+        )
+    if not is_model_config(config):
+        raise CkptdiffError(f"{location.text} is not a transformers config: it has no model_type")
+    return Reference(location.text, config, None if location.file else location.folder)

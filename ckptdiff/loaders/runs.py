@@ -1,0 +1,45 @@
+"""The numbered checkpoints of a training run."""
+
+from __future__ import annotations
+
+import re
+
+from ckptdiff.checkpoint import Checkpoint
+from ckptdiff.containers import read_file
+from ckptdiff.loaders.side_files import TRAINER_STATE, read_json
+from ckptdiff.loaders.training_files import STATE_FILE
+from ckptdiff.storage import Folder
+
+_NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[-_]?(\d+)")
+
+
+def numbered_folders(run: Folder) -> list[Folder]:
+    """Oldest first. An Accelerate project keeps them one level down."""
+    found = [(int(match[1]), name) for name in run.folders if (match := _NUMBERED.fullmatch(name))]
+    if not found and "checkpoints" in run.folders:
+        return numbered_folders(run.folders["checkpoints"])
+    return [run.folders[name] for _, name in sorted(found)]
+
+
+def is_numbered(folder: Folder) -> bool:
+    return _NUMBERED.fullmatch(folder.name) is not None
+
+
+def unfinished(checkpoint: Checkpoint) -> str | None:
+    """Why the folder looks like a save that was interrupted, if it does."""
+    files = checkpoint.folder.files
+    # Both libraries write these last.
+    if (
+        re.fullmatch(r"checkpoint-\d+", checkpoint.folder.name)
+        and checkpoint.layout != "accelerate"
+    ):
+        state, damage = read_json(files.get(TRAINER_STATE))
+        if state is None:
+            return damage.message if damage else f"it has no {TRAINER_STATE}"
+    elif checkpoint.layout == "accelerate" and "random_states_0.pkl" not in files:
+        return "it has no random_states_0.pkl"
+    damaged = [*checkpoint.damage, *checkpoint.part().damage]
+    for name, source in files.items():
+        if STATE_FILE.fullmatch(name) and (damage := read_file(source).damage):
+            damaged.append(damage)
+    return damaged[0].message if damaged else None

@@ -1,0 +1,85 @@
+"""The small JSON files beside the weights."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ckptdiff.checkpoint import Config, Damage
+from ckptdiff.storage import Source
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+TRAINER_STATE = "trainer_state.json"
+PROCESSOR_FILES = (
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+)  # fmt: skip
+# What from_pretrained, a tokenizer or a processor reads, apart from weights.
+MODEL_FILE = re.compile(
+    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|normalizer"
+    r"|vocab[\w-]*|\w+_vocab|\w*processor_config|chat_template|config|adapter_config)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.]+\.(model|spm|tiktoken)|bpe\.codes"
+)
+
+MAX_JSON_BYTES = 1 << 30
+
+Parsed = tuple[dict[str, Any] | None, Damage | None]
+
+# Several checks read the same file, and a tokenizer's can be tens of megabytes.
+_parsed: WeakKeyDictionary[Source, Parsed] = WeakKeyDictionary()
+
+
+def read_json(source: Source | None) -> Parsed:
+    """The file's object, and what would make transformers refuse it. Both may be present."""
+    if source is None:
+        return None, None
+    if source not in _parsed:
+        _parsed[source] = _parse(source)
+    return _parsed[source]
+
+
+def _parse(source: Source) -> Parsed:
+    def invalid(problem: str) -> tuple[None, Damage]:
+        return None, Damage("invalid-json", source.name, f"{source.name} {problem}")
+
+    if source.size > MAX_JSON_BYTES:
+        return invalid(f"is larger than the limit of {MAX_JSON_BYTES:,} bytes")
+    raw = source.read()
+    if raw.startswith(b"version https://git-lfs"):
+        return None, Damage("lfs-pointer", source.name, f"{source.name} is a Git LFS pointer")
+    if not raw.strip():
+        return invalid("is empty")
+    try:
+        content = json.loads(raw)
+    except json.JSONDecodeError as error:
+        return invalid(
+            f"is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
+        )
+    except UnicodeDecodeError as error:
+        return invalid(f"is not UTF-8 text (byte {error.start:,})")
+    except (ValueError, RecursionError):
+        return invalid("holds JSON too deep or numbers too long to read")
+    if not isinstance(content, dict):
+        return invalid("does not hold a JSON object")
+    encoding = json.detect_encoding(raw)
+    if encoding == "utf-8":
+        return content, None
+    saved = "with a byte-order mark" if encoding == "utf-8-sig" else f"as {encoding.upper()}"
+    message = f"{source.name} was saved {saved}; transformers reads only plain UTF-8"
+    return content, Damage("encoding", source.name, message)
+
+
+def json_object(source: Source | None) -> dict[str, Any]:
+    """For callers that leave damage to others: an absent or broken file is an empty object."""
+    return read_json(source)[0] or {}
+
+
+def is_model_config(content: Config | None) -> bool:
+    return content is not None and ("model_type" in content or "architectures" in content)
+
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()

@@ -1,0 +1,72 @@
+"""A checkpoint that is one file, or one index of shards, rather than a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
+from ckptdiff.containers import read_file
+from ckptdiff.errors import NotACheckpoint
+from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
+from ckptdiff.loaders.state_dicts import parts_of, step_in
+from ckptdiff.loaders.training_files import optimizer_step
+from ckptdiff.loaders.weight_sets import INDEX, SHARD, read_weight_set
+from ckptdiff.storage import Folder, Source
+
+WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
+
+
+def open_file(location: str, folder: Folder, source: Source) -> Checkpoint:
+    if source.name.endswith(INDEX):
+        return file_checkpoint(location, folder, {"model": read_weight_set(folder, source.name)})
+    file = read_file(source)
+    # A stranger under a weight file's name is a damaged checkpoint; under another, not one at all.
+    if file.container == "unknown" and file.damage and not _meant_as_weights(file):
+        hint = "; give its folder" if source.name.endswith(".json") else ""
+        raise NotACheckpoint(f"{file.damage.message}{hint}")
+    parts = parts_of(file)
+    if not parts:
+        raise NotACheckpoint(f"{location} is a PyTorch file, but holds no tensors")
+    checkpoint = file_checkpoint(location, folder, parts)
+    if (shard := SHARD.fullmatch(source.name)) and int(shard["total"]) > 1:
+        checkpoint.config = None  # against the whole model, every other shard would seem lost
+        checkpoint.notices.append(
+            f"{source.name} is one of {int(shard['total'])} shards; give the folder to read them all"
+        )
+    return checkpoint
+
+
+def _meant_as_weights(file: WeightFile) -> bool:
+    pointer = file.damage is not None and file.damage.kind == "lfs-pointer"
+    return pointer or file.source.name.endswith(WEIGHT_ENDINGS)
+
+
+def file_checkpoint(location: str, folder: Folder, parts: dict[str, Part]) -> Checkpoint:
+    files = next(iter(parts.values())).files
+    root = files[0].root if files else None
+    config, _ = read_json(folder.files.get(CONFIG))
+    checkpoint = Checkpoint(
+        location,
+        _layout(files),
+        folder,
+        {name: ready(part) for name, part in parts.items()},
+        owns_folder=False,
+        config=config if is_model_config(config) else None,
+    )
+    checkpoint.find_step = lambda: (
+        step if (step := step_in(root)) is not None else optimizer_step(checkpoint)
+    )
+    return checkpoint
+
+
+def ready(part: Part) -> Callable[[], Part]:
+    return lambda: part
+
+
+def _layout(files: list[WeightFile]) -> str:
+    if not files or files[0].container != "torch":
+        return files[0].container if files else "unknown"
+    keys = files[0].root if isinstance(files[0].root, dict) else ()
+    if "pytorch-lightning_version" in keys:
+        return "lightning"
+    return "opacus" if "privacy_accountant_state_dict" in keys else "torch"

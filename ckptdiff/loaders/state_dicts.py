@@ -1,0 +1,158 @@
+"""Finds the models and optimizers in whatever object was saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ckptdiff.checkpoint import Part, WeightFile
+from ckptdiff.containers.inert import Record
+from ckptdiff.containers.torch_pickle import Subclassed
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.names import natural_sorted
+from ckptdiff.tensors import Tensor
+
+_MODEL_KEYS = (
+    "state_dict", "model_state_dict", "module_state_dict", "model", "module", "model_state",
+    "net", "network", "weights", "params",
+)  # fmt: skip
+_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
+_MAX_DEPTH = 64
+_MAX_VISITS = 20_000_000
+
+
+def parts_of(file: WeightFile) -> dict[str, Part]:
+    """Every part in a file, the model first. A damaged file gives a model with what is known."""
+    if file.container == "safetensors" or file.damage:
+        root = file.root or {}
+        tensors = {name: root[name] for name in natural_sorted(root)}
+        return {"model": Part(tensors, [file], [file.damage] if file.damage else [])}
+    models, optimizers = _split(file.root)
+    parts = {name: Part(tensors, [file]) for name, tensors in models.items()}
+    for number, state in enumerate(optimizers):
+        name = f"optimizer_{number}" if number else "optimizer"
+        parts[name] = Part(optimizer_tensors(state), [file], state=state)
+    return parts
+
+
+def model_of(file: WeightFile) -> Part:
+    return parts_of(file).get("model") or Part({}, [file])
+
+
+def optimizer_of(file: WeightFile) -> Part:
+    parts = parts_of(file)
+    return parts.get("optimizer") or parts.get("model") or Part({}, [file])
+
+
+def step_in(root: Any) -> int | None:
+    if isinstance(root, dict):
+        for key in _STEP_KEYS:
+            if type(root.get(key)) is int:
+                return int(root[key])
+    return None
+
+
+def is_optimizer_state(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("state"), dict)
+        and isinstance(value.get("param_groups"), (list, tuple))
+    )
+
+
+def optimizer_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
+    names: dict[Any, Any] = {}
+    for group in state["param_groups"]:
+        if isinstance(group, dict) and isinstance(group.get("param_names"), list):
+            names.update(zip(group.get("params", ()), group["param_names"], strict=False))
+    return {
+        f"{names.get(key, key)}::{slot}": tensor
+        for key, slots in state["state"].items()
+        for slot, tensor in flatten(slots).items()
+    }
+
+
+def _split(root: Any, depth: int = 0) -> tuple[dict[str, dict[str, Tensor]], list[dict[str, Any]]]:
+    if is_optimizer_state(root):
+        return {}, [root]
+    if isinstance(root, Record) and not _is_module(root):
+        root = root.items or root.attributes  # a dict subclass, or a plain holder
+    if isinstance(root, (list, tuple)):
+        root = {str(index): value for index, value in enumerate(root)}
+    if not isinstance(root, dict):
+        tensors = flatten(root)
+        return ({"model": tensors} if tensors else {}), []
+
+    optimizers: list[dict[str, Any]] = []
+    nested: dict[str, dict[str, Tensor]] = {}
+    rest: dict[Any, Any] = {}
+    for key, value in root.items():
+        members = value if isinstance(value, (list, tuple)) else [value]
+        if members and all(map(is_optimizer_state, members)):
+            optimizers += members
+            continue
+        rest[key] = value
+        if not isinstance(value, Tensor) and (tensors := flatten(value)):
+            nested[str(key)] = tensors
+    loose = {str(key): value for key, value in rest.items() if isinstance(value, Tensor)}
+    main = next((key for key in _MODEL_KEYS if key in nested), None)
+    # Dotted keys mark a state dict, whose values may be containers too (extra or packed state).
+    if main is None and (not nested or any("." in str(key) for key in (*loose, *nested))):
+        return ({"model": flatten(rest)} if loose or nested or not root else {}), optimizers
+    if loose:
+        nested["other"] = loose
+    main = main or max(nested, key=lambda key: sum(t.numel for t in nested[key].values()))
+    inner = root.get(main)
+    wrapped_again = isinstance(inner, dict) and any(
+        isinstance(inner.get(key), dict) for key in _MODEL_KEYS
+    )
+    if wrapped_again and depth < 2:
+        models, more = _split(inner, depth + 1)
+        nested[main] = models.get("model", nested[main])
+        optimizers += more
+    return {"model": nested.pop(main), **nested}, optimizers
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Record) and "_modules" in value.attributes
+
+
+def flatten(root: Any) -> dict[str, Any]:
+    """The tensors below an object, under dotted names; a module gives its `state_dict()`."""
+    tensors: dict[str, Any] = {}
+    visits = 0
+
+    def visit(name: str, value: Any, ancestors: tuple[int, ...]) -> None:
+        nonlocal visits
+        visits += 1
+        if isinstance(value, (Tensor, Subclassed)):
+            tensors[name or "tensor"] = value
+        elif isinstance(value, (dict, list, tuple, Record)) and id(value) not in ancestors:
+            if len(ancestors) > _MAX_DEPTH or visits > _MAX_VISITS:
+                raise CkptdiffError("the saved object is nested beyond ckptdiff's limits")
+            for key, child in _children(value):
+                visit(f"{name}.{key}" if name else str(key), child, (*ancestors, id(value)))
+
+    visit("", root, ())
+    return tensors
+
+
+def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        yield from value.items()
+    elif not isinstance(value, Record):
+        yield from enumerate(value)
+    elif _is_module(value):
+        fields = value.attributes
+        unsaved = _set_members(fields.get("_non_persistent_buffers_set"))
+        for kind in ("_parameters", "_buffers", "_modules"):
+            if isinstance(fields.get(kind), dict):
+                yield from ((k, v) for k, v in fields[kind].items() if k not in unsaved)
+    else:
+        yield from value.items.items()
+
+
+def _set_members(value: Any) -> list[Any]:
+    if isinstance(value, Record):  # protocol 2 has no opcode for sets
+        value = value.args[0] if value.args else ()
+    return list(value) if isinstance(value, (set, list, tuple)) else []

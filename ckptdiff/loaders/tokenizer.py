@@ -1,0 +1,80 @@
+"""A tokenizer's ids, read from its files. Loading the real one would cost seconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ckptdiff.loaders.side_files import json_object
+from ckptdiff.storage import Folder
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    ids: dict[str, int]
+    # False if only added tokens are known, as beside a bare SentencePiece model.
+    complete: bool
+    # Such as {"eos_token": "</s>"}.
+    special: dict[str, str]
+
+    @property
+    def size(self) -> int:
+        return max(self.ids.values(), default=-1) + 1
+
+    def tokens_from(self, first: int, stop: int | None = None) -> dict[int, str]:
+        chosen = (
+            (number, token)
+            for token, number in self.ids.items()
+            if number >= first and (stop is None or number < stop)
+        )
+        return dict(sorted(chosen))
+
+    def id_of(self, role: str) -> int | None:
+        return self.ids.get(self.special[role]) if role in self.special else None
+
+
+def read_vocabulary(folder: Folder) -> Vocabulary | None:
+    def side(name: str) -> dict[str, Any]:
+        return json_object(folder.files.get(name))
+
+    fast, settings = side("tokenizer.json"), side("tokenizer_config.json")
+    ids = _numbered(_as(dict, fast.get("model")).get("vocab")) or _numbered(side("vocab.json"))
+    if not ids and (lines := folder.files.get("vocab.txt")):
+        ids = _numbered([[line] for line in lines.read().decode(errors="replace").split("\n")])
+        ids.pop("", None)
+    complete = bool(ids)
+    added = [(t.get("content"), t.get("id")) for t in _dicts(fast.get("added_tokens"))]
+    added += [
+        (_content(token), int(number))
+        for number, token in _as(dict, settings.get("added_tokens_decoder")).items()
+        if number.isdecimal()
+    ]
+    ids |= _numbered(side("added_tokens.json"))
+    ids |= {token: n for token, n in added if isinstance(token, str) and type(n) is int}
+    roles = {**side("special_tokens_map.json"), **settings}
+    roles |= _as(dict, settings.get("extra_special_tokens"))
+    special = {
+        role: text
+        for role, token in roles.items()
+        if role.endswith("_token") and (text := _content(token))
+    }
+    return Vocabulary(ids, complete, special) if ids else None
+
+
+def _numbered(vocabulary: Any) -> dict[str, int]:
+    if isinstance(vocabulary, list):  # Unigram: [token, score] in the order of the ids
+        return {str(e[0]): n for n, e in enumerate(vocabulary) if isinstance(e, list) and e}
+    return {token: n for token, n in _as(dict, vocabulary).items() if type(n) is int}
+
+
+def _content(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _dicts(value: Any) -> list[dict[str, Any]]:
+    return [item for item in _as(list, value) if isinstance(item, dict)]
+
+
+def _as(kind: type, value: Any) -> Any:
+    return value if isinstance(value, kind) else kind()

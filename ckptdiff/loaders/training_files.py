@@ -1,0 +1,86 @@
+"""What Trainer and Accelerate write beside the weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.containers import read_file
+from ckptdiff.loaders.side_files import (
+    CONFIG,
+    TRAINER_STATE,
+    is_model_config,
+    json_object,
+    read_json,
+)
+from ckptdiff.loaders.state_dicts import optimizer_of
+from ckptdiff.storage import Folder, Source
+from ckptdiff.tensors import Tensor
+
+_OPTIMIZER_FILE = re.compile(r"(optimizer(?:_\d+)?)\.(?:pt|bin)")
+STATE_FILE = re.compile(
+    r"(?:optimizer|scheduler|sampler|dl_state_dict)(?:_\d+)?\.(?:pt|bin)|scaler\.pt"
+    r"|training_args\.bin|rng_state(?:_\d+)?\.pth|(?:random_states|custom_checkpoint)_\d+\.pkl"
+)
+
+
+def writer_of(folder: Folder) -> str | None:
+    """Which library saved training state here: "trainer", "accelerate" or neither."""
+    files = folder.files
+    if any(name in files for name in (TRAINER_STATE, "optimizer.pt", "scheduler.pt")):
+        return "trainer"
+    if any(name in files for name in ("random_states_0.pkl", "optimizer.bin", "scheduler.bin")):
+        return "accelerate"
+    if "training_args.bin" in files and re.fullmatch(r"checkpoint-\d+", folder.name):
+        return "trainer"
+    return None
+
+
+def folder_checkpoint(
+    folder: Folder, layout: str, openers: dict[str, Callable[[], Part]]
+) -> Checkpoint:
+    """These parts, with the config, the optimizers and the step that lie beside them."""
+    optimizers = {
+        match[1]: partial(_open_optimizer, source)
+        for name, source in folder.files.items()
+        if (match := _OPTIMIZER_FILE.fullmatch(name)) and match[1] not in openers
+    }
+    config, _ = read_json(folder.files.get(CONFIG))
+    checkpoint = Checkpoint(
+        folder.path,
+        layout,
+        folder,
+        {**openers, **optimizers},
+        config=config if is_model_config(config) else None,
+    )
+    checkpoint.find_step = partial(_step, checkpoint)
+    return checkpoint
+
+
+def _open_optimizer(source: Source) -> Part:
+    return optimizer_of(read_file(source))
+
+
+def _step(checkpoint: Checkpoint) -> int | None:
+    step = json_object(checkpoint.folder.files.get(TRAINER_STATE)).get("global_step")
+    return step if type(step) is int else optimizer_step(checkpoint)
+
+
+def optimizer_step(checkpoint: Checkpoint) -> int | None:
+    """The optimizer's own count. Accelerate's counters mislead, and plain files may have none."""
+    if "optimizer" not in checkpoint.parts or checkpoint.folder.published:
+        return None
+    return max(parameter_steps(checkpoint.part("optimizer")).values(), default=None)
+
+
+def parameter_steps(optimizer: Part) -> dict[object, int]:
+    steps = {}
+    for key, slots in (optimizer.state or {}).get("state", {}).items():
+        step = slots.get("step") if isinstance(slots, dict) else None
+        if isinstance(step, Tensor) and step.numel == 1:
+            step = step.values()[0].item()
+        if isinstance(step, (int, float)) and 0 <= step < 2**63:
+            steps[key] = int(step)
+    return steps

@@ -1,0 +1,110 @@
+"""Tensor names: their order, their wrappers, and folding many into a few."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+# Segments that only wrappers add. "module" is absent: models use it for real submodules too.
+WRAPPERS = {
+    "_orig_mod": "torch.compile",
+    "_module": "Opacus",
+    "_fsdp_wrapped_module": "FSDP",
+    "_checkpoint_wrapped_module": "activation checkpointing",
+    "_forward_module": "Lightning",
+    "_original_module": "Lightning Fabric",
+}
+
+_INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.:])")
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Sorts layers.2 before layers.10."""
+    parts: list[str | int] = list(re.split(r"([0-9]{1,18})", name))
+    parts[1::2] = map(int, parts[1::2])
+    return parts
+
+
+def natural_sorted(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=natural_key)
+
+
+def without_segments(name: str, segments: Iterable[str]) -> str:
+    """Drop whole module segments. The last one names the tensor itself, and stays."""
+    *modules, leaf = name.split(".")
+    return ".".join([*(module for module in modules if module not in segments), leaf])
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith(prefix + ".")
+
+
+def pattern(name: str) -> str:
+    """The name with every layer or expert number replaced by a star."""
+    return _INDEX.sub("*", name)
+
+
+def indices(name: str) -> list[int]:
+    return [int(number) for number in _INDEX.findall(name)]
+
+
+def numbered_children(names: Iterable[str]) -> dict[str, set[int]]:
+    """For each list of modules that the names pass through, the numbers seen in it."""
+    children: dict[str, set[int]] = {}
+    for name in names:
+        for match in _INDEX.finditer(name):
+            children.setdefault(name[: match.start()].rstrip("."), set()).add(int(match[1]))
+    return children
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """0, 1, 2, 5 as "0..2,5"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(low) if low == high else f"{low}..{high}" for low, high in runs)
+
+
+def fold(names: Iterable[str]) -> list[tuple[str, list[str]]]:
+    """Group names that differ only in their numbers, as (`layers.{0..31}.mlp`, members)."""
+    groups: dict[tuple[str, ...], list[tuple[str, list[str]]]] = {}
+    for name in names:
+        parts = _INDEX.split(name)
+        groups.setdefault(tuple(parts[::2]), []).append((name, parts[1::2]))
+    folded = []
+    for texts, members in groups.items():
+        label = texts[0]
+        for column, text in enumerate(texts[1:]):
+            numbers = {member[1][column] for member in members}
+            label += f"{{{ranges(map(int, numbers))}}}" if len(numbers) > 1 else numbers.pop()
+            label += text
+        folded.append((label, [name for name, _ in members]))
+    return folded
+
+
+def listing(items: Sequence[str], most: int = 3) -> str:
+    """ "a, b and c", or "a, b, c and 5 more"."""
+    if len(items) > most:
+        return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
+
+
+def brief(names: Iterable[str], most: int = 3) -> str:
+    """Tensor names for a sentence: folded, and cut off after a few."""
+    return listing([label for label, _ in fold(natural_sorted(names))], most)
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def pattern_of_digits(name: str) -> str:
+    """What files of one numbered series have in common."""
+    return re.sub(r"[0-9]+(\.[0-9]+)?", "*", name)

@@ -1,0 +1,34 @@
+"""How long-running work tells whoever is watching how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+# Called with a label, the bytes done and the bytes in all.
+Listener = Callable[[str, int, int], None]
+
+_listener: ContextVar[Listener | None] = ContextVar("progress", default=None)
+
+
+@contextmanager
+def watched_by(listener: Listener | None) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+class Progress:
+    def __init__(self, label: str, total: int) -> None:
+        self._label = label
+        self._total = total
+        self._done = 0
+        self._listener = _listener.get()
+
+    def advance(self, nbytes: int) -> None:
+        self._done += nbytes
+        if self._listener:
+            self._listener(self._label, min(self._done, self._total), self._total)

@@ -1,0 +1,229 @@
+"""Which files the output has, and what each is made of. Nothing here writes."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ckptdiff.checkpoint import Checkpoint, WeightFile
+from ckptdiff.containers.safetensors import lay_out
+from ckptdiff.containers.torch_zip import Member
+from ckptdiff.diagnosis import Case
+from ckptdiff.dtypes import DType
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.loaders.runs import is_numbered
+from ckptdiff.loaders.side_files import CONFIG, MODEL_FILE, json_bytes
+from ckptdiff.loaders.state_dicts import model_of
+from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS, INDEX, SAFE_WEIGHTS
+from ckptdiff.storage import Folder, Source
+from ckptdiff.tensors import InMemory, Stored, Tensor, file_bytes
+
+BARE_ENDINGS = (".safetensors", ".pt", ".bin")
+_DEFAULT_SHARD_BYTES = 50 * 10**9  # as in save_pretrained
+_NEVER_COPIED = (".git", ".cache", "__pycache__")
+
+
+@dataclass(frozen=True)
+class Storing:
+    """How the user wants the weights stored; None leaves it as it is."""
+
+    dtype: DType | None = None
+    max_shard_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Pickled:
+    root: Any
+
+
+# A file is its pieces, one after another, or an object to be saved as torch.save would.
+Content = list[Tensor] | Pickled
+
+
+@dataclass
+class Weights:
+    files: dict[str, Content] = field(default_factory=dict)
+    replaces: set[str] = field(default_factory=set)  # files of the input that these stand for
+
+
+def weights_in_file(case: Case, name: str) -> Weights:
+    return Weights({name: _container(case, name, case.draft.tensors)}, _source_files(case))
+
+
+def weights_in_folder(case: Case, storing: Storing) -> Weights:
+    draft, part = case.draft, case.draft.source
+    weights = Weights(replaces=_source_files(case))
+    if not case.checkpoint.keeps_layout or storing.max_shard_bytes:
+        weights.files = _sharded(case, storing.max_shard_bytes or _DEFAULT_SHARD_BYTES)
+        weights.replaces.update(draft.equal_copies)
+        return weights
+    names = _file_names(case)
+    members: dict[str, dict[str, Tensor]] = {name: {} for name in names}
+    for name, tensor in draft.tensors.items():
+        members[draft.file_of.get(name, names[-1])][name] = tensor
+    for name, file in zip(names, part.files, strict=True):
+        lacks_format = draft.new_headers and "format" not in (file.metadata or {})
+        if _holds(file, members[name]) and not lacks_format:
+            weights.files[name] = _verbatim(file, members[name])
+        else:
+            weights.files[name] = _container(case, name, members[name], file.metadata)
+    changed = draft.tensors != part.tensors
+    if part.index_name and (changed or draft.new_index):
+        weights.files[part.index_name] = _index(members, part.index)
+    elif part.index_name:
+        weights.replaces.discard(part.index_name)
+    if changed:
+        weights.replaces.update(draft.equal_copies)
+        if FSDP_WEIGHTS in draft.equal_copies:
+            weights.files[FSDP_WEIGHTS] = _container(case, FSDP_WEIGHTS, draft.tensors)
+    if names == [FSDP_WEIGHTS]:  # a resume reads it, but from_pretrained does not
+        weights.files |= _sharded(case, _DEFAULT_SHARD_BYTES)
+    return weights
+
+
+def _file_names(case: Case) -> list[str]:
+    """By their path in the folder: an index may put shards in a subfolder."""
+    paths = {path.rpartition("/")[2]: path for path in case.draft.source.file_of.values()}
+    return [paths.get(file.source.name, file.source.name) for file in case.draft.source.files]
+
+
+def _source_files(case: Case) -> set[str]:
+    return {*_file_names(case), *filter(None, [case.draft.source.index_name])}
+
+
+def _holds(file: WeightFile, tensors: dict[str, Tensor]) -> bool:
+    return model_of(file).tensors == tensors
+
+
+def _sharded(case: Case, limit: int) -> dict[str, Content]:
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in case.draft.tensors.items():
+        if shards[-1] and size + tensor.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    if len(shards) == 1:
+        return {SAFE_WEIGHTS: _container(case, SAFE_WEIGHTS, shards[0])}
+    members = {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
+    files = {name: _container(case, name, tensors) for name, tensors in members.items()}
+    return {**files, SAFE_WEIGHTS + INDEX: _index(members, None)}
+
+
+def _container(
+    case: Case, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
+) -> Content:
+    for file in case.draft.source.files:
+        if not file.rewritable:
+            raise CkptdiffError(
+                f"{file.source.name} holds sparse, torch-quantized or subclassed tensors, which "
+                "ckptdiff can read but not write"
+            )
+    if not name.endswith(".safetensors"):
+        return Pickled(OrderedDict(tensors))
+    header, ordered = lay_out(tensors, {"format": "pt", **(metadata or {})})
+    return [_literal(header), *ordered]
+
+
+def _verbatim(file: WeightFile, tensors: dict[str, Tensor]) -> Content:
+    """The file's own bytes, cut at its tensors so that those are scanned on the way."""
+    places = []
+    for tensor in tensors.values():
+        if isinstance(tensor, Stored) and tensor.source is file.source:
+            places.append((tensor.offset, tensor))
+        elif isinstance(tensor, Stored) and isinstance(tensor.source, Member):
+            places.append((tensor.source.start + tensor.offset, tensor))
+    pieces, end = [], 0
+    for start, tensor in sorted(places, key=lambda place: place[0]):
+        if start >= end:
+            pieces += [file_bytes(file.source, end, start), tensor]
+            end = start + tensor.nbytes
+    return [*pieces, file_bytes(file.source, end, file.source.size)]
+
+
+def _index(members: dict[str, dict[str, Tensor]], old: dict[str, Any] | None) -> Content:
+    tensors = [tensor for shard in members.values() for tensor in shard.values()]
+    kept = (old or {}).get("metadata")
+    metadata = {**(kept if isinstance(kept, dict) else {})}
+    metadata["total_size"] = sum(tensor.nbytes for tensor in tensors)
+    if "total_parameters" in metadata:
+        metadata["total_parameters"] = sum(tensor.numel for tensor in tensors)
+    weight_map = dict(sorted((name, file) for file, shard in members.items() for name in shard))
+    return [_literal(json_bytes({"metadata": metadata, "weight_map": weight_map}))]
+
+
+def _literal(content: bytes) -> Tensor:
+    return InMemory(np.frombuffer(content, np.uint8))
+
+
+def _copy_of(source: Source) -> Content:
+    source.fetch()
+    return [file_bytes(source, 0, source.size)]
+
+
+def other_files(case: Case, weights: Weights) -> dict[str, Content]:
+    """Everything but the weights. Asked for last, as a check of values may still edit the config."""
+    checkpoint, draft = case.checkpoint, case.draft
+    files: dict[str, Content] = {
+        name: _copy_of(source)
+        for name, source in _carried(case)
+        if name not in weights.replaces
+        and name not in weights.files
+        and name not in draft.side_files
+    }
+    for name, content in draft.side_files.items():
+        if content is not None:
+            files[name] = (
+                _copy_of(content)
+                if isinstance(content, Source)
+                else [_literal(json_bytes(content))]
+            )
+    for part_name, state in draft.optimizers.items():
+        files[checkpoint.part(part_name).files[0].source.name] = Pickled(state)
+    config = dict(draft.config or {})
+    if config.get("transformers_weights") not in weights.files:
+        config.pop("transformers_weights", None)
+    # With several models in a folder, its config describes the first.
+    if (
+        config
+        and config != checkpoint.config
+        and (case.part_name == "model" or not checkpoint.keeps_layout)
+    ):
+        files[CONFIG] = [_literal(json_bytes(config))]
+    return files
+
+
+def _carried(case: Case) -> Iterator[tuple[str, Source]]:
+    folder = case.checkpoint.folder
+    if case.checkpoint.keeps_layout:
+        yield from _walk(folder, "", 0)
+    elif case.has_side_files:
+        yield from ((name, s) for name, s in folder.files.items() if MODEL_FILE.fullmatch(name))
+
+
+def _walk(folder: Folder, prefix: str, depth: int) -> Iterator[tuple[str, Source]]:
+    if depth > 16:
+        raise CkptdiffError(f"{folder.path} is nested too deeply; is there a loop of links?")
+    yield from ((prefix + name, source) for name, source in folder.files.items())
+    for name, child in folder.folders.items():
+        if name not in _NEVER_COPIED and not is_numbered(child):
+            yield from _walk(child, f"{prefix}{name}/", depth + 1)
+
+
+def not_carried(
+    checkpoint: Checkpoint, part_name: str, weights: Weights, written: set[str], kept: bool
+) -> list[str]:
+    """`kept` says whether the output has the input's layout."""
+    left_out = [] if kept else [name for name in checkpoint.parts if name != part_name]
+    if not checkpoint.owns_folder:
+        return left_out
+    tops = {name.partition("/")[0] for name in written}
+    folder = checkpoint.folder
+    files = [n for n in folder.files if n not in tops and (kept or n not in weights.replaces)]
+    files += [f"{name}/" for name in folder.folders if name not in tops]
+    return [name for name in left_out if not any(f.startswith(name) for f in files)] + files

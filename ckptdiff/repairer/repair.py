@@ -1,0 +1,180 @@
+"""Plan, write, verify, publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ckptdiff.checkpoint import Checkpoint, is_optimizer
+from ckptdiff.diagnosis import Case, Options
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.expected import library_version
+from ckptdiff.findings import Finding, errors_in
+from ckptdiff.loaders import open_checkpoint
+from ckptdiff.loaders.reference import Reference
+from ckptdiff.repairer import contents
+from ckptdiff.repairer.casting import cast_weights
+from ckptdiff.repairer.contents import BARE_ENDINGS, Storing
+from ckptdiff.repairer.staging import checked_output, publish, staged
+from ckptdiff.repairer.writer import write_files
+from ckptdiff.results import RepairResult
+from ckptdiff.stats import Scan
+from ckptdiff.storage import LocalFile
+from ckptdiff.verifier import Examination, by_severity, open_case, with_sound_copy
+
+
+def repair(
+    checkpoint: Checkpoint,
+    where: str | None,
+    reference: Reference | None,
+    options: Options,
+    storing: Storing,
+    dry_run: bool,
+    show_plan: Callable[[list[Finding]], None] | None = None,
+) -> RepairResult:
+    output = checked_output(where, checkpoint) if where is not None else None
+    if is_optimizer(options.part or checkpoint.parts[0]):
+        raise CkptdiffError(
+            "repair mends a model, and its optimizer with it; not an optimizer alone"
+        )
+    case = open_case(checkpoint, reference, options, own_config_first=True)
+    case.draft.source.fetch()
+    job = _Repair(Examination(case).check_structure(), output, storing)
+    written = False
+    if case.draft.source.damage or checkpoint.damage:
+        job.give_up()
+    elif dry_run or output is None:
+        job.rehearse()
+    else:
+        job.prepare()
+        if show_plan:
+            show_plan(job.examination.mended)
+        written = job.write(output)
+    return RepairResult(
+        ok=not errors_in(job.remaining),
+        findings=with_sound_copy(by_severity(job.remaining), case),
+        skipped=case.skipped,
+        notices=[*checkpoint.notices, *job.notices],
+        checkpoint=checkpoint.location,
+        output=where if written else None,
+        dry_run=dry_run,
+        applied=job.applied,
+        not_carried=job.not_carried,
+        transformers_version=library_version("transformers"),
+    )
+
+
+class _Repair:
+    def __init__(self, examination: Examination, output: Path | None, storing: Storing) -> None:
+        self.examination = examination
+        self.case = examination.case
+        self.storing = storing
+        self.name = output.name if output else "model.safetensors"
+        has_config = self.case.draft.config is not None
+        self.bare = self.name.endswith(BARE_ENDINGS) if output else not has_config
+        self.applied: list[Finding] = []
+        self.remaining: list[Finding] = []
+        self.notices: list[str] = []
+        self.not_carried: list[str] = []
+
+    def give_up(self) -> None:
+        self.remaining = self.examination.check_values().findings
+
+    def prepare(self) -> None:
+        case = self.case
+        if not self.bare and case.draft.config is None and not case.checkpoint.keeps_layout:
+            raise CkptdiffError(
+                "no config is in reach, so the output cannot be a model folder; give one with "
+                "--against, or name an output that ends in .safetensors, .pt or .bin"
+            )
+        if self.storing.dtype:
+            cast_weights(case, self.storing.dtype)
+            self.notices.append(f"the weights are stored as {self.storing.dtype}")
+        if self.bare:
+            self.weights = contents.weights_in_file(case, self.name)
+        else:
+            self.weights = contents.weights_in_folder(case, self.storing)
+
+    def _finish_plan(self) -> dict[str, contents.Content]:
+        case = self.case
+        self.examination.check_values()
+        self.applied = self.examination.mended
+        others = {} if self.bare else contents.other_files(case, self.weights)
+        kept = case.checkpoint.keeps_layout and not self.bare
+        written = {*others, *self.weights.files}
+        self.not_carried = contents.not_carried(
+            case.checkpoint, case.part_name, self.weights, written, kept
+        )
+        original = case.checkpoint.config or (case.reference and case.reference.config)
+        if self.bare and case.draft.config != original:
+            self.notices.append("a bare state dict has no config: make the changes to it yourself")
+        return others
+
+    def rehearse(self) -> None:
+        self.prepare()
+        self._finish_plan()
+        left_behind = set(self.not_carried)
+        self.remaining = [
+            finding
+            for finding in self.examination.remaining
+            if not left_behind.issuperset(finding.evidence.get("files") or [None])
+        ]
+        part = replace(self.case.draft.source, tensors=self.case.draft.tensors, index_name=None)
+        draft = replace(self.case.checkpoint, openers={"model": lambda: part}, _opened={})
+        draft.config, draft.owns_folder = self.case.draft.config, False
+        self.remaining += self._misfits_with_reference(draft, None)
+
+    def write(self, output: Path) -> bool:
+        case = self.case
+        with staged(output) as target:
+            folder = target.parent if self.bare else target
+            scans = write_files(folder, self.weights.files, case.draft.tensors)
+            case.know_scans(scans)
+            write_files(folder, self._finish_plan(), {})
+            self._verify(target, scans)
+            if errors_in(self.remaining) and not self.applied:
+                self.not_carried = []
+                return False
+            for source in case.checkpoint.folder.files.values():
+                if isinstance(source, LocalFile):
+                    source.check_unchanged()
+            publish(target, output)
+        return True
+
+    def _verify(self, target: Path, scans: dict[str, Scan]) -> None:
+        """Read the copy back as any other checkpoint. Only its scan is not repeated."""
+        case = self.case
+        copy = open_checkpoint(target)
+        part = case.part_name if case.part_name in copy.parts else None
+        config = case.draft.config
+        if config is not None and (self.bare or part not in (None, "model")):
+            copy.config = config
+        check = open_case(copy, case.reference, self._plain_options(part), own_config_first=True)
+        check.know_scans(scans)
+        self.remaining = Examination(check).check_structure().check_values().findings
+        self.remaining += self._misfits_with_reference(copy, part)
+
+    def _plain_options(self, part: str | None) -> Options:
+        case = self.case
+        return replace(
+            case.options, part=part, weights=None, config_edits={}, renames={}, flags=frozenset()
+        )
+
+    def _misfits_with_reference(self, result: Checkpoint, part: str | None) -> list[Finding]:
+        """The output may be sound and still not be what MODEL describes."""
+        reference = self.case.reference
+        if reference is None or result.config in (None, reference.config):
+            return []
+        options = replace(self._plain_options(part), shapes_only=True)
+        against: Case = open_case(result, reference, options, own_config_first=False)
+        known = {finding.rule for finding in errors_in(self.remaining)}
+        return [
+            replace(
+                f,
+                severity="warning",
+                message=f"The output does not fit {reference.name}: {f.message}",
+            )
+            for f in errors_in(Examination(against).check_structure().findings)
+            if f.rule not in known and not f.evidence.get("files")
+        ]

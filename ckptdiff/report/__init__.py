@@ -1,0 +1,8 @@
+"""Results as text: the verdict first, then one cause at a time, then what to do next."""
+
+from ckptdiff.report.comparison import comparison
+from ckptdiff.report.inspection import inspection
+from ckptdiff.report.rules import rule_list
+from ckptdiff.report.verdicts import plan, repairs, verification
+
+__all__ = ["comparison", "inspection", "plan", "repairs", "rule_list", "verification"]

@@ -1,0 +1,172 @@
+"""The report of compare: what was added, reshaped and cast, what trained and what stayed frozen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from ckptdiff.names import brief, count, fold, parent
+from ckptdiff.report.page import Page, number, shape_text
+from ckptdiff.report.verdicts import remarks
+from ckptdiff.results import CompareResult, TensorDiff
+
+_MOST_LINES = 12
+_MOST_MODULES = 24
+_MOVERS = 5
+_ORDER = ("changed", "reshaped", "cast", "only_a", "only_b", "close", "tied", "identical")
+_WORDS = {"only_a": "only in A", "only_b": "only in B"}
+
+
+def comparison(page: Page, result: CompareResult, every_row: bool = False) -> None:
+    subject = "SHAPES" if result.shapes_only else "WEIGHTS"
+    tally = ", ".join(
+        f"{result.counts[s]:,} {_WORDS.get(s, s)}" for s in _ORDER if s in result.counts
+    )
+    page.heading(
+        f"{'SAME' if result.ok else 'DIFFERENT'} {subject}",
+        tally,
+        "good" if result.ok else "warning",
+    )
+    page.labelled("A", [result.a], wrap=False)
+    page.labelled("B", [result.b], wrap=False)
+    rows = result.tensors
+    having = {status: [row for row in rows if row.status == status] for status in _ORDER}
+    _section(
+        page,
+        "Not finite",
+        [r for r in rows if r.non_finite_a or r.non_finite_b],
+        _non_finite,
+        "error",
+    )
+    _section(page, "Reshaped", having["reshaped"], _reshaped)
+    if every_row:
+        _every_row(page, rows)
+    else:
+        _section(page, "Only in A", having["only_a"], lambda row: shape_text(row.shape_a))
+        _section(page, "Only in B", having["only_b"], lambda row: shape_text(row.shape_b))
+        _casts(page, rows)
+        _movement(page, having["changed"] + having["close"], having["identical"] + having["cast"])
+    page.gap()
+    if having["tied"]:
+        page.labelled(
+            "Tied", [f"{brief(row.name for row in having['tied'])}: stored on one side only"]
+        )
+    remarks(page, result)
+
+
+def _section(
+    page: Page,
+    title: str,
+    rows: Sequence[TensorDiff],
+    describe: Callable[[TensorDiff], str],
+    style: str = "strong",
+) -> None:
+    by_text: dict[str, list[str]] = {}
+    for row in rows:
+        by_text.setdefault(describe(row), []).append(row.name)
+    lines = [f"{label}  {text}" for text, names in by_text.items() for label, _ in fold(names)]
+    if lines:
+        page.heading(title, style=style)
+    for line in lines[:_MOST_LINES]:
+        page.paragraph(line)
+    if len(lines) > _MOST_LINES:
+        page.paragraph(f"and {len(lines) - _MOST_LINES:,} more; --all lists every tensor")
+
+
+def _non_finite(row: TensorDiff) -> str:
+    sides = ((side, bad) for side, bad in (("A", row.non_finite_a), ("B", row.non_finite_b)) if bad)
+    return "; ".join(f"{s}: {b.nan:,} NaN, {b.inf:,} Inf, first at {b.first[0]}" for s, b in sides)
+
+
+def _reshaped(row: TensorDiff) -> str:
+    a, b = row.shape_a or (), row.shape_b or ()
+    text = f"{shape_text(a)} in A, {shape_text(b)} in B"
+    if row.overlap is None:
+        return text
+    state = "identical"
+    if row.changed_values:
+        state = f"changed (max abs {number(row.max_abs)}, relative L2 {number(row.rel_l2)})"
+    axes = [axis for axis in range(len(a)) if a[axis] != b[axis]]
+    if len(axes) > 1:
+        return f"{text}: the shared block {shape_text(row.overlap)} is {state}"
+    (axis,) = axes
+    unit = "rows" if axis == 0 else "columns" if len(a) == 2 else f"axis {axis} entries"
+    more = f"{abs(a[axis] - b[axis]):,} more in {'A' if a[axis] > b[axis] else 'B'}"
+    return f"{text}: {unit} 0..{row.overlap[axis] - 1} {state}, {more}"
+
+
+def _casts(page: Page, rows: Sequence[TensorDiff]) -> None:
+    kinds: dict[tuple[str, str, bool], list[str]] = {}
+    for row in rows:
+        if row.dtype_a and row.dtype_b and row.dtype_a != row.dtype_b:
+            explained = row.status == "cast" and row.changed_values is not None
+            kinds.setdefault((row.dtype_a, row.dtype_b, explained), []).append(row.name)
+    if kinds:
+        page.heading("Dtypes")
+    for (dtype_a, dtype_b, explained), names in kinds.items():
+        verdict = ", equal once rounded (see --ignore-dtype)" if explained else ""
+        page.paragraph(f"{dtype_a} in A, {dtype_b} in B{verdict}: {brief(names, 2)}")
+
+
+def _module(row: TensorDiff) -> str:
+    return parent(row.name) if row.name.endswith((".weight", ".bias")) else row.name
+
+
+def _movement(page: Page, moved: Sequence[TensorDiff], still: Sequence[TensorDiff]) -> None:
+    if not moved:
+        return
+    by_module: dict[str, list[TensorDiff]] = {}
+    for row in moved:
+        by_module.setdefault(_module(row), []).append(row)
+    groups = [(label, [r for m in ms for r in by_module[m]]) for label, ms in fold(by_module)]
+    page.heading("Changed", "by module, relative to B")
+    table = [_module_row(label, rows) for label, rows in groups[:_MOST_MODULES]]
+    page.table(("module", "tensors", "values changed", "max abs", "rel L2"), table, numeric=4)
+    if len(groups) > _MOST_MODULES:
+        page.paragraph(
+            f"and {count(len(groups) - _MOST_MODULES, 'more module')}; --all lists every tensor"
+        )
+    movers = sorted((row for row in moved if row.rel_l2), key=lambda row: -(row.rel_l2 or 0))
+    if len(moved) > len(groups) and movers:
+        page.heading("Largest movers")
+        table = [
+            (r.name, number(r.max_abs), number(r.rel_l2), _cosine(r)) for r in movers[:_MOVERS]
+        ]
+        page.table(("tensor", "max abs", "rel L2", "cosine"), table, numeric=3)
+    if still:
+        frozen = (row.name if _module(row) in by_module else _module(row) for row in still)
+        page.heading("Unchanged", count(len(still), "tensor"))
+        page.paragraph(brief(set(frozen), _MOST_LINES))
+
+
+def _module_row(label: str, rows: list[TensorDiff]) -> tuple[str, ...]:
+    values = sum(math.prod(row.shape_a or ()) for row in rows)
+    share = sum(row.changed_values or 0 for row in rows) / max(values, 1)
+    largest = relative = None
+    if all(row.l2 is not None for row in rows):
+        largest = max(row.max_abs or 0.0 for row in rows)
+        norm = math.hypot(*(row.norm_b or 0.0 for row in rows))
+        relative = math.hypot(*(row.l2 or 0.0 for row in rows)) / norm if norm else None
+    return label, f"{len(rows):,}", f"{100 * share:.3g}%", number(largest), number(relative)
+
+
+def _cosine(row: TensorDiff) -> str:
+    return "-" if row.cosine is None else f"{row.cosine:.6f}"
+
+
+def _every_row(page: Page, rows: Sequence[TensorDiff]) -> None:
+    page.gap()
+    table = [
+        (
+            row.name,
+            row.status,
+            shape_text(row.shape_b if row.shape_a is None else row.shape_a),
+            "-" if row.changed_values is None else f"{row.changed_values:,}",
+            *map(number, (row.max_abs, row.l2, row.rel_l2)),
+            _cosine(row),
+        )
+        for row in rows
+    ]
+    page.table(
+        ("tensor", "status", "shape", "changed", "max abs", "L2", "rel L2", "cosine"), table, 5
+    )

@@ -1,0 +1,41 @@
+"""The report of inspect."""
+
+from __future__ import annotations
+
+import math
+
+from ckptdiff.names import count, fold, listing
+from ckptdiff.report.page import Page, shape_text
+from ckptdiff.report.verdicts import description, remarks
+from ckptdiff.results import InspectResult
+from ckptdiff.units import size_text
+
+
+def inspection(page: Page, result: InspectResult, every_row: bool = False) -> None:
+    page.heading(result.checkpoint, f"({description(result.layout, result.parts, result.step)})")
+    page.gap()
+    kind = f"{result.model_type}: " if result.model_type else ""
+    totals = f"{count(result.parameters, 'value')} in {count(len(result.tensors), 'tensor')}"
+    page.labelled("Part", [f"{result.part}, {kind}{totals}, {size_text(result.bytes)}"])
+    page.labelled(
+        "Dtypes", [", ".join(f"{d} {n:,}" for d, n in result.parameters_by_dtype.items())]
+    )
+    page.labelled("Files", [listing(result.files)])
+    remarks(page, result)
+    page.gap()
+    by_name = {tensor.name: tensor for tensor in result.tensors}
+    kinds: dict[tuple[tuple[int, ...], str], list[str]] = {}
+    for tensor in result.tensors:
+        kinds.setdefault((tensor.shape, tensor.dtype), []).append(tensor.name)
+    groups = (
+        [(n, [n]) for n in by_name]
+        if every_row
+        else [g for names in kinds.values() for g in fold(names)]
+    )
+    place = {name: number for number, name in enumerate(by_name)}
+    rows = []
+    for label, names in sorted(groups, key=lambda group: place[group[1][0]]):
+        first, copies = by_name[names[0]], len(names)
+        values, size = f"{copies * math.prod(first.shape):,}", size_text(copies * first.bytes)
+        rows.append((label, shape_text(first.shape), first.dtype, values, size))
+    page.table(("tensor", "shape", "dtype", "values", "size"), rows, numeric=2)

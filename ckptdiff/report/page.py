@@ -1,0 +1,72 @@
+"""Text for a terminal. Everything passes through here, so no name can act as an escape code."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+_COLOURS = {"error": "1;31", "warning": "1;33", "good": "1;32", "strong": "1", "faint": "2"}
+_LABEL_WIDTH = 9
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def shape_text(shape: Sequence[int] | None) -> str:
+    return "-" if shape is None else str(list(shape))
+
+
+class Page:
+    def __init__(self, width: int, colour: bool) -> None:
+        self._width = max(width, 40)
+        self._colour = colour
+        self._lines: list[str] = []
+
+    def text(self) -> str:
+        return "\n".join(self._lines).rstrip()
+
+    def _styled(self, text: str, style: str) -> str:
+        return f"\x1b[{_COLOURS[style]}m{text}\x1b[0m" if self._colour else text
+
+    def gap(self) -> None:
+        if self._lines and self._lines[-1]:
+            self._lines.append("")
+
+    def heading(self, word: str, rest: str = "", style: str = "strong") -> None:
+        self.gap()
+        self._lines.append(f"{self._styled(printable(word), style)}  {printable(rest)}".rstrip())
+
+    def _wrapped(self, text: str, indent: int) -> list[str]:
+        return textwrap.wrap(
+            printable(text), self._width - indent, break_long_words=False, break_on_hyphens=False
+        )
+
+    def paragraph(self, text: str, indent: int = 2) -> None:
+        self._lines += [" " * indent + line for line in self._wrapped(text, indent)]
+
+    def labelled(self, label: str, texts: Iterable[str], *, wrap: bool = True) -> None:
+        """A label in the margin. Commands are not wrapped, so that they can be pasted."""
+        for text in texts:
+            for line in self._wrapped(text, _LABEL_WIDTH) if wrap else [printable(text)]:
+                self._lines.append(self._styled(label.ljust(_LABEL_WIDTH), "strong") + line)
+                label = ""
+
+    def table(
+        self, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: int = 0
+    ) -> None:
+        """The last `numeric` columns are aligned right."""
+        from tabulate import tabulate
+
+        cells = [[printable(cell) for cell in row] for row in rows]
+        if cells:
+            align = ["left"] * (len(headers) - numeric) + ["right"] * numeric
+            text = tabulate(cells, headers, "plain", disable_numparse=True, colalign=align)
+            head, *body = (f"  {line}".rstrip() for line in text.split("\n"))
+            self._lines += [self._styled(head, "faint"), *body]

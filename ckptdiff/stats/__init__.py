@@ -1,0 +1,17 @@
+"""Statistics of tensors too large to hold: small jobs over ranges, with results that merge."""
+
+from ckptdiff.stats.difference import Difference, Tolerance, differences, equal_values
+from ckptdiff.stats.jobs import Workers
+from ckptdiff.stats.scan import NonFinite, Scan, scan_chunk, scans
+
+__all__ = [
+    "Difference",
+    "NonFinite",
+    "Scan",
+    "Tolerance",
+    "Workers",
+    "differences",
+    "equal_values",
+    "scan_chunk",
+    "scans",
+]

@@ -1,0 +1,16 @@
+"""Where bytes live: files and folders on a disk or on the hub, behind one interface."""
+
+from ckptdiff.storage.base import Folder, Slice, Source, keep_open
+from ckptdiff.storage.local import LocalFile, LocalFolder
+from ckptdiff.storage.locate import Location, locate
+
+__all__ = [
+    "Folder",
+    "LocalFile",
+    "LocalFolder",
+    "Location",
+    "Slice",
+    "Source",
+    "keep_open",
+    "locate",
+]

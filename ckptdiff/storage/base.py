@@ -1,0 +1,149 @@
+"""The interfaces that every kind of storage implements."""
+
+from __future__ import annotations
+
+import io
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+_MAX_OPEN_FILES = 16
+_thread = threading.local()
+
+
+class Source:
+    """A file that can be read at any offset, from any thread."""
+
+    name: str
+    size: int
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill all of `out`, or raise CkptdiffError."""
+        raise NotImplementedError
+
+    def fetch(self) -> None:
+        """Announce that most of the file is about to be read."""
+
+    @property
+    def at_hand(self) -> bool:
+        """Whether reading the whole file costs no download."""
+        return True
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        """Up to `length` bytes; fewer where the file ends first."""
+        available = max(self.size - offset, 0)
+        out = bytearray(available if length is None else min(length, available))
+        if out:
+            self.read_into(offset, memoryview(out))
+        return bytes(out)
+
+    def open(self) -> IO[bytes]:
+        return io.BufferedReader(_Stream(self), 1 << 16)
+
+
+class Slice(Source):
+    """A byte range of a file, as a file."""
+
+    def __init__(self, whole: Source, start: int, size: int) -> None:
+        self.name = whole.name
+        self.size = max(min(size, whole.size - start), 0)
+        self._whole = whole
+        self._start = start
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._whole.read_into(self._start + offset, out)
+
+
+class Folder:
+    """A directory listing, taken once."""
+
+    path: str
+    published = False
+
+    @property
+    def files(self) -> dict[str, Source]:
+        raise NotImplementedError
+
+    @property
+    def folders(self) -> dict[str, Folder]:
+        raise NotImplementedError
+
+    @property
+    def parent(self) -> Folder | None:
+        return None
+
+    @property
+    def name(self) -> str:
+        return self.path.rstrip("/").rpartition("/")[2]
+
+    def path_of(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}"
+
+    def find(self, relative: str) -> Source | None:
+        """The file at a path below this folder. Only listed names resolve, so none escapes."""
+        *steps, name = (step for step in relative.split("/") if step != "." or relative == ".")
+        folder: Folder | None = self
+        for step in steps:
+            folder = folder.folders.get(step) if folder else None
+        return folder.files.get(name) if folder else None
+
+
+@contextmanager
+def keep_open() -> Iterator[None]:
+    """Let this thread reuse file handles until the block ends; none outlives a command."""
+    if getattr(_thread, "handles", None) is not None:
+        yield
+        return
+    _thread.handles = {}
+    try:
+        yield
+    finally:
+        handles, _thread.handles = _thread.handles, None
+        for handle in handles.values():
+            handle.close()
+
+
+def with_handle(owner: Source, opener: Callable[[], Any], offset: int, out: memoryview) -> int:
+    """Read through a handle that `keep_open` may have kept; returns the bytes read."""
+    handles = getattr(_thread, "handles", None)
+    if handles is None:
+        with keep_open():
+            return with_handle(owner, opener, offset, out)
+    handle = handles.get(owner)
+    if handle is None:
+        if len(handles) >= _MAX_OPEN_FILES:
+            handles.pop(next(iter(handles))).close()
+        handle = handles[owner] = opener()
+    if handle.tell() != offset:
+        handle.seek(offset)
+    done: int = handle.readinto(out)
+    while done < len(out) and (count := handle.readinto(out[done:])):
+        done += count
+    return done
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer)[: max(self._source.size - self._position, 0)]
+        if len(out):
+            self._source.read_into(self._position, out)
+        self._position += len(out)
+        return len(out)

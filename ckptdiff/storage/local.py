@@ -1,0 +1,85 @@
+"""Files and folders on a mounted disk."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from functools import cached_property
+
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.storage.base import Folder, Source, with_handle
+
+
+class LocalFile(Source):
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.name = os.path.basename(path)
+        self._stamp = self._stat()
+        self.size = self._stamp[0]
+        self._opened = False
+
+    def _stat(self) -> tuple[int, int, int]:
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            raise CkptdiffError(f"cannot read {self.path}: {error.strerror}") from error
+        return status.st_size, status.st_mtime_ns, status.st_ino
+
+    def check_unchanged(self) -> None:
+        """Raise if the file was read, and is no longer what it was when it was listed."""
+        if self._opened and self._stat() != self._stamp:
+            raise self._changed()
+
+    def _open(self) -> io.FileIO:
+        self._opened = True
+        self.check_unchanged()
+        return io.FileIO(self.path)
+
+    def _changed(self) -> CkptdiffError:
+        return CkptdiffError(f"{self.path} changed while it was being read; is a run still saving?")
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        try:
+            done = with_handle(self, self._open, offset, out)
+        except OSError as error:
+            raise CkptdiffError(f"cannot read {self.path}: {error.strerror}") from error
+        if done < len(out):
+            raise self._changed()
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: str) -> None:
+        self.path = os.path.normpath(path)
+
+    @cached_property
+    def _entries(self) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.path) as entries:
+                return sorted(entries, key=lambda entry: entry.name)
+        except OSError as error:
+            raise CkptdiffError(f"cannot list {self.path}: {error.strerror}") from error
+
+    @cached_property
+    def files(self) -> dict[str, Source]:
+        files: dict[str, Source] = {}
+        for entry in self._entries:
+            with contextlib.suppress(CkptdiffError, OSError):  # deleted since it was listed
+                if entry.is_file():
+                    files[entry.name] = LocalFile(entry.path)
+        return files
+
+    @cached_property
+    def folders(self) -> dict[str, Folder]:
+        return {entry.name: LocalFolder(entry.path) for entry in self._entries if entry.is_dir()}
+
+    @property
+    def parent(self) -> Folder:
+        return LocalFolder(os.path.join(self.path, os.pardir))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.abspath(self.path))
+
+    def path_of(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self.path, name))

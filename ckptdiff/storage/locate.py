@@ -1,0 +1,45 @@
+"""From what the user typed to a folder, and perhaps one file in it."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.storage.base import Folder, Source
+from ckptdiff.storage.local import LocalFile, LocalFolder
+
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^\s@]+))?", re.ASCII)
+_FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json", ".pkl")
+
+
+@dataclass(frozen=True)
+class Location:
+    text: str
+    folder: Folder
+    file: Source | None = None
+
+
+def locate(where: str | os.PathLike[str]) -> Location:
+    text = os.fspath(where)
+    path = text if os.path.lexists(text) else os.path.expanduser(text)
+    if os.path.isdir(path):
+        return Location(text, LocalFolder(path))
+    if os.path.isfile(path):
+        folder = LocalFolder(os.path.dirname(path) or ".")
+        return Location(text, folder, folder.files.get(os.path.basename(path)) or LocalFile(path))
+    if os.path.islink(path) and not os.path.exists(path):
+        raise CkptdiffError(f"{text} is a link to {os.readlink(path)}, which does not exist")
+    if os.path.lexists(path):
+        raise CkptdiffError(f"{text} is neither a regular file nor a folder")
+    if "://" in text:
+        raise CkptdiffError(f"{text}: URLs are not supported; use a local path or a hub id")
+    match = _HUB_ID.fullmatch(text) if isinstance(where, str) else None
+    if match is None or text.endswith(_FILE_ENDINGS):
+        hint = " (a hub id is written org/name)" if re.fullmatch(r"[\w-]+", text) else ""
+        raise CkptdiffError(f"no such file or folder: {text}{hint}")
+
+    from ckptdiff.storage.hub import open_repo  # huggingface_hub is slow to import
+
+    return Location(text, open_repo(match["repo"], match["revision"]))

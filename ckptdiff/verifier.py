@@ -1,0 +1,209 @@
+"""Runs the rules over a checkpoint, in order, making each fix on a draft as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from ckptdiff.checkpoint import Checkpoint, Config, is_optimizer
+from ckptdiff.checks import FIRST_VALUE_CHECK, checks, rules_of
+from ckptdiff.diagnosis import Case, Options
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.expected import Unavailable, library_version
+from ckptdiff.expected.config_edits import without
+from ckptdiff.findings import SEVERITIES, Finding, Fix, errors_in
+from ckptdiff.loaders import open_folder
+from ckptdiff.loaders.reference import Reference
+from ckptdiff.loaders.runs import is_numbered, numbered_folders
+from ckptdiff.results import LoadReport, Mismatch, VerifyResult
+from ckptdiff.stats import Scan
+
+_MOST_FULL_CHECKS_OF_SIBLINGS = 3
+_LOST_VALUES = (
+    "file-truncated", "file-missing", "file-unreadable", "non-finite", "constant-weights",
+    "missing-tensor", "shape-mismatch", "integer-weights", "untied-head-missing",
+)  # fmt: skip
+
+
+@dataclass
+class Examination:
+    case: Case
+    found: list[tuple[Finding, bool]] = field(default_factory=list)  # each, and whether mended
+
+    @property
+    def findings(self) -> list[Finding]:
+        return by_severity([finding for finding, _ in self.found])
+
+    @property
+    def mended(self) -> list[Finding]:
+        return [finding for finding, mended in self.found if mended]
+
+    @property
+    def remaining(self) -> list[Finding]:
+        return by_severity([finding for finding, mended in self.found if not mended])
+
+    def check_structure(self) -> Examination:
+        return self._run(lambda order: order < FIRST_VALUE_CHECK)
+
+    def check_values(self) -> Examination:
+        if self.case.options.shapes_only:
+            self.case.skip("values", "--shapes-only")
+            return self
+        return self._run(lambda order: order >= FIRST_VALUE_CHECK)
+
+    def _run(self, wanted: Callable[[int], bool]) -> Examination:
+        case = self.case
+        for check in checks():
+            names = {rule.name for rule in rules_of(check)}
+            if not wanted(check.ORDER) or (
+                check.ORDER >= FIRST_VALUE_CHECK and names <= case.options.ignore
+            ):
+                continue
+            try:
+                for diagnosis in check.check(case):
+                    finding = diagnosis.finding
+                    if finding.rule in case.options.ignore:
+                        case.settled.update(
+                            (*diagnosis.settles, *case.model_names(finding.tensors))
+                        )
+                        continue
+                    case.settled.update(diagnosis.settles)
+                    case.draft = diagnosis.mended or case.draft
+                    self.found.append((finding, diagnosis.mended is not None))
+            except Unavailable as reason:
+                case.skip("names and shapes", str(reason))
+        return self
+
+
+def by_severity(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def open_case(
+    checkpoint: Checkpoint, reference: Reference | None, options: Options, *, own_config_first: bool
+) -> Case:
+    """verify holds a checkpoint against MODEL; repair builds on the checkpoint's own config."""
+    own = checkpoint.config
+    if is_optimizer(options.part or checkpoint.parts[0]):
+        return Case(checkpoint, None, None, options, foreign_config=False)
+    if reference is None or (own is not None and own_config_first):
+        return Case(checkpoint, own, reference, options, foreign_config=False)
+    config = _with_own_task(reference.config, own)
+    return Case(checkpoint, config, reference, options, foreign_config=own is not None)
+
+
+def _with_own_task(base: Config, own: Config | None) -> Config:
+    """A fine-tune that gave its base model another head is held against the base with that head."""
+    if not own or own.get("model_type") != base.get("model_type") or not own.get("architectures"):
+        return base
+    if own["architectures"] == base.get("architectures"):
+        return base
+    task = ("architectures", "id2label", "label2id", "num_labels", "_num_labels")
+    return {k: v for k, v in base.items() if k not in task} | {k: own[k] for k in task if k in own}
+
+
+def verify(
+    checkpoint: Checkpoint,
+    reference: Reference | None,
+    options: Options,
+    *,
+    strict: bool = False,
+    known_scans: dict[str, Scan] | None = None,
+) -> VerifyResult:
+    case = open_case(checkpoint, reference, options, own_config_first=False)
+    original = case.draft
+    case.know_scans(known_scans or {})
+    findings = Examination(case).check_structure().check_values().findings
+    if case.foreign_config:
+        findings = by_severity([*findings, *_own_config_faults(checkpoint, case, findings)])
+    load = model_class = None
+    try:
+        view = case.view_of(original)
+        model_class = view.blueprint.class_name
+        if not (original.source.damage or checkpoint.damage or view.blueprint.refusal):
+            mismatched = [
+                Mismatch(n, tuple(f), tuple(e)) for n, (f, e) in view.load.mismatched.items()
+            ]
+            load = LoadReport(view.load.missing, view.load.unexpected, mismatched)
+    except Unavailable:
+        pass  # the rules have said why
+    failing = ("error", "warning") if strict else ("error",)
+    return VerifyResult(
+        ok=not any(finding.severity in failing for finding in findings),
+        findings=with_sound_copy(findings, case),
+        skipped=case.skipped,
+        notices=checkpoint.notices,
+        checkpoint=checkpoint.location,
+        layout=checkpoint.layout,
+        parts=checkpoint.parts,
+        step=checkpoint.step,
+        against=reference.name if reference else None,
+        model_class=model_class,
+        transformers_version=library_version("transformers"),
+        load=load,
+    )
+
+
+def _own_config_faults(
+    checkpoint: Checkpoint, case: Case, known: list[Finding]
+) -> Iterator[Finding]:
+    """Fitting MODEL is no help to someone who loads the folder with the config that is in it."""
+    incidental = ("_name_or_path", "transformers_version", "use_cache")
+    assert case.reference and checkpoint.config
+    if without(checkpoint.config, incidental) == without(case.reference.config, incidental):
+        return
+    options = replace(case.options, shapes_only=True)
+    own = open_case(checkpoint, case.reference, options, own_config_first=True)
+    rules = {finding.rule for finding in known}
+    for finding in errors_in(Examination(own).check_structure().findings):
+        if finding.rule not in rules:
+            message = f"With its own config.json instead of MODEL's: {finding.message}"
+            yield replace(finding, severity="warning", message=message)
+
+
+def with_sound_copy(findings: list[Finding], case: Case) -> list[Finding]:
+    """Where values are lost for good, point to a checkpoint of the same run that has them."""
+    hopeless = [
+        finding
+        for finding in errors_in(findings)
+        if finding.rule in _LOST_VALUES and finding.fix and finding.fix.kind == "advice"
+    ]
+    sound = _sound_sibling(case, hopeless) if hopeless else None
+    if sound is None:
+        return findings
+    step = f" (step {sound.step:,})" if sound.step is not None else ""
+    fix = Fix("advice", f"use {sound.location}{step}, the newest sound checkpoint of this run")
+    return [
+        replace(f, fix=fix, evidence={**f.evidence, "sound_copy": sound.location})
+        if f in hopeless
+        else f
+        for f in findings
+    ]
+
+
+def _sound_sibling(case: Case, hopeless: list[Finding]) -> Checkpoint | None:
+    folder = case.checkpoint.folder
+    run = folder.parent if is_numbered(folder) else folder
+    suspects = [name for finding in hopeless for name in finding.tensors][:8]
+    options = replace(case.options, flags=frozenset(), weights=None, renames={})
+    full_checks = 0
+    for sibling in reversed(numbered_folders(run) if run else []):
+        try:
+            other = open_folder(sibling) if sibling.name != folder.name else None
+            if other is None or other.part(options.part).damage:
+                continue
+            candidate = open_case(other, case.reference, options, own_config_first=True)
+            examination = Examination(candidate).check_structure()
+            # A look at the same few tensors rules most out without reading them whole.
+            if errors_in(examination.findings) or any(
+                s.non_finite for s in candidate.scans(suspects).values()
+            ):
+                continue
+            if not errors_in(examination.check_values().findings):
+                return other
+        except CkptdiffError:
+            continue
+        full_checks += 1
+        if full_checks == _MOST_FULL_CHECKS_OF_SIBLINGS:
+            break
+    return None
