@@ -84,7 +84,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
             if checkpoint.owns_folder or case.reference is None:
                 yield from _check_json(case, name)
         elif STATE_FILE.fullmatch(name) and not checkpoint.folder.published:
-            if damage := read_file(source).damage:
+            damage = read_file(source).damage
+            if damage:
                 needed = name != "training_args.bin"
                 effect = " The weights do not depend on it" + (
                     ", but a resume does." if needed else "."

@@ -34,7 +34,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     stored = view.stored_or_own([*buffers, *ignored])
     if stored:
         yield IGNORED.found(
-            f"Stored, but not needed by this transformers: {brief(stored)}.",
+            f"Stored, but not loaded by this transformers: {brief(stored)}.",
             tensors=stored,
             settles=buffers,
         )

@@ -126,7 +126,10 @@ def _wrong_values(case: Case, table: _Table, match: Agreement) -> Diagnosis:
         f"{table.stored} differs from its formula by up to {match.max_abs:.2g}. It was probably "
         "trained, so it is left as it is."
     )
-    if match.broken_rows:
+    if match.looks_learned and (switch := _formula_switch(case)):
+        severity = "note"
+        message = f"{table.stored} holds learned values, though {switch} is set. They are what loads."
+    elif match.broken_rows:
         rule, severity = CORRUPT, "error"
         case.values_explained.add(table.stored)
         message = (
@@ -144,6 +147,13 @@ def _wrong_values(case: Case, table: _Table, match: Agreement) -> Diagnosis:
         settles=() if mended else (table.name, table.stored),
         max_abs=match.max_abs,
     )
+
+
+def _formula_switch(case: Case) -> str | None:
+    """Where the formula is an option, it only chooses the initial values; published DistilBERT
+    models set it and store a learned table."""
+    fields = case.blueprint.fields.items()
+    return next((field for field, value in fields if "sinus" in field and value is True), None)
 
 
 def _drift_severity(match: Agreement) -> Severity:

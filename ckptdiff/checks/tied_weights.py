@@ -69,6 +69,8 @@ def _lost_head(case: Case) -> Iterator[Diagnosis]:
     edits = _flags(case, True)
     fix, mended = config_fix(case, edits)
     try:
+        if missing.isdisjoint(case.view_of(mended).blueprint.tie_of):
+            return
         heads = missing - set(case.view_of(mended).load.missing)
     except Unavailable:
         return

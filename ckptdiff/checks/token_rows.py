@@ -17,7 +17,7 @@ NO_ROW = Rule(
     "The tokenizer can produce an id that the embedding has no row for.",
     "A token, often the pad token, was added and the model was not resized. Using it ends in an "
     "index error, or a device-side assertion on a GPU. Placeholders for images and audio, which are "
-    "replaced before the lookup, are only a note.",
+    "replaced before the lookup, are only a note, and the mask token alone is a warning.",
     "`--grow-embeddings` appends untrained rows at the mean. Or point the token at an existing one.",
 )
 OUT_OF_RANGE = Rule(
@@ -50,13 +50,15 @@ def check(case: Case) -> Iterator[Diagnosis]:
             if harmless
             else "Any input with one of them ends in an index error, or a device-side assertion."
         )
+        # Ordinary text never holds the mask token, and published summarisers have dropped its row.
+        mask_only = list(tokens.values()) == [vocabulary.special.get("mask_token")]
         added = count(vocabulary.size - rows, "untrained row")
         yield NO_ROW.found(
             f"{stored[0]} has {rows:,} rows, but the tokenizer has {count(len(tokens), 'token')} "
             f"beyond them: {quoted(tokens.values())}. {effect}",
             None if harmless else lossy(f"append {added} at the mean", "--grow-embeddings"),
             tensors=stored,
-            severity="note" if harmless else "error",
+            severity="note" if harmless else "warning" if mask_only else "error",
             rows=rows,
             tokens=tokens,
         )

@@ -37,20 +37,19 @@ def check(case: Case) -> Iterator[Diagnosis]:
             "without raising."
         )
         yield from _report(case, new_names, effect, "error")
-    else:
-        prefix = f"{case.blueprint.base_prefix}."
-        doubled = any(name.startswith(2 * prefix) for name in draft.tensors)
-        if (
-            doubled
-            and all(
-                name.startswith(prefix) and name.removeprefix(prefix) in case.blueprint.shapes
-                for name in draft.tensors
-            )
-            and not any(name in case.blueprint.shapes for name in draft.tensors)
-        ):
-            new_names = {name: name.removeprefix(prefix) for name in draft.tensors}
-            effect = "This from_pretrained tolerates it; load_state_dict and 4.x do not."
-            yield from _report(case, new_names, effect, "warning")
+    elif new_names := _without_doubled_prefix(case):
+        effect = "This from_pretrained tolerates it; load_state_dict and 4.x do not."
+        yield from _report(case, new_names, effect, "warning")
+
+
+def _without_doubled_prefix(case: Case) -> dict[str, str]:
+    """Lightning's usual `model.` on top of the model's own."""
+    prefix, names = f"{case.blueprint.base_prefix}.", case.draft.tensors
+    doubled = [any(n.startswith(2 * prefix) for n in each) for each in (names, case.blueprint.shapes)]
+    if doubled != [True, False] or not all(name.startswith(prefix) for name in names):
+        return {}
+    new_names = {name: name.removeprefix(prefix) for name in names}
+    return new_names if _unplaced(case, case.draft, new_names) <= case.view.not_loaded else {}
 
 
 def _checked_names(case: Case) -> dict[str, str]:

@@ -14,6 +14,7 @@ class Record:
     origin: ClassVar[str] = ""
     args: tuple[Any, ...]
     called: bool
+    callee: Record | None = None
     state: Any
     items: dict[Any, Any]
     elements: list[Any]
@@ -26,6 +27,12 @@ class Record:
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.called = True  # pickle's REDUCE runs this; its NEWOBJ does not
+
+    def __call__(self, *args: Any) -> Record:
+        """The result of a call was called in turn, as with `getattr(cls, "method")(...)`."""
+        result = Record(*args)
+        result.callee = self
+        return result
 
     def __setstate__(self, state: Any) -> None:
         self.state = state

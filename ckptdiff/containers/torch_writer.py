@@ -66,7 +66,7 @@ class _Pickler(pickle._Pickler):
             super().save(obj, save_persistent_id)
 
     def _save_record(self, record: Record) -> None:
-        self.save(type(record))
+        self.save(record.callee or type(record))
         self.save(record.args)
         self.write(pickle.REDUCE if record.called else pickle.NEWOBJ)
         for element in record.elements:

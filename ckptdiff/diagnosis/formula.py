@@ -18,6 +18,7 @@ class Agreement:
     max_abs: float
     rows: int
     broken_rows: list[int]
+    looks_learned: bool  # small, varied values throughout, where sines would reach 1
 
 
 def agreement(stored: Tensor, formula: Array) -> Agreement:
@@ -34,7 +35,9 @@ def agreement(stored: Tensor, formula: Array) -> Agreement:
     # The padding row is zero by formula, and has no direction to keep.
     broken = np.where(lengths[1] > 0, ~related, ~np.isfinite(lengths[0]))
     largest = float(gap[np.isfinite(gap)].max(initial=0.0))
-    return Agreement(exact, largest, len(values), np.flatnonzero(broken).tolist())
+    small = bool(((lengths[0] > 0) & (lengths[0] < lengths[1].max() / 3)).all())
+    learned = small and bool(values.std(axis=0).all())
+    return Agreement(exact, largest, len(values), np.flatnonzero(broken).tolist(), learned)
 
 
 def _precision(values: Array) -> float:

@@ -110,7 +110,10 @@ def _split(root: Any, depth: int = 0) -> tuple[dict[str, dict[str, Tensor]], lis
         models, more = _split(inner, depth + 1)
         nested[main] = models.get("model", nested[main])
         optimizers += more
-    return {"model": nested.pop(main), **nested}, optimizers
+    model = nested.pop(main)
+    # A stray loss or best score is not worth a part.
+    others = {k: v for k, v in nested.items() if any(tensor.shape for tensor in v.values())}
+    return {"model": model, **others}, optimizers
 
 
 def _is_module(value: Any) -> bool:

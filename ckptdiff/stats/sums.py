@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -87,8 +88,9 @@ def reference_difference(
         differs = a != b
         if wide is np.float64 and any(t.kind == "int" and t.bits == 64 for t in types):
             # float64 rounds integers from 2**53 on; Python's own numbers do not.
-            large = np.flatnonzero((np.abs(a) >= 2**53) & (np.abs(b) >= 2**52) & np.isfinite(gap))
-            gap[large] = [abs(int(exact_a[i]) - int(exact_b[i])) for i in large]
+            large = np.flatnonzero((np.maximum(np.abs(a), np.abs(b)) >= 2**53) & np.isfinite(gap))
+            pairs = zip(exact_a[large].tolist(), exact_b[large].tolist(), strict=True)
+            gap[large] = [float(abs(Fraction(x) - Fraction(y))) for x, y in pairs]
             differs[large] = gap[large] != 0
         if bad_a and bad_b:
             differs &= ~(np.isnan(a) & np.isnan(b))

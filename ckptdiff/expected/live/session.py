@@ -29,10 +29,9 @@ def quiet_and_offline() -> Iterator[None]:
     with _one_at_a_time, ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        library = logging.getLogger("transformers")
-        transformers.logging.get_verbosity()  # type: ignore[no-untyped-call]  # sets its level once
-        stack.callback(library.setLevel, library.level)
-        library.setLevel(logging.CRITICAL + 1)
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        stack.enter_context(_variable("USE_HUB_KERNELS", "0"))
         stack.enter_context(replaced(transformers.utils.logging, "_tqdm_active", False))
         stack.enter_context(replaced(huggingface_hub.constants, "HF_HUB_OFFLINE", True))
         # Inside a training process these would make the loader act as one rank of many.

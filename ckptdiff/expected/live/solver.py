@@ -203,8 +203,12 @@ class _Search:
         stored = self.found[name]
         if axis < 0 or not stored or not stored[axis] or name not in self.base:
             return
+        # If the same tensor of other layers fits at this size, only a per-layer list can be wrong.
+        kind = pattern(name)
+        twins = [n for n, shape in current.items() if shape == current[name] and pattern(n) == kind]
+        alone = 2 * sum(self.found.get(twin) == current[name] for twin in twins) >= len(twins)
         for knob in self.size_knobs:
-            nudge = self.nudge(knob)
+            nudge = None if alone and knob.entry is None else self.nudge(knob)
             if nudge is None or len(nudge[1].get(name, ())) != len(stored):
                 continue
             before, after = self.base[name][axis], nudge[1][name][axis]

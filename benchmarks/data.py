@@ -1,0 +1,97 @@
+"""Checkpoints of any size, made without holding them in memory."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+from ckptdiff.containers.safetensors import lay_out
+from ckptdiff.dtypes import BY_NAME
+from ckptdiff.tensors import Tensor
+
+BLOCK = 1 << 22
+
+
+def _layout(headers):
+    tensors = {name: Tensor(BY_NAME[dtype], shape) for name, (dtype, shape) in headers.items()}
+    return lay_out(tensors, {"format": "pt"})
+
+
+def write_sparse(path: Path, headers):
+    """A real header over a hole."""
+    header, tensors = _layout(headers)
+    with open(path, "wb") as file:
+        file.write(header)
+        file.truncate(len(header) + sum(tensor.nbytes for tensor in tensors))
+
+
+def write_values(path: Path, headers, noise=0.0, fixed=None):
+    """Normal values, the same in every file but for `noise`. `fixed` gives chosen tensors' values."""
+    tensors = {name: Tensor(BY_NAME[dtype], shape) for name, (dtype, shape) in headers.items()}
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    header, ordered = lay_out(tensors, {"format": "pt"})
+    values = np.random.default_rng(0).normal(0, 0.02, BLOCK)
+    values += np.random.default_rng(1).normal(0, noise, BLOCK)
+    blocks = {dtype: dtype.encode(values) for dtype in {tensor.dtype for tensor in ordered}}
+    with open(path, "wb") as file:
+        file.write(header)
+        for tensor in ordered:
+            if names[id(tensor)] in (fixed or {}):
+                file.write(tensor.dtype.encode(fixed[names[id(tensor)]]).tobytes())
+                continue
+            for start in range(0, tensor.numel, BLOCK):
+                file.write(blocks[tensor.dtype][: min(BLOCK, tensor.numel - start)].data)
+
+
+def llama(layers, hidden, intermediate, vocabulary, heads, kv_heads, dtype="bfloat16"):
+    """A Llama's config and headers."""
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "vocab_size": vocabulary,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "tie_word_embeddings": False,
+    }
+    kv = hidden // heads * kv_heads
+    shapes = {"model.embed_tokens": (vocabulary, hidden), "lm_head": (vocabulary, hidden)}
+    shapes["model.norm"] = (hidden,)
+    layer = {
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (kv, hidden),
+        "self_attn.v_proj": (kv, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+    }
+    shapes |= {f"model.layers.{n}.{name}": s for n in range(layers) for name, s in layer.items()}
+    return config, {f"{name}.weight": (dtype, shape) for name, shape in shapes.items()}
+
+
+def many_experts(tensors):
+    """Headers like DeepSeek-V3's in FP8, with about this many tensors."""
+    return {
+        f"model.layers.{layer}.mlp.experts.{expert}.{matrix}_proj.{leaf}": header
+        for layer in range(math.ceil(tensors / 1536))
+        for expert in range(256)
+        for matrix in ("gate", "up", "down")
+        for leaf, header in (
+            ("weight", ("float8_e4m3fn", (2048, 7168))),
+            ("weight_scale_inv", ("float32", (16, 56))),
+        )
+    }
+
+
+def write_folder(folder: Path, config, write):
+    folder.mkdir(parents=True, exist_ok=True)
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+    write(folder / "model.safetensors")
+    return str(folder)

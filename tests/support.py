@@ -1,0 +1,133 @@
+import contextlib
+import hashlib
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import ckptdiff
+from ckptdiff.cli.main import run
+from fixtures.writers import tiny
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "fixtures"
+IS_V4 = transformers.__version__.startswith("4.")
+only_v5 = pytest.mark.skipif(IS_V4, reason="describes transformers 5")
+IDS = torch.arange(3, 15).reshape(1, -1)
+
+
+def saved(model=None, folder="ckpt", **options):
+    model = tiny() if model is None else model
+    model.save_pretrained(folder, **options)
+    return model
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(Path(path).read_text()) | changes
+    Path(path).write_text(json.dumps({k: v for k, v in content.items() if k not in drop}))
+
+
+def edit_config(folder="ckpt", **changes):
+    edit_json(Path(folder, "config.json"), **changes)
+
+
+def config_of(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def weights_of(folder="ckpt"):
+    return {k: v.clone() for k, v in load_file(Path(folder, "model.safetensors")).items()}
+
+
+@contextlib.contextmanager
+def editing_weights(folder="ckpt"):
+    weights = weights_of(folder)
+    yield weights
+    weights = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
+    save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
+
+
+def rename_weights(change, folder="ckpt"):
+    with editing_weights(folder) as weights:
+        renamed = {change(name): tensor for name, tensor in weights.items()}
+        weights.clear()
+        weights.update(renamed)
+
+
+def problems(result):
+    return [finding.rule for finding in result.findings if finding.severity != "note"]
+
+
+def finding(result, rule):
+    (found,) = (each for each in result.findings if each.rule == rule)
+    return found
+
+
+def digest(path):
+    path = Path(path)
+    files = sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]
+    return {str(p.relative_to(path)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
+
+
+def logits(model):
+    inputs = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS, **inputs)[0]
+
+
+def true_load(folder):
+    """A real from_pretrained, which must have nothing to report."""
+    model_class = getattr(transformers, config_of(folder)["architectures"][0])
+    model, report = model_class.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def assert_mends(sound, rules, checkpoint="ckpt", **options):
+    """The faults are found, one repair restores `sound`'s logits, and a second changes nothing."""
+    before = digest(checkpoint)
+    assert problems(ckptdiff.verify(checkpoint, options.get("against"))) == rules
+    result = ckptdiff.repair(checkpoint, "out", **options)
+    assert result.ok and problems(result) == [], result.findings
+    assert digest(checkpoint) == before
+    assert torch.equal(logits(true_load("out")), logits(sound))
+    assert ckptdiff.repair("out", "again").applied == []
+    assert digest("again") == digest("out")
+    return result
+
+
+def assert_not_mended(rule, checkpoint="ckpt", **options):
+    """One error, for which repair writes nothing."""
+    result = ckptdiff.verify(checkpoint, **options)
+    assert [f.rule for f in result.findings if f.severity == "error"] == [rule]
+    repair = ckptdiff.repair(checkpoint, "out", **options)
+    assert not repair.ok and repair.output is None and not Path("out").exists()
+    return finding(result, rule)
+
+
+def assert_healthy(checkpoint="ckpt", **options):
+    result = ckptdiff.verify(checkpoint, strict=True, **options)
+    assert result.ok, result.findings
+    return result
+
+
+def cli(*arguments):
+    """Exit code, stdout and stderr of a command run in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        code = run([str(argument) for argument in arguments])
+    return code, out.getvalue(), err.getvalue()
+
+
+def imports_of(*arguments):
+    """The finished process, and the top-level packages that it imported."""
+    command = [sys.executable, "-X", "importtime", "-m", "ckptdiff", *map(str, arguments)]
+    process = subprocess.run(command, capture_output=True, text=True)
+    lines = (line for line in process.stderr.splitlines() if line.startswith("import time"))
+    return process, {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}

@@ -1,0 +1,162 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import ckptdiff
+from fixtures.writers import tiny, train
+from tests.support import (
+    assert_healthy,
+    assert_mends,
+    assert_not_mended,
+    edit_json,
+    finding,
+    problems,
+    saved,
+    weights_of,
+)
+
+pytestmark = pytest.mark.core
+
+WEIGHTS, INDEX = Path("ckpt/model.safetensors"), Path("ckpt/model.safetensors.index.json")
+
+
+def sharded(model=None):
+    return saved(model, max_shard_size="20KB")
+
+
+def shards():
+    return sorted(Path("ckpt").glob("model-0*"))
+
+
+def test_a_truncated_file_lists_what_was_cut_off():
+    saved()
+    WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-100])
+    assert assert_not_mended("file-truncated").tensors == ("model.norm.weight",)
+    with pytest.raises(ckptdiff.CkptdiffError, match="damaged"):
+        ckptdiff.compare("ckpt", "ckpt")
+
+
+@pytest.mark.parametrize(
+    ("content", "rule"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1234\n", "lfs-pointer"),
+        (b"<!DOCTYPE html><title>Sign in</title>", "file-unreadable"),
+        (b"", "file-truncated"),
+    ],
+)
+def test_what_a_failed_download_leaves(content, rule):
+    saved()
+    WEIGHTS.write_bytes(content)
+    assert_not_mended(rule)
+    assert ckptdiff.verify("ckpt").load is None
+
+
+@pytest.mark.parametrize("which", [0, -1, -2])
+def test_a_missing_shard_is_one_finding_and_never_a_shorter_model(which):
+    sharded()
+    lost = set(load_file(shards()[which]))
+    shards()[which].unlink()
+    assert set(assert_not_mended("file-missing").tensors) == lost
+
+
+def test_an_index_cannot_point_outside_its_folder():
+    sharded()
+    outside = shutil.move(shards()[0], "outside.safetensors")
+    listed = json.loads(INDEX.read_text())["weight_map"]
+    edit_json(INDEX, weight_map=listed | dict.fromkeys(load_file(outside), f"../{outside}"))
+    assert "outside the folder" in assert_not_mended("file-missing").message
+
+
+@pytest.mark.parametrize("fault", ["absent", "cut", "other save", "lacks a shard", "wrong name"])
+def test_the_index_is_rebuilt_from_the_shards(fault):
+    model = sharded()
+    assert_healthy()
+    listed = json.loads(INDEX.read_text())["weight_map"]
+    if fault == "absent":
+        INDEX.unlink()
+    elif fault == "cut":
+        INDEX.write_text(INDEX.read_text()[:200])
+    elif fault == "other save":
+        edit_json(INDEX, weight_map=dict.fromkeys(listed, "model-00001-of-00001.safetensors"))
+    elif fault == "lacks a shard":
+        edit_json(INDEX, weight_map={k: v for k, v in listed.items() if v != shards()[1].name})
+    else:
+        edit_json(INDEX, weight_map=listed | {"ghost.weight": shards()[0].name})
+    assert_mends(model, ["index-wrong"])
+    assert json.loads(Path("out", INDEX.name).read_text())["weight_map"] == listed
+
+
+def test_an_index_left_beside_one_file():
+    index = (sharded(), INDEX.read_text())[1]
+    model = saved()
+    INDEX.write_text(index)
+    assert_mends(model, ["index-stale"])
+
+
+def test_an_old_file_that_shadows_shards_is_the_users_choice():
+    old = saved(tiny(seed=1), "old")
+    model = sharded()
+    shutil.copy("old/model.safetensors", WEIGHTS)
+    assert torch.equal(type(model).from_pretrained("ckpt").lm_head.weight, old.lm_head.weight)
+    assert_not_mended("competing-weights")
+    assert_mends(model, ["competing-weights"], weights=INDEX.name)
+
+
+def test_a_broken_file_that_shadows_sound_shards_is_set_aside():
+    model = sharded()
+    WEIGHTS.write_bytes(b"")
+    assert_mends(model, ["competing-weights"])
+
+
+def test_equal_copies_are_healthy_and_never_left_stale():
+    model = saved()
+    torch.save(model.state_dict(), "ckpt/pytorch_model.bin")
+    assert_healthy()
+    assert ckptdiff.repair("ckpt", "out", dtype="bfloat16").not_carried == ["pytorch_model.bin"]
+
+
+def test_format_metadata_is_added_without_touching_values():
+    model = saved()
+    save_file(weights_of(), WEIGHTS)
+    (applied,) = assert_mends(model, []).applied
+    assert applied.rule == "format-metadata-missing"
+
+
+def test_an_adapter_beside_weights_is_reported_and_left():
+    saved()
+    Path("ckpt/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert problems(ckptdiff.verify("ckpt")) == ["adapter-beside-weights"]
+    assert ckptdiff.repair("ckpt", "out").applied == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_in_an_encoding_that_transformers_refuses(encoding):
+    model = saved()
+    config = Path("ckpt/config.json")
+    config.write_text(config.read_text(), encoding)
+    with pytest.raises(OSError, match="not a valid JSON"):
+        type(model).from_pretrained("ckpt")
+    assert_mends(model, ["invalid-json"])
+
+
+def test_a_broken_config_gives_its_position_and_can_be_replaced():
+    model = saved(saved(), "base")
+    Path("ckpt/config.json").write_text('{\n "model_type": "llama",\n}')
+    assert "line" in assert_not_mended("invalid-json").message
+    assert_mends(model, ["invalid-json"], against="base")
+
+
+def test_damage_beyond_repair_names_the_newest_sound_checkpoint_of_the_run():
+    train(tiny(), "run", steps=8)
+    for step in (6, 8):
+        weights = weights_of(f"run/checkpoint-{step}")
+        weights["lm_head.weight"][0, 0] = torch.nan
+        save_file(weights, f"run/checkpoint-{step}/model.safetensors", {"format": "pt"})
+    Path("run/checkpoint-8/optimizer.pt").write_bytes(b"")
+    result = ckptdiff.verify("run/checkpoint-8")
+    assert problems(result) == ["file-truncated", "non-finite"]
+    assert finding(result, "non-finite").evidence["sound_copy"] == "run/checkpoint-4"
