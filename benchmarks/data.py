@@ -27,7 +27,7 @@ def write_sparse(path: Path, headers):
 
 
 def write_values(path: Path, headers, noise=0.0, fixed=None):
-    """Normal values, the same in every file but for `noise`. `fixed` gives chosen tensors' values."""
+    """Normal values, alike in every file but for `noise`; those in `fixed` are taken as given."""
     tensors = {name: Tensor(BY_NAME[dtype], shape) for name, (dtype, shape) in headers.items()}
     names = {id(tensor): name for name, tensor in tensors.items()}
     header, ordered = lay_out(tensors, {"format": "pt"})

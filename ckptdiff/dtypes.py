@@ -87,7 +87,7 @@ class DType:
         """The nearest values of this float type, ties to even, as float64."""
         mantissa_bits, min_exponent, largest = self.format
         with np.errstate(all="ignore"):
-            wide = values.astype(np.float64)
+            wide: Array = values.astype(np.float64)
             step = np.maximum(np.frexp(wide)[1] - 1, min_exponent) - mantissa_bits
             rounded = np.ldexp(np.rint(np.ldexp(wide, -step)), step)
             return np.where(np.abs(rounded) > largest, np.copysign(np.inf, wide), rounded)
@@ -109,7 +109,7 @@ class DType:
             size[byte & 0x7F == 0x7C] = np.inf
         if self.name.endswith("fnuz"):  # its one NaN takes the place of negative zero
             size[0x80] = np.nan
-        return np.where(byte & 0x80, -size, size).astype(np.float32)
+        return np.asarray(np.where(byte & 0x80, -size, size), np.float32)
 
     def __str__(self) -> str:
         return self.name

@@ -38,7 +38,7 @@ class Tensor:
 
     @property
     def units(self) -> int:
-        """How many items of `dtype.numpy` the tensor holds: its elements, unless they are packed."""
+        """How many items of `dtype.numpy` it holds: its elements, unless they are packed."""
         return self.nbytes // self.dtype.itemsize
 
     @property

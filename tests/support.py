@@ -86,6 +86,8 @@ def true_load(folder):
     model_class = getattr(transformers, config_of(folder)["architectures"][0])
     model, report = model_class.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
+    for parameter in model.parameters():  # mapped from the file, its alignment would sway rounding
+        parameter.data = parameter.data.clone()
     return model
 
 

@@ -13,6 +13,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -33,6 +34,12 @@ PREFERRED = ("MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_M
 
 class TooSlow(BaseException):
     pass
+
+
+def known_exceptions():
+    """The types that docs/coverage.md lists as failing, or as not building by default."""
+    page = (Path(__file__).parents[1] / "docs/coverage.md").read_text()
+    return set(re.findall(r"`([\w-]+)`", page.partition("## Exceptions")[2]))
 
 
 def classes_by_type():

@@ -65,7 +65,10 @@ def test_a_reshaped_tensor_is_compared_where_it_overlaps():
 
 
 def test_globs_select_tensors_and_may_not_select_none():
-    a, b = {"x.a": torch.ones(1), "y.a": torch.ones(1)}, {"x.a": torch.ones(1), "y.a": torch.zeros(1)}
+    a, b = (
+        {"x.a": torch.ones(1), "y.a": torch.ones(1)},
+        {"x.a": torch.ones(1), "y.a": torch.zeros(1)},
+    )
     assert compared(a, b, include=["x.*"]).ok and compared(a, b, exclude="y*").ok
     assert compared(a, b, shapes_only=True).ok
     with pytest.raises(ckptdiff.CkptdiffError, match="no tensor"):
@@ -101,7 +104,9 @@ def test_different_heads_and_layers_are_not_paired():
     assert compared(a, b).counts == {"identical": 3, "only_a": 2, "only_b": 2}
 
 
-@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BertForMaskedLM", "BartForConditionalGeneration"])
+@pytest.mark.parametrize(
+    "name", ["GPT2LMHeadModel", "BertForMaskedLM", "BartForConditionalGeneration"]
+)
 def test_tied_copies_may_be_stored_or_left_out(name):
     model = saved(tiny(name))
     torch.save(model.state_dict(), "shared.pt")

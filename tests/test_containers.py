@@ -20,7 +20,13 @@ FLOATS = [name for name, dtype in BY_NAME.items() if dtype.kind == "float" and d
 
 
 def raw_bytes(tensor):
-    return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy().tobytes()
+    return (
+        tensor.clone(memory_format=torch.contiguous_format)
+        .reshape(-1)
+        .view(torch.uint8)
+        .numpy()
+        .tobytes()
+    )
 
 
 def tensors_in(path):
@@ -30,7 +36,9 @@ def tensors_in(path):
 def random_tensor(name, shape=(3, 8)):
     dtype = getattr(torch, name)
     top = 2 if name == "bool" else 256
-    return torch.randint(top, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
+    return torch.randint(top, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(
+        dtype
+    )
 
 
 @pytest.mark.parametrize("name", [*TORCH_DTYPES, "float4_e2m1fn_x2"])
@@ -40,7 +48,11 @@ def test_every_dtype_is_read_and_written_back_bit_for_bit(name):
     assert tensors_in("in.pt")["x"].read().tobytes() == raw_bytes(original)
     assert ckptdiff.repair("in.pt", "out.pt", ignore=["non-finite"]).ok
     copy = torch.load("out.pt", weights_only=True, mmap=True)["x"]
-    assert (copy.dtype, copy.shape, raw_bytes(copy)) == (original.dtype, (3, 8), raw_bytes(original))
+    assert (copy.dtype, copy.shape, raw_bytes(copy)) == (
+        original.dtype,
+        (3, 8),
+        raw_bytes(original),
+    )
     if BY_NAME[name.removesuffix("_x2")].safetensors:
         save_file({"x": original}, "x.safetensors")
         assert ckptdiff.compare("in.pt", "x.safetensors").ok
@@ -91,7 +103,10 @@ def test_any_range_of_a_concatenation_agrees_with_numpy(axis, lengths, data):
 
 def test_a_rezipped_archive_is_read():
     torch.save({"x": torch.randn(50, 9).T}, "plain.pt")
-    with zipfile.ZipFile("plain.pt") as old, zipfile.ZipFile("small.pt", "w", zipfile.ZIP_DEFLATED) as new:
+    with (
+        zipfile.ZipFile("plain.pt") as old,
+        zipfile.ZipFile("small.pt", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
         for name in old.namelist():
             new.writestr(name, old.read(name))
     assert ckptdiff.compare("plain.pt", "small.pt").ok
@@ -99,7 +114,9 @@ def test_a_rezipped_archive_is_read():
 
 def test_sparse_and_quantized_tensors_compare_by_their_pieces_and_are_never_rewritten():
     for name, scale in (("a.pt", 0.1), ("b.pt", 0.2)):
-        quantized = torch._make_per_tensor_quantized_tensor(torch.ones(4, dtype=torch.int8), scale, 0)
+        quantized = torch._make_per_tensor_quantized_tensor(
+            torch.ones(4, dtype=torch.int8), scale, 0
+        )
         torch.save({"q.weight": quantized, "s.weight": torch.eye(3).to_sparse()}, name)
     rows = ckptdiff.compare("a.pt", "b.pt").tensors
     assert [row.name for row in rows if row.status != "identical"] == ["q.weight.scale"]

@@ -96,7 +96,9 @@ def test_a_run_stands_for_its_newest_complete_checkpoint():
 def test_accelerate_state_with_two_models(model, safe):
     second = tiny("GPT2LMHeadModel")
     accelerator = Accelerator(cpu=True)
-    accelerator.prepare(model, second, *(torch.optim.AdamW(m.parameters()) for m in (model, second)))
+    accelerator.prepare(
+        model, second, *(torch.optim.AdamW(m.parameters()) for m in (model, second))
+    )
     accelerator.save_state("state", safe_serialization=safe)
     assert ckptdiff.inspect("state").parts == ["model", "model_1", "optimizer", "optimizer_1"]
     assert ckptdiff.compare("state", "truth.safetensors").ok

@@ -31,7 +31,9 @@ def resized(name="LlamaForCausalLM", rows=104, **settings):
     return model
 
 
-@pytest.mark.parametrize(("added", "words"), [((), "uses none"), (["<a>", "<b>"], "uses 2 of the 4")])
+@pytest.mark.parametrize(
+    ("added", "words"), [((), "uses none"), (["<a>", "<b>"], "uses 2 of the 4")]
+)
 def test_by_default_the_config_is_corrected(added, words):
     model = saved(resized())
     tokenizer(added=added).save_pretrained("ckpt")
@@ -51,11 +53,15 @@ def test_an_output_that_does_not_fit_model_names_the_flag():
     assert not ckptdiff.verify("ckpt", "base").ok
     for dry_run in (True, False):
         result = ckptdiff.repair("ckpt", "out", "base", dry_run=dry_run)
-        assert result.ok and finding(result, "embedding-size").fix.flags == ("--truncate-embeddings",)
+        assert result.ok and finding(result, "embedding-size").fix.flags == (
+            "--truncate-embeddings",
+        )
     assert ckptdiff.compare("ckpt", "out").ok
 
 
-@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BartForConditionalGeneration", "BertForMaskedLM"])
+@pytest.mark.parametrize(
+    "name", ["LlamaForCausalLM", "BartForConditionalGeneration", "BertForMaskedLM"]
+)
 def test_truncation_cuts_every_vocabulary_axis(name):
     model = saved(resized(name))
     assert ckptdiff.repair("ckpt", "out", "base", truncate_embeddings=True).ok

@@ -58,8 +58,18 @@ def test_config_mismatch(name, settings, wrong):
     ("name", "settings", "field", "wrong"),
     [
         ("ViTModel", {**TINY, "image_size": 32, "patch_size": 8}, "image_size", 48),
-        ("ResNetModel", {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}, "depths", [1, 3]),
-        ("WhisperModel", {"d_model": 12, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}, "num_mel_bins", 128),
+        (
+            "ResNetModel",
+            {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]},
+            "depths",
+            [1, 3],
+        ),
+        (
+            "WhisperModel",
+            {"d_model": 12, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8},
+            "num_mel_bins",
+            128,
+        ),
     ],
 )
 def test_config_mismatch_beyond_text_models(name, settings, field, wrong):
@@ -73,7 +83,9 @@ def test_config_mismatch_beyond_text_models(name, settings, field, wrong):
 
 def test_config_mismatch_in_a_nested_config():
     vision = {**TINY, "model_type": "clip_vision_model", "image_size": 16, "patch_size": 8}
-    config = transformers.LlavaConfig(vision_config=vision, text_config={**DECODER, "model_type": "llama"}, image_token_index=99)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config={**DECODER, "model_type": "llama"}, image_token_index=99
+    )
     model = saved(transformers.LlavaForConditionalGeneration(config))
     edit_config(text_config=config_of("ckpt")["text_config"] | {"intermediate_size": 64})
     (applied,) = assert_mends(model, ["config-mismatch"]).applied
@@ -103,7 +115,9 @@ def test_config_invalid_without_a_remedy():
     assert "multiple" in assert_not_mended("config-invalid").message
 
 
-@pytest.mark.parametrize("other", [tiny("GPT2LMHeadModel"), tiny(hidden_size=16, intermediate_size=8)])
+@pytest.mark.parametrize(
+    "other", [tiny("GPT2LMHeadModel"), tiny(hidden_size=16, intermediate_size=8)]
+)
 def test_other_model(other):
     saved()
     other.config.architectures = [type(other).__name__]

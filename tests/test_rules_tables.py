@@ -21,31 +21,66 @@ pytestmark = pytest.mark.core
 
 SPEECH = FIXTURES / "speecht5"
 TABLE = "speecht5.decoder.prenet.embed_positions.weights"
-WHISPER = {**SEQ2SEQ, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+WHISPER = {
+    **SEQ2SEQ,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 1,
+}
 SMALL = {"vocab_size": 100, "max_position_embeddings": 64}
 FAMILIES = {
-    "SpeechT5ForSpeechToText": {"hidden_size": 48, "encoder_layers": 1, "decoder_layers": 1, "conv_dim": [8] * 7},
+    "SpeechT5ForSpeechToText": {
+        "hidden_size": 48,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "conv_dim": [8] * 7,
+    },
     "MarianMTModel": {**SEQ2SEQ, "pad_token_id": 0, "decoder_start_token_id": 0},
     "PegasusForConditionalGeneration": SEQ2SEQ,
     "M2M100ForConditionalGeneration": SEQ2SEQ,
     "Speech2TextForConditionalGeneration": {**SEQ2SEQ, "conv_channels": 8},
-    "XGLMForCausalLM": {**SMALL, "d_model": 16, "num_layers": 1, "attention_heads": 2, "ffn_dim": 8},
+    "XGLMForCausalLM": {
+        **SMALL,
+        "d_model": 16,
+        "num_layers": 1,
+        "attention_heads": 2,
+        "ffn_dim": 8,
+    },
     "FSMTForConditionalGeneration": {**SEQ2SEQ, "src_vocab_size": 50, "tgt_vocab_size": 60},
     "WhisperForConditionalGeneration": WHISPER,
-    "DistilBertModel": {**SMALL, "dim": 24, "n_layers": 1, "hidden_dim": 8, "sinusoidal_pos_embds": True},
+    "DistilBertModel": {
+        **SMALL,
+        "dim": 24,
+        "n_layers": 1,
+        "hidden_dim": 8,
+        "sinusoidal_pos_embds": True,
+    },
     "RoFormerModel": TINY,
     "MusicgenForCausalLM": {**TINY, "ffn_dim": 8, "pad_token_id": 99, "bos_token_id": 99},
-    "XLMModel": {**SMALL, "emb_dim": 16, "n_layers": 1, "n_heads": 2, "sinusoidal_embeddings": True},
+    "XLMModel": {
+        **SMALL,
+        "emb_dim": 16,
+        "n_layers": 1,
+        "n_heads": 2,
+        "sinusoidal_embeddings": True,
+    },
 }
 
 
 def fixed_tables(name, model):
     """Those that two differently seeded models agree on, stored by this release or not."""
-    ours, theirs = ({**dict(m.named_buffers()), **m.state_dict()} for m in (model, tiny(name, 1, **FAMILIES[name])))
+    ours, theirs = (
+        {**dict(m.named_buffers()), **m.state_dict()}
+        for m in (model, tiny(name, 1, **FAMILIES[name]))
+    )
     return {
         key: table
         for key, table in ours.items()
-        if "pos" in key and table.dim() == 2 and table.is_floating_point() and torch.equal(table, theirs[key])
+        if "pos" in key
+        and table.dim() == 2
+        and table.is_floating_point()
+        and torch.equal(table, theirs[key])
     }
 
 
@@ -88,7 +123,10 @@ def test_the_growing_length_comes_from_the_model_itself():
     model = saved(tiny(name, **{k: v for k, v in FAMILIES[name].items() if k != "vocab_size"}))
     model.model.encoder(torch.full((1, 123), 5))
     save_file({k: v.clone() for k, v in model.state_dict().items()}, "ckpt/model.safetensors")
-    assert finding(ckptdiff.verify("ckpt"), "sinusoidal-table-grown").evidence["sequence_length"] == 123
+    assert (
+        finding(ckptdiff.verify("ckpt"), "sinusoidal-table-grown").evidence["sequence_length"]
+        == 123
+    )
 
 
 @pytest.fixture

@@ -86,7 +86,11 @@ def pack(method, bits=4, group=16):
                 weights[name + "_scale_inv"] = torch.ones(1, 1)
                 continue
             del weights[name]
-            shape = (inputs * bits // 32, outputs) if method == "gptq" else (inputs, outputs * bits // 32)
+            shape = (
+                (inputs * bits // 32, outputs)
+                if method == "gptq"
+                else (inputs, outputs * bits // 32)
+            )
             weights[module + "qweight"] = torch.randint(1 << 30, shape, dtype=torch.int32)
             weights[module + "qzeros"] = torch.zeros(inputs // group, outputs * bits // 32).int()
             weights[module + "scales"] = torch.rand(inputs // group, outputs).half()
@@ -116,7 +120,11 @@ def test_the_group_size_follows_the_scales():
     pack("gptq")
     edit_config(quantization_config={"quant_method": "gptq", "bits": 8, "group_size": 128})
     assert ckptdiff.repair("ckpt", "out").ok and ckptdiff.compare("ckpt", "out").ok
-    assert config_of("out")["quantization_config"] == {"quant_method": "gptq", "bits": 4, "group_size": 16}
+    assert config_of("out")["quantization_config"] == {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": 16,
+    }
 
 
 def test_fp8_weights_without_scales():
@@ -128,7 +136,9 @@ def test_fp8_weights_without_scales():
 
 def test_a_section_left_over_from_quantization():
     model = saved()
-    edit_config(quantization_config=config_of(FIXTURES / "layouts/bnb-8bit/ckpt")["quantization_config"])
+    edit_config(
+        quantization_config=config_of(FIXTURES / "layouts/bnb-8bit/ckpt")["quantization_config"]
+    )
     assert_mends(model, ["quantization-mismatch"])
 
 

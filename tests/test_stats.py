@@ -33,7 +33,9 @@ def draw_items(data, dtype, count):
     random = np.random.default_rng(data.draw(st.integers(0, 2**32)))
     style = data.draw(st.sampled_from(["bits", "finite", "ordinary", "awkward"]))
     if style in ("ordinary", "awkward") and dtype.kind == "float" and dtype.bits > 8:
-        return dtype.encode(random.normal(size=count) if style == "ordinary" else random.choice(AWKWARD, count))
+        return dtype.encode(
+            random.normal(size=count) if style == "ordinary" else random.choice(AWKWARD, count)
+        )
     top = 2 if dtype.name == "bool" else 256
     raw = random.integers(top, size=count * dtype.itemsize, dtype=np.uint8).view(dtype.numpy)
     if style != "bits":
@@ -74,8 +76,12 @@ def test_differences_agree_with_exact_arithmetic(names, compiled, data):
     allowed = (float(abs(a - b)) <= tolerance.atol + tolerance.rtol * abs(b) for a, b in finite)
     assert found.close == (found.measured and all(allowed))
     l2 = root(sum(((a - b) ** 2 for a, b in finite), Fraction(0)))
-    norm_a, norm_b = (root(sum((pair[side] ** 2 for pair in finite), Fraction(0))) for side in (0, 1))
-    assert (found.l2, found.norm_b) == pytest.approx((float(l2), float(norm_b)), rel=1e-6, abs=1e-320)
+    norm_a, norm_b = (
+        root(sum((pair[side] ** 2 for pair in finite), Fraction(0))) for side in (0, 1)
+    )
+    assert (found.l2, found.norm_b) == pytest.approx(
+        (float(l2), float(norm_b)), rel=1e-6, abs=1e-320
+    )
     if norm_a and norm_b:
         cosine = sum(a * b for a, b in finite) / norm_a / norm_b
         assert found.cosine == pytest.approx(float(cosine), rel=1e-6, abs=1e-7)
@@ -122,7 +128,9 @@ def test_results_do_not_depend_on_the_number_of_jobs(monkeypatch):
     b = a + np.random.default_rng(1).normal(0, 1e-3, a.size).astype("f4")
     b[:1_000_000] = a[:1_000_000]
     a[4_999_999] = b[4_999_999] = np.nan
-    one, *others = (differences([(InMemory(a), InMemory(b))], Tolerance(), Workers(n)) for n in (1, 2, 7))
+    one, *others = (
+        differences([(InMemory(a), InMemory(b))], Tolerance(), Workers(n)) for n in (1, 2, 7)
+    )
     assert others == [one, one]
     gap = np.nan_to_num(a.astype("f8") - b)
     assert one[0].l2 == pytest.approx(np.linalg.norm(gap), rel=1e-6)

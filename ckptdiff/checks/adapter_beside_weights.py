@@ -14,8 +14,8 @@ BESIDE = Rule(
     "A PEFT adapter lies in the same folder as full weights.",
     "With peft installed, from_pretrained attaches the adapter on top. If the weights are already "
     "merged, it is applied twice.",
-    "None by default, as the files do not show whether the merge was made. Compare the weights with "
-    "the base model: if the adapter's layers differ, move the adapter's files elsewhere.",
+    "None by default, as the files do not show whether the merge was made. Compare the weights "
+    "with the base model: if the adapter's layers differ, move the adapter's files elsewhere.",
 )
 
 
@@ -29,7 +29,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
             else "looks for the adapter's weights, which are not there"
         )
         yield BESIDE.found(
-            f"{ADAPTER_CONFIG} lies beside full weights. With peft installed, from_pretrained {effect}.",
+            f"{ADAPTER_CONFIG} lies beside full weights. With peft installed, from_pretrained "
+            f"{effect}.",
             advice(f"if the weights are merged, move {' and '.join(adapter)} to another folder"),
             files=adapter,
         )

@@ -24,7 +24,8 @@ COMPETING = Rule(
     "The folder holds two sets of weights, and the one that loads may not be the one you mean.",
     "from_pretrained takes model.safetensors, then its index, then pytorch_model.bin, then that "
     "one's index. Saving shards into a folder leaves an older model.safetensors in place, and the "
-    "old file wins. Two formats with different values are a warning; equal copies are not reported.",
+    "old file wins. Two formats with different values are a warning; equal copies are not "
+    "reported.",
     "If the set that loads is damaged or empty and the other is sound, repair keeps the sound one. "
     "Otherwise dates prove nothing, so you choose with `--weights FILE`.",
 )

@@ -38,8 +38,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if names:
         values = listing([f"{value:g}" for value in sorted({constant[name] for name in names})])
         yield CONSTANT.found(
-            f"Every value is {values} in {count(len(names), 'matrix', 'matrices')}: {brief(names)}. "
-            "Training does not leave a matrix like that; it was never filled, or was overwritten.",
+            f"Every value is {values} in {count(len(names), 'matrix', 'matrices')}: "
+            f"{brief(names)}. Training does not leave a matrix like that; it was never filled, or "
+            f"was overwritten.",
             advice("use another copy of the checkpoint"),
             tensors=names,
             severity="error" if confirmed else "warning",

@@ -14,8 +14,8 @@ OVERFLOW = Rule(
     "dtype-overflow",
     "error",
     "Stored values are too large for the dtype that the config names.",
-    "from_pretrained casts to the config's dtype, and float16 ends at 65,504: larger weights become "
-    "infinite as they load.",
+    "from_pretrained casts to the config's dtype, and float16 ends at 65,504: larger weights "
+    "become infinite as they load.",
     "repair sets the config's dtype to the one that the tensors are stored in.",
 )
 

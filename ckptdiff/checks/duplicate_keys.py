@@ -55,7 +55,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
         more = f" So do {count(len(rivals) - 1, 'more pair')}." if rivals[1:] else ""
         yield DUPLICATE.found(
             f"{' and '.join(rivals[0])} stand for the same weight"
-            f"{', with different values' if compared else ''}.{more} The loader takes one silently.",
+            f"{', with different values' if compared else ''}.{more} The loader takes one "
+            f"silently.",
             advice("decide which is right, and move the other away with --rename"),
             tensors=names,
             severity="error" if compared else "warning",

@@ -20,7 +20,8 @@ SIZE = Rule(
     "The embedding has another number of rows than the config's vocabulary size.",
     "Tokens were added, or the table was padded to a multiple, and the config did not follow. The "
     "finding says whether the tokenizer uses the rows in question. `ignore_mismatched_sizes=True` "
-    "is no remedy: it resets every row. More rows than tokens is only padding, and is not reported.",
+    "is no remedy: it resets every row. More rows than tokens is only padding, and is not "
+    "reported.",
     "By default repair corrects the config. `--truncate-embeddings` cuts every vocabulary-sized "
     "axis (embedding, head, biases, optimizer moments) to MODEL's size and lists the tokens that "
     "lose their rows. `--grow-embeddings` appends untrained rows at the mean, up to MODEL's or the "

@@ -12,9 +12,9 @@ NOT_STOPPED = Rule(
     "eos-not-stopped",
     "warning",
     "Generation does not stop on the tokenizer's end token.",
-    "A fine-tune learned a new end token, such as a chat template's, and the generation config still "
-    "lists only the old one. The model then writes on to the length limit in a pipeline, though it "
-    "stops in servers that ask the tokenizer.",
+    "A fine-tune learned a new end token, such as a chat template's, and the generation config "
+    "still lists only the old one. The model then writes on to the length limit in a pipeline, "
+    "though it stops in servers that ask the tokenizer.",
     "repair adds the id and keeps those already listed.",
 )
 
@@ -40,7 +40,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
     edit = {FIELD: [*stops, end] if stops else end}
     yield NOT_STOPPED.found(
         f"The tokenizer ends text with {vocabulary.special['eos_token']!r} (id {end}), but {where} "
-        f"stops {f'only on {stops}' if stops else 'on no token'}. generate() will run on past the end.",
+        f"stops {f'only on {stops}' if stops else 'on no token'}. generate() will run on past the "
+        f"end.",
         lossless(f"add {end} to {FIELD} in {GENERATION_CONFIG}"),
         mended=case.draft.with_files({GENERATION_CONFIG: (generation or _implied(case)) | edit}),
         eos_token_id=end,

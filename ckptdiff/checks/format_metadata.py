@@ -13,9 +13,9 @@ METADATA = Rule(
     "format-metadata-missing",
     "note",
     "A safetensors file lacks the `format` entry in its metadata.",
-    "Saving with the safetensors library directly leaves it out. transformers 5 does not mind. 4.57 "
-    "refuses a file that has other metadata without it, which is then an error; older releases "
-    "refuse the file in any case.",
+    "Saving with the safetensors library directly leaves it out. transformers 5 does not mind. "
+    "4.57 refuses a file that has other metadata without it, which is then an error; older "
+    "releases refuse the file in any case.",
     "repair rewrites the header and no value.",
 )
 

@@ -22,8 +22,8 @@ MISSING = Rule(
     "missing-tensor",
     "error",
     "The model needs a tensor that is not stored.",
-    "from_pretrained initialises it at random and only warns. It is a warning if inference does not "
-    "use the piece (a pooler, a masking embedding), or if a base model was published under a "
+    "from_pretrained initialises it at random and only warns. It is a warning if inference does "
+    "not use the piece (a pooler, a masking embedding), or if a base model was published under a "
     "pre-training class whose head it never stored.",
     "None: filling it from the base model would hide lost training.",
 )

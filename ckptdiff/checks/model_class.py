@@ -36,7 +36,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if case.incomplete or not (strays and (case.missing or not declared or _is_base(case))):
         return
     prefix = f"{case.blueprint.base_prefix}."
-    if declared and any(indices(n) and (n.startswith(prefix) or _is_base(case)) for n in case.missing):
+    if declared and any(
+        indices(n) and (n.startswith(prefix) or _is_base(case)) for n in case.missing
+    ):
         return  # every class needs the layers
     fitting = _best_classes(case, perfect=declared)
     if not fitting or current in fitting:

@@ -15,8 +15,8 @@ NON_FINITE = Rule(
     "error",
     "Weights hold NaN or infinity.",
     "Training diverged, or a cast to float16 overflowed. The finding gives the first positions in "
-    "each tensor. Infinities in masks and other buffers are not reported, and values in tensors that "
-    "are never loaded are a warning.",
+    "each tensor. Infinities in masks and other buffers are not reported, and values in tensors "
+    "that are never loaded are a warning.",
     "None: zeros in their place would give a model that runs and is wrong. verify names the newest "
     "sound checkpoint of the same run.",
 )

@@ -11,9 +11,9 @@ GAP = Rule(
     "numbering-gap",
     "error",
     "The numbers of layers or experts skip some.",
-    "A layer was pruned without renumbering, or tensors were lost. The loader initialises a skipped "
-    "layer at random, and stacks experts in sorted order without looking at their numbers, so "
-    "tokens are routed to the wrong ones.",
+    "A layer was pruned without renumbering, or tensors were lost. The loader initialises a "
+    "skipped layer at random, and stacks experts in sorted order without looking at their numbers, "
+    "so tokens are routed to the wrong ones.",
     "None by default: the names do not show which numbering was meant. If nothing was lost, "
     "renumber with `--rename layers.5=layers.2`.",
 )

@@ -57,8 +57,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
     elif not section or (method in _ALWAYS_PACKED and methods not in ([], [method])):
         says = f"says {method}" if section else "has no quantization section"
         yield MISMATCH.found(
-            f"{count(len(packed), 'layer')} packed for {' and '.join(methods) or 'a quantizer'}, but "
-            f"{case.config_name} {says}. Their scales would be dropped or misread.",
+            f"{count(len(packed), 'layer')} packed for {' and '.join(methods) or 'a quantizer'}, "
+            f"but {case.config_name} {says}. Their scales would be dropped or misread.",
             advice("restore quantization_config from the config that was saved with these weights"),
             tensors=packed,
         )

@@ -127,7 +127,7 @@ def _likeness(old: str, new: str) -> int:
 
 
 def _trusted(pairs: dict[str, str]) -> dict[str, str]:
-    """Keep changes that only add, drop or reorder levels, or that move a whole family of modules."""
+    """Keep changes that only add, drop or reorder levels, or that move a family of modules."""
     families: dict[Change, set[str]] = {}
     trusted = {}
     changes = {old: _change(old, new) for old, new in pairs.items()}

@@ -66,8 +66,9 @@ def _check_index(case: Case) -> Iterator[Diagnosis]:
     elif wrong:
         fatal = False
         problem = (
-            f"{name} disagrees with the shards about {count(len(wrong), 'tensor')}: {brief(wrong)}. "
-            "transformers 5 goes by the shards; 4.x and inference servers go by the index"
+            f"{name} disagrees with the shards about {count(len(wrong), 'tensor')}: "
+            f"{brief(wrong)}. transformers 5 goes by the shards; 4.x and inference servers go by "
+            f"the index"
         )
     else:
         return

@@ -16,8 +16,8 @@ SHORT = Rule(
     "A learned position table has fewer rows than the config asks for.",
     "The position limit was raised in the config, but the model has learned nothing about the new "
     "positions. `ignore_mismatched_sizes=True` would reset the learned rows too.",
-    "By default repair sets the limit back. `--extend-positions` keeps the learned rows and appends "
-    "untrained ones at their mean, up to the config's or MODEL's limit.",
+    "By default repair sets the limit back. `--extend-positions` keeps the learned rows and "
+    "appends untrained ones at their mean, up to the config's or MODEL's limit.",
 )
 
 FLAG = "--extend-positions"

@@ -22,8 +22,8 @@ GROWN = Rule(
     "longer than the config allows. The finding gives the length that did it. It is reported even "
     "where the installed transformers no longer stores the table, as the library that wrote the "
     "checkpoint cannot resume from it.",
-    "repair rebuilds the table at the config's size with the model's own initialiser. If it does not "
-    "match its formula within rounding it may be trained, and needs `--rebuild-tables`.",
+    "repair rebuilds the table at the config's size with the model's own initialiser. If it does "
+    "not match its formula within rounding it may be trained, and needs `--rebuild-tables`.",
 )
 LENGTH = Rule(
     "sinusoidal-table-length",
@@ -36,7 +36,8 @@ CORRUPT = Rule(
     "sinusoidal-table-corrupt",
     "error",
     "A fixed position table has rows that bear no relation to its formula.",
-    "Some rows are not finite, are zero, or point elsewhere than the formula's (a cosine below 0.5).",
+    "Some rows are not finite, are zero, or point elsewhere than the formula's (a cosine below "
+    "0.5).",
     "`--rebuild-tables` overwrites it with the formula.",
 )
 DRIFTED = Rule(
@@ -44,7 +45,8 @@ DRIFTED = Rule(
     "note",
     "A fixed position table differs from its formula by more than rounding.",
     "transformers 5 makes these tables trainable after from_pretrained, so fine-tuning moves them, "
-    "and the rest of the model has adapted. It is a warning when a value has moved by more than 0.25.",
+    "and the rest of the model has adapted. It is a warning when a value has moved by more than "
+    "0.25.",
     "None by default. `--rebuild-tables` overwrites it with the formula.",
 )
 ABSENT = Rule(
@@ -128,14 +130,16 @@ def _wrong_values(case: Case, table: _Table, match: Agreement) -> Diagnosis:
     )
     if match.looks_learned and (switch := _formula_switch(case)):
         severity = "note"
-        message = f"{table.stored} holds learned values, though {switch} is set. They are what loads."
+        message = (
+            f"{table.stored} holds learned values, though {switch} is set. They are what loads."
+        )
     elif match.broken_rows:
         rule, severity = CORRUPT, "error"
         case.values_explained.add(table.stored)
         message = (
-            f"{table.stored} is a fixed table, but {len(match.broken_rows):,} of its {match.rows:,} "
-            f"rows bear no relation to its formula (the first is row {match.broken_rows[0]}). A "
-            "model that loads them gets wrong positions."
+            f"{table.stored} is a fixed table, but {len(match.broken_rows):,} of its "
+            f"{match.rows:,} rows bear no relation to its formula (the first is row "
+            f"{match.broken_rows[0]}). A model that loads them gets wrong positions."
         )
     fix, mended = _rebuild(case, table, matches=False)
     return rule.found(

@@ -17,8 +17,8 @@ DIFFER = Rule(
     "The config ties two matrices, but they are stored with different values.",
     "They were trained apart, typically as PEFT's `modules_to_save`. transformers 4, a resume and "
     "inference servers keep one and lose the other; transformers 5 keeps both with a warning.",
-    "repair unties them in the config and keeps both. It does not where the flag has other effects, "
-    "as it has on T5's output scale.",
+    "repair unties them in the config and keeps both. It does not where the flag has other "
+    "effects, as it has on T5's output scale.",
 )
 NO_HEAD = Rule(
     "untied-head-missing",

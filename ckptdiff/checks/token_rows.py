@@ -16,16 +16,17 @@ NO_ROW = Rule(
     "error",
     "The tokenizer can produce an id that the embedding has no row for.",
     "A token, often the pad token, was added and the model was not resized. Using it ends in an "
-    "index error, or a device-side assertion on a GPU. Placeholders for images and audio, which are "
-    "replaced before the lookup, are only a note, and the mask token alone is a warning.",
-    "`--grow-embeddings` appends untrained rows at the mean. Or point the token at an existing one.",
+    "index error, or a device-side assertion on a GPU. Placeholders for images and audio, which "
+    "are replaced before the lookup, are only a note, and the mask token alone is a warning.",
+    "`--grow-embeddings` appends untrained rows at the mean. Or point the token at an existing "
+    "one.",
 )
 OUT_OF_RANGE = Rule(
     "special-id-out-of-range",
     "error",
     "A special token id in the config or the generation config has no row.",
-    "It is an error when the model cannot be built or cannot start decoding with it. Otherwise it is "
-    "a warning: an end id that cannot be generated never stops generation.",
+    "It is an error when the model cannot be built or cannot start decoding with it. Otherwise it "
+    "is a warning: an end id that cannot be generated never stops generation.",
     "Set the id with `--set`, or grow the embedding if the tokenizer has the token.",
 )
 

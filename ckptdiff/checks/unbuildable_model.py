@@ -16,8 +16,8 @@ UNCHECKED = Rule(
     "shapes-unchecked",
     "warning",
     "Names and shapes could not be held against a model.",
-    "There is no config, or the model needs remote code, a package that is not installed or a newer "
-    "transformers. The checks of files and values still run.",
+    "There is no config, or the model needs remote code, a package that is not installed or a "
+    "newer transformers. The checks of files and values still run.",
     "Give a config with `--against`, or install what the message names.",
 )
 INVALID = Rule(

@@ -45,7 +45,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
 def _without_doubled_prefix(case: Case) -> dict[str, str]:
     """Lightning's usual `model.` on top of the model's own."""
     prefix, names = f"{case.blueprint.base_prefix}.", case.draft.tensors
-    doubled = [any(n.startswith(2 * prefix) for n in each) for each in (names, case.blueprint.shapes)]
+    doubled = [
+        any(n.startswith(2 * prefix) for n in each) for each in (names, case.blueprint.shapes)
+    ]
     if doubled != [True, False] or not all(name.startswith(prefix) for name in names):
         return {}
     new_names = {name: name.removeprefix(prefix) for name in names}
@@ -68,6 +70,8 @@ def _checked_names(case: Case) -> dict[str, str]:
     current = {name: new_names.get(name, name) for name in draft.tensors}
     best, fewest = new_names, len(unplaced) // 2
     for prefix in _dominant_prefixes(list(current.values())):
+        if not all(current[name].startswith(prefix) for name in current.keys() - unplaced):
+            continue  # a wrapper covers the whole model; this is one module that moved
         trial = {old: new.removeprefix(prefix) for old, new in current.items()}
         # The loader drops one base-model prefix by itself; go on to the model's exact names.
         exact = all(n in case.blueprint.shapes for n in trial.values())

@@ -174,7 +174,8 @@ def _pair_through_loader(pairing: Pairing, config: Config, a: Side, b: Side) -> 
                 pairing.only_b.pop(source, None)
     if found:
         pairing.notices.append(
-            f"paired {count(len(found), 'tensor')} through the spellings that transformers translates"
+            f"paired {count(len(found), 'tensor')} through the spellings that transformers "
+            f"translates"
         )
 
 

@@ -63,7 +63,7 @@ class _Pickler(pickle._Pickler):
         elif isinstance(obj, Record):
             self._save_record(obj)
         else:
-            super().save(obj, save_persistent_id)
+            super().save(obj, save_persistent_id)  # type: ignore[misc]  # absent from the stubs
 
     def _save_record(self, record: Record) -> None:
         self.save(record.callee or type(record))

@@ -7,6 +7,7 @@ import struct
 import zipfile
 import zlib
 from functools import cached_property
+from typing import IO
 
 from ckptdiff.checkpoint import Damage, WeightFile
 from ckptdiff.containers.torch_pickle import PICKLE_ERRORS, TorchPickle
@@ -100,11 +101,12 @@ class _Deflated(Source):
         self._archive = archive
         self._info = info
 
+    def _open(self) -> IO[bytes]:
+        return zipfile.ZipFile(self._archive.open()).open(self._info)
+
     def read_into(self, offset: int, out: memoryview) -> None:
         try:
-            done = with_handle(
-                self, lambda: zipfile.ZipFile(self._archive.open()).open(self._info), offset, out
-            )
+            done = with_handle(self, self._open, offset, out)
         except _ZIP_ERRORS as error:
             raise CkptdiffError(f"{self.name} is damaged: {one_line(error)}") from error
         if done < len(out):

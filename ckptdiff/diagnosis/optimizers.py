@@ -83,7 +83,7 @@ def _groupings(case: Case, blueprint: Blueprint, groups: int) -> Iterator[list[l
 
 
 def _certain_matches(wanted: list[Shape | None], shapes: list[Shape]) -> dict[int, int] | None:
-    """Where the earliest and the latest embedding of `wanted` in `shapes` agree; None if none exists."""
+    """Where the earliest and the latest in-order match agree; None if there is no match."""
 
     def earliest(entries: list[Shape | None], among: list[Shape]) -> list[int]:
         places = iter(enumerate(among))

@@ -31,9 +31,9 @@ class Resize:
 def position_field(case: Case, name: str) -> str | None:
     """The config field that sets the length of this position table."""
     for field, value in case.blueprint.fields.items():
-        if type(value) is int and _POSITION_LIMIT.search(leaf(field)):
-            if name in case.view.model.governed_axes(field):
-                return field
+        is_limit = type(value) is int and _POSITION_LIMIT.search(leaf(field))
+        if is_limit and name in case.view.model.governed_axes(field):
+            return field
     return None
 
 

@@ -31,7 +31,8 @@ def open_file(location: str, folder: Folder, source: Source) -> Checkpoint:
     if (shard := SHARD.fullmatch(source.name)) and int(shard["total"]) > 1:
         checkpoint.config = None  # against the whole model, every other shard would seem lost
         checkpoint.notices.append(
-            f"{source.name} is one of {int(shard['total'])} shards; give the folder to read them all"
+            f"{source.name} is one of {int(shard['total'])} shards; give the folder to read them "
+            f"all"
         )
     return checkpoint
 

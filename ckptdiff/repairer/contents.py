@@ -167,7 +167,7 @@ def _copy_of(source: Source) -> Content:
 
 
 def other_files(case: Case, weights: Weights) -> dict[str, Content]:
-    """Everything but the weights. Asked for last, as a check of values may still edit the config."""
+    """Everything but the weights. Asked for last, as a check of values may edit the config."""
     checkpoint, draft = case.checkpoint, case.draft
     files: dict[str, Content] = {
         name: _copy_of(source)

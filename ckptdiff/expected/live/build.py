@@ -34,20 +34,36 @@ MAX_MODULES = 1_000_000
 _MATRIX_LAYERS = (nn.Linear, nn.Embedding, Conv1D, nn.modules.conv._ConvNd)
 
 
-def make_config(config: Config) -> Any:
+def _config_class(config: Config) -> Any:
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-        if "auto_map" in config:
-            raise _remote_code()
-        known = f"transformers {transformers.__version__} does not know the model type {model_type}"
-        raise Unavailable(known if model_type else "the config has no model_type")
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
+        with refusals():
+            return CONFIG_MAPPING[model_type]
+    # Some models, such as vocoders, have no Auto class and are loaded by their own.
+    for chosen in _declared(config):
+        if getattr(chosen.config_class, "model_type", None) == model_type:
+            return chosen.config_class
+    if "auto_map" in config:
+        raise _remote_code()
+    known = f"transformers {transformers.__version__} does not know the model type {model_type}"
+    raise Unavailable(known if model_type else "the config has no model_type")
+
+
+def _declared(config: Config) -> list[Any]:
+    names = config.get("architectures")
+    return (
+        [chosen for name in names if (chosen := _lookup(name))] if isinstance(names, list) else []
+    )
+
+
+def make_config(config: Config) -> Any:
+    config_class = _config_class(config)
     for field, value in flat_fields(config).items():
-        counts_modules = leaf(field).endswith(("layer", "layers", "experts", "depth", "labels"))
+        counts_modules = leaf(field).endswith(("layer", "layers", "depth", "labels"))
         limit = MAX_MODULES if field.endswith("labels") else MAX_LAYERS
         if counts_modules and type(value) is int and value > limit:
             raise InvalidConfig(f"{field} is {value:,}, beyond ckptdiff's limit of {limit:,}")
     with refusals():
-        config_class: Any = CONFIG_MAPPING[model_type]
         plain = without(config, _NEVER_OBEYED)
         if decode := getattr(config_class, "_decode_special_floats", None):
             plain = decode(plain)
@@ -114,10 +130,9 @@ def model_class(config: Config, class_name: str | None) -> Any:
             f"transformers has no model class {class_name}; this config fits "
             + ", ".join(classes(config))
         )
-    declared = config.get("architectures")
-    for name in declared if isinstance(declared, list) else ():
-        chosen = _lookup(name)
-        if chosen and _takes(chosen, config):
+    _config_class(config)  # fails with the better message
+    for chosen in _declared(config):
+        if _takes(chosen, config):
             return chosen
     auto_map = config.get("auto_map")
     if isinstance(auto_map, dict) and any(key.startswith("AutoModel") for key in auto_map):

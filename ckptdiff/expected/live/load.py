@@ -132,7 +132,10 @@ def _v4_hooks(seen: Observed) -> Hooks:
     mismatched: list[tuple[str, Any, Any]] = []
 
     def rename(original: Any, *args: Any, **kwargs: Any) -> Any:
-        seen.renamed = original(*args, **kwargs)
+        try:
+            seen.renamed = original(*args, **kwargs)
+        except ValueError:  # it calls a mix of names with and without the prefix "corrupted"
+            seen.renamed = original(*args[:3])
         return seen.renamed
 
     def compare_shapes(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BIN_V4 := .venv-v4/bin
+
+.PHONY: demo test test-v4 lint docs sweep bench
+
+demo: .venv/ready
+	$(BIN)/ckptdiff verify fixtures/gpt2-run || test $$? -eq 1
+	rm -rf build/demo
+	$(BIN)/ckptdiff repair fixtures/gpt2-run -o build/demo
+	$(BIN)/ckptdiff compare build/demo fixtures/gpt2-base || test $$? -eq 1
+
+# Without a network: make test PYTEST='-m "not hub"'
+test: .venv/ready
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST)
+
+test-v4: .venv-v4/ready
+	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/ready
+	$(BIN)/python -c "import ckptdiff; from ckptdiff.report.rules import rules_markdown as page; \
+		print(page(ckptdiff.rules()), end='')" > docs/rules.md
+
+sweep: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweep
+
+bench: .venv/ready
+	$(BIN)/python -m benchmarks $(BENCH)
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.txt transformers==5.27.1 -e .
+	touch $@
+
+# Only transformers and its own dependencies differ; the rest, torch above all, is shared.
+.venv-v4/ready: .venv/ready
+	$(PYTHON) -m venv .venv-v4
+	$(BIN)/python -c "import site; print(*site.getsitepackages(), '$(CURDIR)', sep='\n')" \
+		> "$$($(BIN_V4)/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	$(BIN_V4)/pip install -q --no-deps transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+	$(BIN_V4)/pip install -q requests
+	touch $@
