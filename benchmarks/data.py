@@ -95,3 +95,29 @@ def write_folder(folder: Path, config, write):
         (folder / "config.json").write_text(json.dumps(config))
     write(folder / "model.safetensors")
     return str(folder)
+
+
+def roformer(layers):
+    """A RoFormer's config and headers, and its sinusoidal table, which is 88 rows too long."""
+    import torch
+    from transformers import RoFormerConfig, RoFormerModel
+    from transformers.models.roformer.modeling_roformer import (
+        RoFormerSinusoidalPositionalEmbedding as Table,
+    )
+
+    config = RoFormerConfig(
+        architectures=["RoFormerModel"],
+        vocab_size=32000,
+        embedding_size=4096,
+        hidden_size=4096,
+        intermediate_size=16384,
+        num_attention_heads=32,
+        num_hidden_layers=layers,
+        max_position_embeddings=512,
+    )
+    with torch.device("meta"):
+        state = RoFormerModel(config).state_dict()
+    headers = {name: ("bfloat16", tuple(tensor.shape)) for name, tensor in state.items()}
+    name = "encoder.embed_positions.weight"
+    headers[name] = ("bfloat16", (600, 128))
+    return config.to_dict(), headers, {name: Table(600, 128).create_weight().numpy()}

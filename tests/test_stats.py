@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptdiff.dtypes import BY_NAME
-from ckptdiff.stats import Tolerance, Workers, differences, jobs, kernels, scans
+from ckptdiff.stats import Tolerance, Workers, differences, jit, jobs
 from ckptdiff.stats.difference import range_difference
 from ckptdiff.stats.jobs import Range
-from ckptdiff.stats.scan import reference_scan
+from ckptdiff.stats.scan import reference_scan, scan_range
 from ckptdiff.tensors import InMemory
 
 NUMERIC = [name for name, dtype in BY_NAME.items() if dtype.kind in ("float", "int")]
@@ -31,7 +31,12 @@ AWKWARD = [0.0, -0.0, 1.0, 1e-45, -1e-40, 6e-8, 65504.0, 3e38, -3e38, 1e25, math
 def draw_items(data, dtype, count):
     """Any bit pattern, so every NaN, denormal and extreme of the type can turn up."""
     random = np.random.default_rng(data.draw(st.integers(0, 2**32)))
-    style = data.draw(st.sampled_from(["bits", "finite", "ordinary", "awkward"]))
+    style = data.draw(st.sampled_from(["bits", "finite", "ordinary", "spread", "awkward"]))
+    if style == "spread" and dtype.kind == "float" and dtype.bits > 8:  # gaps that float32 rounds
+        scale = data.draw(st.sampled_from([1.0, 1e-12, 1e-21, 1e19]))
+        return dtype.encode(
+            scale * random.normal(size=count) * 10.0 ** random.integers(-8, 1, count)
+        )
     if style in ("ordinary", "awkward") and dtype.kind == "float" and dtype.bits > 8:
         return dtype.encode(
             random.normal(size=count) if style == "ordinary" else random.choice(AWKWARD, count)
@@ -50,16 +55,18 @@ def root(square):
 
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("names", PAIRS, ids="-".join)
-@settings(max_examples=25)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_differences_agree_with_exact_arithmetic(names, compiled, data):
     type_a, type_b = map(BY_NAME.get, names)
-    count = data.draw(st.integers(1, 150))
+    count = data.draw(st.sampled_from([1, 7, 40, 128, 300, 400]))
     raw_a, raw_b = draw_items(data, type_a, count), draw_items(data, type_b, count)
     shared = data.draw(st.sampled_from([0, count // 2, count - 1, count]))
     if type_a == type_b:
         raw_b[:shared] = raw_a[:shared]
-    tolerance = Tolerance(*data.draw(st.sampled_from([(0, 0), (2.0, 0), (0, 4.0), (1e300, 0)])))
+    tolerance = Tolerance(
+        *data.draw(st.sampled_from([(0, 0), (0, 0), (0, 0), (2.0, 0), (0, 4.0), (1e300, 0)]))
+    )
     part = Range((InMemory(raw_a, type_a), InMemory(raw_b, type_b)), 0, count)
     found = range_difference(part, tolerance, compiled)
 
@@ -113,12 +120,14 @@ def test_the_fast_scan_agrees_with_the_reference(name, data):
         raw[: data.draw(st.sampled_from([64, 128, 300]))] = raw[0]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jobs, "CHUNK_BYTES", 64 * dtype.itemsize)
-        assert scans([InMemory(raw, dtype)], Workers(1)) == [reference_scan(dtype, raw, 0)]
+        for compiled in (True, False):
+            part = Range((InMemory(raw, dtype),), 0, raw.size)
+            assert scan_range(part, compiled) == reference_scan(dtype, raw, 0)
 
 
 def test_common_dtypes_have_a_compiled_kernel():
     pytest.importorskip("llvmlite")
-    slow = {names for names in PAIRS if not kernels.available(tuple(map(BY_NAME.get, names)))}
+    slow = {names for names in PAIRS if not jit.kernel("wide", tuple(map(BY_NAME.get, names)))}
     assert all("float64" in names or "float8_e8m0fnu" in names for names in slow)
 
 

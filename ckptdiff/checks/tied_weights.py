@@ -87,7 +87,7 @@ def _lost_head(case: Case) -> Iterator[Diagnosis]:
     if reason and not _has_other_effects(case, mended):
         yield NO_HEAD.found(f"{message} But {reason}.", fix, tensors=heads, mended=mended)
     elif not case.stored_as_base_model:
-        remedy = f"if the model was trained tied, repair with --set {FLAG}=true; if not, the head is lost"
+        remedy = f"if it was trained tied, repair with --set {FLAG}=true; if not, the head is lost"
         yield NO_HEAD.found(message, advice(remedy), tensors=heads, settles=heads)
 
 

@@ -12,8 +12,9 @@ from ckptdiff.containers.torch_writer import write_torch
 from ckptdiff.loaders.state_dicts import flatten
 from ckptdiff.progress import Progress
 from ckptdiff.repairer.contents import Content, Pickled
-from ckptdiff.stats import Scan, scan_chunk
+from ckptdiff.stats import Scan
 from ckptdiff.stats.jobs import Range
+from ckptdiff.stats.scan import Scanner, worth_compiling
 from ckptdiff.storage import keep_open
 from ckptdiff.tensors import Tensor
 
@@ -44,6 +45,7 @@ class _Copier:
     def __init__(self, files: dict[str, Content], watched: set[Tensor]) -> None:
         self.scans: dict[Tensor, Scan] = {}
         self._watched = watched
+        self._compiled = worth_compiling(watched)
         pieces = (flatten(c.root).values() if isinstance(c, Pickled) else c for c in files.values())
         self._progress = Progress("writing", sum(t.nbytes for file in pieces for t in file))
 
@@ -52,17 +54,17 @@ class _Copier:
 
     def copy(self, tensor: Tensor, out: IO[bytes]) -> None:
         scanned = tensor in self._watched and tensor.dtype.kind in ("float", "complex")
-        scan = Scan()
+        scanner = Scanner(tensor.dtype, scanned and self._compiled)
         for start, (raw,) in Range((tensor,), 0, tensor.units).chunks():
             if scanned:
-                scan += scan_chunk(tensor.dtype, raw, start)
+                scanner.add(raw, start)
             out.write(raw.view(np.uint8).data)
             self._progress.advance(raw.nbytes)
             self._written += raw.nbytes
             if self._written - self._flushed >= _FLUSH_BYTES:
                 self._start_flushing()
         if scanned:
-            self.scans[tensor] = scan
+            self.scans[tensor] = scanner.result()
 
     def _start_flushing(self) -> None:
         """Let the disk work while we copy, instead of leaving it all to the final sync."""

@@ -2,7 +2,7 @@
 
 from ckptdiff.stats.difference import Difference, Tolerance, differences, equal_values
 from ckptdiff.stats.jobs import Workers
-from ckptdiff.stats.scan import NonFinite, Scan, scan_chunk, scans
+from ckptdiff.stats.scan import NonFinite, Scan, scans
 
 __all__ = [
     "Difference",
@@ -12,6 +12,5 @@ __all__ = [
     "Workers",
     "differences",
     "equal_values",
-    "scan_chunk",
     "scans",
 ]

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
+from ckptdiff.dtypes import Array, DType
+from ckptdiff.stats import jit
 from ckptdiff.stats.jobs import Range, Workers
 from ckptdiff.stats.sums import Difference, Tolerance, reference_difference
 from ckptdiff.tensors import Tensor
@@ -13,6 +18,9 @@ __all__ = ["Difference", "Tolerance", "differences", "equal_values"]
 
 # Below this many values numpy finishes before a kernel is compiled.
 _WORTH_COMPILING = 4_000_000
+# Larger temporaries would leave the cache, and come fresh from the operating system each time.
+_REFERENCE_VALUES = 15_000
+_NOT_YET: Any = object()
 
 
 def differences(
@@ -47,14 +55,48 @@ def comparable(a: Tensor, b: Tensor) -> bool:
 
 def range_difference(part: Range, tolerance: Tolerance, compiled: bool) -> Difference:
     types = (part.tensors[0].dtype, part.tensors[1].dtype)
-    running = None
-    if compiled:
-        from ckptdiff.stats.kernels import RunningSums  # loads LLVM
-
-        running = RunningSums.start(types, tolerance)
+    running = _RunningSums(types, tolerance)
     total = Difference()
     for start, (a, b) in part.chunks():
-        done = running.add(a, b) if running else 0
-        if done < a.size:
-            total += reference_difference(types, a[done:], b[done:], start + done, tolerance)
-    return total + running.result() if running else total
+        done = running.add(a, b) if compiled else 0
+        for first in range(done, a.size, _REFERENCE_VALUES):
+            piece = slice(first, first + _REFERENCE_VALUES)
+            total += reference_difference(types, a[piece], b[piece], start + first, tolerance)
+    return total + running.result()
+
+
+class _RunningSums:
+    """The sums over one range, kept where a kernel can add to them without the GIL."""
+
+    def __init__(self, types: tuple[DType, DType], tolerance: Tolerance) -> None:
+        self._types = types
+        self._tolerant = bool(tolerance)
+        narrow = types[0] == types[1] and types[0].kind == "float" and not tolerance
+        self._kernels = dict.fromkeys(("narrow", "wide") if narrow else ("wide",), _NOT_YET)
+        self._sums = (ctypes.c_double * 10)(*[0.0] * 8, tolerance.atol, tolerance.rtol)
+
+    def add(self, a: Array, b: Array) -> int:
+        """Returns how many leading values a kernel took; the rest are the reference's."""
+        for name, kernel in self._kernels.items():
+            if kernel is _NOT_YET:
+                kernel = self._kernels[name] = jit.kernel(name, self._types, self._tolerant)
+            if kernel is None:
+                continue
+            count = a.size - a.size % kernel.step
+            if not count or kernel.call(jit.address(a), jit.address(b), count, self._sums):
+                return int(count)
+        return 0
+
+    def result(self) -> Difference:
+        squares_a, squares_b, squares_gap, dot, changed, far, uncast, max_abs = self._sums[:8]
+        norm_a, norm_b = math.sqrt(squares_a), math.sqrt(squares_b)
+        return Difference(
+            changed=int(changed),
+            max_abs=max_abs,
+            l2=math.sqrt(squares_gap),
+            norm_a=norm_a,
+            norm_b=norm_b,
+            cosine=dot / norm_a / norm_b if norm_a and norm_b else 0.0,
+            close=not (far if self._tolerant else changed),
+            cast=not uncast,
+        )

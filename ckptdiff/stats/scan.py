@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from ckptdiff.dtypes import Array, DType
+from ckptdiff.stats import jit
 from ckptdiff.stats.jobs import Range, Workers
 from ckptdiff.tensors import Shape, Tensor
 
 _POSITIONS_KEPT = 5
+_WORTH_COMPILING_BYTES = 2 << 30  # numpy is nearly as quick here, and has no start-up
 
 
 @dataclass(frozen=True)
@@ -62,37 +64,62 @@ class Scan:
 
 
 def scans(tensors: Sequence[Tensor], workers: Workers) -> list[Scan]:
+    work = partial(scan_range, compiled=worth_compiling(tensors))
     results = [Scan()] * len(tensors)
-    for index, scan in workers.run(_scan_range, [(tensor,) for tensor in tensors], "scanning"):
+    for index, scan in workers.run(work, [(tensor,) for tensor in tensors], "scanning"):
         results[index] += scan
     return results
 
 
-def _scan_range(part: Range) -> Scan:
-    dtype = part.tensors[0].dtype
-    total = Scan()
-    largest_bits = count = 0
+def worth_compiling(tensors: Iterable[Tensor]) -> bool:
+    return sum(tensor.nbytes for tensor in tensors) >= _WORTH_COMPILING_BYTES
+
+
+def scan_range(part: Range, compiled: bool) -> Scan:
+    scanner = Scanner(part.tensors[0].dtype, compiled)
     for start, (raw,) in part.chunks():
-        # Once values are known to vary, an ordinary chunk only needs its largest magnitude.
-        if total.count and total.constant is None and (bits := _largest_bits(dtype, raw)):
-            largest_bits, count = max(largest_bits, bits), count + raw.size
+        scanner.add(raw, start)
+    return scanner.result()
+
+
+class Scanner:
+    """Takes one tensor's chunks in order. An ordinary chunk costs one pass over its bits."""
+
+    def __init__(self, dtype: DType, compiled: bool) -> None:
+        self._dtype = dtype
+        self._limit = _largest_finite_bits(dtype)
+        self._kernel = jit.kernel("magnitude", (dtype,)) if compiled and self._limit else None
+        self._closely = Scan()
+        self._count = self._bits = 0
+
+    def add(self, raw: Array, start: int) -> None:
+        varies = self._count or raw[0] != raw[-1] or raw[0] != raw[raw.size // 2]
+        # Zero may be constant under two signs, and beyond the limit lie Inf and NaN.
+        if self._limit and varies and 0 < (bits := self._largest_bits(raw)) <= self._limit:
+            self._count += raw.size
+            self._bits = max(self._bits, bits)
         else:
-            total += scan_chunk(dtype, raw, start)
-    return total + Scan(count, max_abs=_value_of(dtype, largest_bits)) if count else total
+            self._closely += reference_scan(self._dtype, raw, start)
 
+    def _largest_bits(self, raw: Array) -> int:
+        if self._kernel and not raw.size % self._kernel.step:
+            return int(self._kernel.call(jit.address(raw), None, raw.size, None))
+        # As signed integers the maximum is the largest positive value, as unsigned ones the most
+        # negative.
+        positive, negative = (int(raw.view(f"{kind}{raw.itemsize}").max()) for kind in "iu")
+        return max(positive, negative - (1 << (self._dtype.bits - 1)))
 
-def scan_chunk(dtype: DType, raw: Array, start: int) -> Scan:
-    if dtype.kind == "opaque":
-        return Scan(raw.size)
-    if bits := _largest_bits(dtype, raw):
-        # The magnitude is not zero, so equal values have equal bits.
-        same = raw[0] == raw[-1] == raw[raw.size // 2] and bool((raw == raw[0]).all())
-        constant = float(dtype.decode(raw[:1])[0]) if same else None
-        return Scan(raw.size, NonFinite(), _value_of(dtype, bits), constant)
-    return reference_scan(dtype, raw, start)
+    def result(self) -> Scan:
+        if not self._count:
+            return self._closely
+        dtype = self._dtype
+        largest = dtype.decode(np.array([self._bits], f"u{dtype.itemsize}").view(dtype.numpy))
+        return self._closely + Scan(self._count, max_abs=float(largest[0]))
 
 
 def reference_scan(dtype: DType, raw: Array, start: int) -> Scan:
+    if dtype.kind == "opaque":
+        return Scan(raw.size)
     values = dtype.decode(raw)
     with np.errstate(all="ignore"):
         non_finite = NonFinite() if dtype.kind == "int" else NonFinite.of(values, start)
@@ -107,33 +134,10 @@ def reference_scan(dtype: DType, raw: Array, start: int) -> Scan:
 
 
 @cache
-def _bit_limits(dtype: DType) -> tuple[np.dtype[np.integer], np.dtype[np.integer], int, int] | None:
-    """Signed and unsigned views, the sign bit, and the bits of the largest finite value."""
+def _largest_finite_bits(dtype: DType) -> int:
+    """Zero for a type that does not order like its bits, with every NaN and Inf on top."""
     if dtype.kind != "float" or dtype.name.endswith(("fnuz", "fnu")):
-        return None
-    signed, unsigned = np.dtype(f"i{dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
-    if dtype.bits == 8:
-        finite = np.isfinite(dtype.decode(np.arange(128, dtype=np.uint8)))
-        largest = int(np.flatnonzero(finite)[-1])
-    else:
-        largest = int(dtype.encode(np.array([dtype.format.largest])).view(unsigned)[0])
-    return signed, unsigned, 1 << (dtype.bits - 1), largest
-
-
-def _largest_bits(dtype: DType, raw: Array) -> int:
-    """The bits of the largest magnitude, or 0 if the chunk needs the reference's closer look.
-
-    Floats order like their bits: as signed integers the maximum is the largest positive value,
-    as unsigned ones the most negative. Integer maxima are several times faster than decoding.
-    """
-    limits = _bit_limits(dtype)
-    if limits is None:
         return 0
-    signed, unsigned, sign, largest = limits
-    top = np.maximum.reduce
-    bits = max(int(top(raw.view(signed))), int(top(raw.view(unsigned))) - sign)
-    return bits if bits <= largest else 0
-
-
-def _value_of(dtype: DType, bits: int) -> float:
-    return float(dtype.decode(np.array([bits], f"u{dtype.itemsize}").view(dtype.numpy))[0])
+    if dtype.bits == 8:
+        return int(np.flatnonzero(np.isfinite(dtype.decode(np.arange(128, dtype=np.uint8))))[-1])
+    return int(dtype.encode(np.array([dtype.format.largest])).view(f"u{dtype.itemsize}")[0])

@@ -1,0 +1,25 @@
+"""Times whole processes on data made for the purpose. See docs/performance.md.
+
+python -m benchmarks [--weightscope PATH] [--folder DIR] [GROUP ...]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import groups
+from benchmarks.timing import Bench
+
+GROUPS = {name: run for name, run in vars(groups).items() if getattr(run, "is_group", False)}
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+parser.add_argument("--folder", help="where to make the data; it needs 15 GB")
+parser.add_argument("--weightscope", help="its executable, from an environment of its own")
+parser.add_argument("--runs", type=int, default=5)
+arguments = parser.parse_args()
+
+print("| Command | Seconds | Peak MB |\n|---|--:|--:|")
+for name in arguments.groups or GROUPS:
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        GROUPS[name](Bench(Path(folder), arguments.runs, arguments.weightscope))

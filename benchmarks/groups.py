@@ -1,0 +1,137 @@
+"""What is measured. Each group makes its own data, which is in the page cache when it is read."""
+
+import os
+import shutil
+from functools import partial
+
+from benchmarks import data
+
+PLAIN_READ = """
+import os, sys, threading
+def read(half):
+    buffer = bytearray(512 << 10)
+    for path in sys.argv[1:]:
+        fd, middle = os.open(path, os.O_RDONLY), os.path.getsize(path) >> 20 << 19
+        for offset in range(half * middle, (half + 1) * middle, len(buffer)):
+            os.preadv(fd, [buffer], offset)
+threads = [threading.Thread(target=read, args=(half,)) for half in (0, 1)]
+[t.start() for t in threads], [t.join() for t in threads]
+"""
+TEN_LINES = """
+import sys, torch
+from safetensors.torch import load_file
+a, b = load_file(sys.argv[1]), load_file(sys.argv[2])
+for name in a:
+    if not torch.equal(a[name], b[name]):
+        print(name, (a[name].float() - b[name].float()).abs().max().item())
+"""
+TO_TORCH = """
+import sys, torch
+from safetensors.torch import load_file
+torch.save(load_file(sys.argv[1]), sys.argv[2])
+"""
+LARGE = (8, 4096, 14336, 49152, 32, 8)  # 4.3 GB in bfloat16
+
+
+def group(function):
+    function.is_group = True
+    return function
+
+
+def made(bench, name, config, headers, **options):
+    write = partial(data.write_values, headers=headers, **options)
+    folder = data.write_folder(bench.folder / name, config, write)
+    os.sync()
+    return folder, f"{folder}/model.safetensors"
+
+
+def pair(bench, config, headers):
+    return made(bench, "a", config, headers), made(bench, "b", config, headers, noise=1e-3)
+
+
+@group
+def compare(bench):
+    config, headers = data.llama(*LARGE)
+    (a, file_a), (b, file_b) = pair(bench, config, headers)
+    bench.python("plain read of two 4.3 GB files", PLAIN_READ, file_a, file_b)
+    bench.ckptdiff("compare, every tensor changed", "compare", a, b, code=1)
+    bench.python("the ten-line script", TEN_LINES, file_a, file_b, runs=1)
+    if bench.weightscope:
+        bench.time("weightscope", [bench.weightscope, "diff", a, b], runs=1)
+    made(bench, "b", config, headers)
+    bench.python("plain read, again", PLAIN_READ, file_a, file_b)
+    bench.ckptdiff("compare, identical files", "compare", a, b)
+    bench.ckptdiff("its start-up: one 16 MB pair", "compare", a, b, "--include", "*0.self_attn.k*")
+    bench.python("plain read of one file", PLAIN_READ, file_a)
+    bench.ckptdiff("verify, filling the cache", "verify", a, runs=1)
+    bench.ckptdiff("verify, cached", "verify", a)
+    bench.ckptdiff("its start-up: verify --shapes-only", "verify", a, "--shapes-only")
+
+
+@group
+def dtypes(bench):
+    for ours, theirs in (("float32",) * 2, ("float16",) * 2, ("float32", "bfloat16")):
+        a, _ = made(bench, "a", None, {"x": (ours, (1 << 29,))})
+        b, file_b = made(bench, "b", None, {"x": (theirs, (1 << 29,))}, noise=1e-3)
+        bench.ckptdiff(f"compare 537M values, {ours} with {theirs}", "compare", a, b, code=1)
+    bench.python("(saving the last as a torch zip)", TO_TORCH, file_b, f"{b}/b.pt", runs=1)
+    bench.ckptdiff("the same, from the torch zip", "compare", a, f"{b}/b.pt", code=1)
+
+
+@group
+def scaling(bench):
+    for size in (0.4, 4):
+        (a, _), (b, _) = pair(bench, None, {"x": ("bfloat16", (int(size * 5e8),))})
+        bench.ckptdiff(f"compare one tensor of {size} GB", "compare", a, b, code=1)
+
+
+@group
+def small(bench):
+    config, headers = data.llama(30, 576, 1536, 49152, 9, 3)
+    del headers["lm_head.weight"]
+    (a, file_a), (b, file_b) = pair(bench, config, headers)
+    bench.ckptdiff("compare two checkpoints shaped like SmolLM2-135M", "compare", a, b, code=1)
+    bench.python("the ten-line script on them", TEN_LINES, file_a, file_b)
+
+
+@group
+def headers(bench):
+    config, headers = data.llama(80, 8192, 28672, 128256, 64, 8)
+    big = data.write_folder(
+        bench.folder / "70b", config, partial(data.write_sparse, headers=headers)
+    )
+    bench.python("import numpy, typer", "import numpy, typer")
+    bench.ckptdiff("--help", "--help")
+    bench.ckptdiff("inspect, 70B", "inspect", big)
+    bench.ckptdiff("compare --shapes-only, 70B", "compare", big, big, "--shapes-only")
+    bench.python("import LlamaForCausalLM", "from transformers import LlamaForCausalLM")
+    forget = partial(shutil.rmtree, bench.folder / "cache", ignore_errors=True)
+    bench.ckptdiff(
+        "verify --shapes-only, 70B, first", "verify", big, "--shapes-only", before=forget
+    )
+    bench.ckptdiff("the same, cached", "verify", big, "--shapes-only")
+    for wanted in (9000, 90_000):
+        headers = data.many_experts(wanted)
+        many = data.write_folder(
+            bench.folder / "moe", None, partial(data.write_sparse, headers=headers)
+        )
+        bench.ckptdiff(f"inspect, {len(headers):,} tensors", "inspect", many)
+        bench.ckptdiff("compare --shapes-only, as many", "compare", many, many, "--shapes-only")
+
+
+@group
+def repair(bench):
+    out = bench.folder / "out"
+
+    def clean():
+        shutil.rmtree(out, ignore_errors=True)
+        os.sync()
+
+    for layers in (1, 10):
+        config, headers, table = data.roformer(layers)
+        folder, file = made(bench, "a", config, headers, fixed=table)
+        size = f"{os.path.getsize(file) / 1e9:.1f} GB"
+        bench.ckptdiff("(filling the cache)", "repair", folder, "-o", out, runs=1, before=clean)
+        copy = ["sh", "-c", 'cp -r "$0" "$1" && sync', folder, out]
+        bench.time(f"cp and sync, {size}", copy, before=clean)
+        bench.ckptdiff(f"repair one table, {size}", "repair", folder, "-o", out, before=clean)

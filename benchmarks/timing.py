@@ -1,0 +1,44 @@
+"""Runs a command several times, and prints its median time and its peak memory."""
+
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+# A child's peak memory starts at its parent's, so a bare interpreter does the launching.
+LAUNCHER = """
+import os, sys, time
+start = time.perf_counter()
+quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(time.perf_counter() - start, usage.ru_maxrss, os.waitstatus_to_exitcode(status))
+"""  # noqa: E501
+
+
+@dataclass
+class Bench:
+    folder: Path
+    runs: int
+    weightscope: str | None
+
+    def time(self, label, command, code=0, runs=None, before=None):
+        environment = {**os.environ, "CKPTDIFF_CACHE": str(self.folder / "cache")}
+        seconds, peaks = [], []
+        for _ in range(runs or self.runs):
+            if before:
+                before()
+            launch = [sys.executable, "-S", "-c", LAUNCHER, *map(str, command)]
+            elapsed, peak, found = subprocess.check_output(launch, env=environment).split()
+            if int(found) != code:
+                raise SystemExit(f"{label}: exit code {int(found)}, not {code}: {command}")
+            seconds.append(float(elapsed))
+            peaks.append(int(peak) / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+        print(f"| {label} | {statistics.median(seconds):.2f} | {max(peaks):,.0f} |", flush=True)
+
+    def ckptdiff(self, label, *arguments, **options):
+        self.time(label, [sys.executable, "-m", "ckptdiff", *arguments], **options)
+
+    def python(self, label, program, *arguments, **options):
+        self.time(label, [sys.executable, "-c", program, *arguments], **options)

@@ -1,0 +1,63 @@
+"""Compiles and calls the fused kernels. Where that is impossible, numpy does the work."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import platform
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from ckptdiff.dtypes import Array, DType
+
+_SIGNATURE = ctypes.CFUNCTYPE(
+    ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
+)
+_compiling = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Compiled:
+    call: Any  # releases the GIL
+    step: int
+    engine: object  # owns the machine code
+
+
+def kernel(name: str, types: tuple[DType, ...], tolerant: bool = False) -> Compiled | None:
+    with _compiling:
+        return _compile(name, types, tolerant)
+
+
+@cache
+def _compile(name: str, types: tuple[DType, ...], tolerant: bool) -> Compiled | None:
+    if any(
+        t.kind not in ("int", "float") or t.name in ("float64", "float8_e8m0fnu") for t in types
+    ):
+        return None
+    try:
+        import llvmlite.binding as llvm
+
+        features = llvm.get_host_cpu_features()
+        # Without half-precision instructions LLVM would call a runtime that is not linked in.
+        if not features.get("f16c") and platform.machine().lower() not in ("arm64", "aarch64"):
+            return None
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=llvm.get_host_cpu_name(), features=features.flatten(), opt=2, jit=True
+        )
+        llvm.check_jit_execution()
+        kind = getattr(importlib.import_module(f"{__name__}.{name}"), name.title())
+        module = llvm.parse_assembly(kind(types, tolerant).source())
+        engine = llvm.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+    except (ImportError, OSError, RuntimeError):  # no wheel, or executable memory is forbidden
+        return None
+    return Compiled(_SIGNATURE(engine.get_function_address("kernel")), kind.STEP, engine)
+
+
+def address(chunk: Array) -> int:
+    # Several times quicker than `chunk.ctypes.data`, and this runs under the GIL.
+    return ctypes.addressof(ctypes.c_char.from_buffer(chunk.data))
