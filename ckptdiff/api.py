@@ -76,6 +76,7 @@ def compare(
     shapes_only: bool = False,
     part: str | None = None,
     jobs: int | None = None,
+    scheduler: str | None = None,
     cache: bool = True,
 ) -> CompareResult:
     """Say how the weights of `a` differ from those of `b`, which may also be a config."""
@@ -113,7 +114,7 @@ def compare(
         _strings(include),
         _strings(exclude),
         shapes_only,
-        _workers(jobs),
+        _workers(jobs, scheduler),
         answers,
     )
     rows, pairing = compare_sides(side_a, side_b, settings)
@@ -149,13 +150,21 @@ def verify(
     set_config: Mapping[str, Any] | None = None,
     rename: Mapping[str, str] | None = None,
     jobs: int | None = None,
+    scheduler: str | None = None,
     cache: bool = True,
 ) -> VerifyResult:
     """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
     from ckptdiff import verifier
 
     options = _options(
-        ignore, part, model_class, set_config, rename, jobs, cache, shapes_only=shapes_only
+        ignore,
+        part,
+        model_class,
+        set_config,
+        rename,
+        _workers(jobs, scheduler),
+        cache,
+        shapes_only=shapes_only,
     )
     return verifier.verify(open_checkpoint(checkpoint), _reference(against), options, strict=strict)
 
@@ -198,7 +207,16 @@ def repair(
     }
     flags = frozenset(flag for flag, given in asked.items() if given)
     options = _options(
-        ignore, part, model_class, set_config, rename, jobs, cache, flags=flags, weights=weights
+        ignore,
+        part,
+        model_class,
+        set_config,
+        rename,
+        _workers(jobs),
+        cache,
+        repairing=True,
+        flags=flags,
+        weights=weights,
     )
     shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
     return repairer.repair(
@@ -227,7 +245,7 @@ def _options(
     model_class: str | None,
     set_config: Mapping[str, Any] | None,
     rename: Mapping[str, str] | None,
-    jobs: int | None,
+    workers: Workers,
     cache: bool,
     **more: Any,
 ) -> Options:
@@ -240,7 +258,7 @@ def _options(
         config_edits=dict(set_config or {}),
         renames=dict(rename or {}),
         ignore=frozenset(_rule_names(_strings(ignore))),
-        workers=_workers(jobs),
+        workers=workers,
         cache=Cache(on_disk=cache),
         **more,
     )
@@ -259,12 +277,12 @@ def _rule_names(names: list[str]) -> list[str]:
     return names
 
 
-def _workers(jobs: int | None) -> Workers:
+def _workers(jobs: int | None, scheduler: str | None = None) -> Workers:
     from ckptdiff.stats import Workers
 
     if jobs is not None and jobs < 1:
         raise CkptdiffError("jobs must be at least 1")
-    return Workers(jobs)
+    return Workers(jobs, scheduler)
 
 
 def _strings(values: Iterable[str]) -> list[str]:

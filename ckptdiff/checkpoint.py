@@ -12,6 +12,7 @@ from ckptdiff.storage import Folder, Source
 from ckptdiff.tensors import Tensor
 
 Config = dict[str, Any]
+PARTITIONED = ("zero", "dcp", "dtensor")
 DamageKind = Literal[
     "truncated", "lfs-pointer", "missing", "unreadable", "invalid-json", "encoding"
 ]
@@ -51,6 +52,8 @@ class Part:
     index_name: str | None = None
     index: dict[str, Any] | None = None
     file_of: dict[str, str] = field(default_factory=dict)
+    # The names known to have been trained, where the format says.
+    trained: set[str] = field(default_factory=set)
     # For an optimizer: its state dict, with `state` and `param_groups`.
     state: dict[str, Any] | None = None
 
@@ -82,11 +85,15 @@ class Checkpoint:
     def keeps_layout(self) -> bool:
         """Whether a repaired copy keeps this folder's files and their arrangement."""
         plain = self.layout in ("trainer", "accelerate", "pretrained", "peft")
-        return plain and self.owns_folder and not self.folder.published
+        return plain and self.owns_folder and not self.folder.published and "base" not in self.parts
 
     @cached_property
     def step(self) -> int | None:
         return self.find_step()
+
+    def replace_parts(self, openers: dict[str, Callable[[], Part]]) -> None:
+        self.openers = {**openers, **{n: o for n, o in self.openers.items() if n not in openers}}
+        self._opened = {n: part for n, part in self._opened.items() if n not in openers}
 
     def part(self, name: str | None = None) -> Part:
         name = name or self.parts[0]

@@ -22,6 +22,7 @@ _MOST_FULL_CHECKS_OF_SIBLINGS = 3
 _LOST_VALUES = (
     "file-truncated", "file-missing", "file-unreadable", "non-finite", "constant-weights",
     "missing-tensor", "shape-mismatch", "integer-weights", "untied-head-missing",
+    "ungathered-save", "adapter-empty",
 )  # fmt: skip
 
 
@@ -71,7 +72,8 @@ class Examination:
                     case.draft = diagnosis.mended or case.draft
                     self.found.append((finding, diagnosis.mended is not None))
             except Unavailable as reason:
-                case.skip("names and shapes", str(reason))
+                if not (case.is_adapter or is_optimizer(case.part_name)):
+                    case.skip("names and shapes", str(reason))
         return self
 
 
@@ -116,7 +118,8 @@ def verify(
     findings = Examination(case).check_structure().check_values().findings
     if case.foreign_config:
         findings = by_severity([*findings, *_own_config_faults(checkpoint, case, findings)])
-    load = model_class = None
+    load = None
+    model_class, against = case.checked_as or (None, reference.name if reference else None)
     try:
         view = case.view_of(original)
         model_class = view.blueprint.class_name
@@ -137,7 +140,7 @@ def verify(
         layout=checkpoint.layout,
         parts=checkpoint.parts,
         step=checkpoint.step,
-        against=reference.name if reference else None,
+        against=against,
         model_class=model_class,
         transformers_version=library_version("transformers"),
         load=load,

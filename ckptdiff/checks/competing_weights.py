@@ -33,7 +33,8 @@ COMPETING = Rule(
 
 def check(case: Case) -> Iterator[Diagnosis]:
     checkpoint = case.checkpoint
-    sets = weight_sets(checkpoint.folder, checkpoint.config) if checkpoint.keeps_layout else []
+    plain = checkpoint.keeps_layout or "partitions" in checkpoint.parts
+    sets = weight_sets(checkpoint.folder, checkpoint.config) if plain else []
     sets += [FSDP_WEIGHTS] if sets and FSDP_WEIGHTS in checkpoint.folder.files else []
     chosen = case.options.weights
     if chosen and chosen not in sets:

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckptdiff.checkpoint import Damage
+from ckptdiff.checkpoint import PARTITIONED, Damage, is_optimizer
 from ckptdiff.containers import read_file
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
 from ckptdiff.findings import Severity
@@ -71,8 +71,10 @@ def check(case: Case) -> Iterator[Diagnosis]:
     checkpoint = case.checkpoint
     damages = [*checkpoint.damage, *case.draft.source.damage]
     for name in checkpoint.parts:
-        if name.startswith("model_") and name != case.part_name:
+        # An optimizer in a single file is checked below, among the other state files.
+        if name != case.part_name and (not is_optimizer(name) or checkpoint.layout in PARTITIONED):
             damages += checkpoint.part(name).damage
+    damages = list({damage.file: damage for damage in damages}.values())
     for kind in dict.fromkeys(damage.kind for damage in damages):
         yield _report([damage for damage in damages if damage.kind == kind])
     seen = {damage.file for damage in damages}

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ckptdiff.checkpoint import PARTITIONED
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
 from ckptdiff.expected import library_version
 from ckptdiff.names import listing
@@ -21,7 +22,11 @@ METADATA = Rule(
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
-    if not case.checkpoint.owns_folder or case.draft.source.damage:
+    if (
+        not case.checkpoint.owns_folder
+        or case.checkpoint.layout in PARTITIONED
+        or case.draft.source.damage
+    ):
         return
     files = [
         file

@@ -3,8 +3,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
+from ckptdiff.diagnosis.adapter import adapter_config
 from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.errors import CkptdiffError
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.names import count
 
 ORDER = 190
@@ -20,12 +22,16 @@ REQUESTED = Rule(
 
 def check(case: Case) -> Iterator[Diagnosis]:
     for field, value in case.options.config_edits.items():
-        if case.draft.config is None:
+        if case.is_adapter:
+            mended = case.draft.with_files({ADAPTER_CONFIG: adapter_config(case) | {field: value}})
+        elif case.draft.config is not None:
+            mended = case.draft.with_config({field: value})
+        else:
             raise CkptdiffError("--set needs a config to change; give one with --against")
         yield REQUESTED.found(
             f"{field} is taken to be {shown(value)}.",
             lossless(f"set {field} to {shown(value)} in the config"),
-            mended=case.draft.with_config({field: value}),
+            mended=mended,
         )
     if case.options.renames:
         yield _rename(case)

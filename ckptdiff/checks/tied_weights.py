@@ -7,7 +7,7 @@ from ckptdiff.diagnosis.config_fix import config_fix
 from ckptdiff.expected import Unavailable
 from ckptdiff.expected.config_edits import flat_fields, leaf
 from ckptdiff.names import brief
-from ckptdiff.stats import Tolerance, differences, equal_values
+from ckptdiff.stats import equal_values
 
 ORDER = 440
 
@@ -101,7 +101,11 @@ def _different_values(case: Case) -> Iterator[Diagnosis]:
         names = [s for s in names if view.load.model_name(s) not in view.load.mismatched]
         if len(names) < 2 or not all(map(case.readable, names)):
             continue
-        apart = [name for name in names[1:] if not _same(case, names[0], name)]
+        apart = [
+            name
+            for name in names[1:]
+            if not equal_values(tensors[names[0]], tensors[name], rounded=True)
+        ]
         if not apart:
             continue
         message = f"{brief(apart)} is tied to {names[0]} in the config, but their values differ."
@@ -131,10 +135,3 @@ def _different_values(case: Case) -> Iterator[Diagnosis]:
             message, fix, tensors=[names[0], *apart], mended=mended.with_tensors(copies)
         )
         return
-
-
-def _same(case: Case, first: str, second: str) -> bool:
-    a, b = case.draft.tensors[first], case.draft.tensors[second]
-    if a.dtype != b.dtype and "float" == a.dtype.kind == b.dtype.kind:
-        return differences([(a, b)], Tolerance(), case.options.workers)[0].cast
-    return equal_values(a, b)

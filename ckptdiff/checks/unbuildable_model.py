@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ckptdiff.checkpoint import is_optimizer
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice
 from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.diagnosis.unchecked import UNCHECKED
 from ckptdiff.expected import Unavailable, library_version
 from ckptdiff.expected.answers import InvalidConfig
 from ckptdiff.expected.config_edits import flat_fields, leaf
@@ -12,14 +13,6 @@ from ckptdiff.names import listing
 
 ORDER = 200
 
-UNCHECKED = Rule(
-    "shapes-unchecked",
-    "warning",
-    "Names and shapes could not be held against a model.",
-    "There is no config, or the model needs remote code, a package that is not installed or a "
-    "newer transformers. The checks of files and values still run.",
-    "Give a config with `--against`, or install what the message names.",
-)
 INVALID = Rule(
     "config-invalid",
     "error",
@@ -34,7 +27,7 @@ _MOST_TRIALS = 24
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
-    if is_optimizer(case.part_name):
+    if is_optimizer(case.part_name) or case.is_adapter:
         return
     try:
         _ = case.view.load

@@ -47,6 +47,7 @@ def verify(
     set_config: opt.Set = None,
     rename: opt.Rename = None,
     jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
     no_cache: opt.NoCache = False,
     as_json: opt.Json = False,
 ) -> None:
@@ -66,6 +67,7 @@ def verify(
             set_config=opt.config_values(set_config),
             rename=opt.assignments("--rename", rename),
             jobs=jobs,
+            scheduler=scheduler,
             cache=not no_cache,
         )
     given = {
@@ -180,6 +182,7 @@ def compare(
     every_row: Annotated[bool, flag("--all", "List every tensor, not a summary.")] = False,
     part: opt.Part = None,
     jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
     no_cache: opt.NoCache = False,
     as_json: opt.Json = False,
 ) -> None:
@@ -199,6 +202,7 @@ def compare(
             shapes_only=shapes_only,
             part=part,
             jobs=jobs,
+            scheduler=scheduler,
             cache=not no_cache,
         )
     finish(result, as_json, lambda page: report.comparison(page, result, every_row))

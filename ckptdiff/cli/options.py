@@ -31,6 +31,9 @@ Part = Annotated[
 ]
 ShapesOnly = Annotated[bool, flag("--shapes-only", "Read headers, and no values.")]
 Jobs = Annotated[int | None, value("--jobs", "N", "Threads that read. Default: one for each core.")]
+Scheduler = Annotated[
+    str | None, value("--scheduler", "ADDRESS", "Read the values on this Dask cluster.")
+]
 NoCache = Annotated[bool, flag("--no-cache", "Neither read nor write remembered load predictions.")]
 Ignore = Annotated[list[str] | None, value("--ignore", "RULE", "Leave out a rule. Repeatable.")]
 ModelClass = Annotated[

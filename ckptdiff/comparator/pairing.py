@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from ckptdiff.checkpoint import Config
 from ckptdiff.expected import Unavailable
 from ckptdiff.expected.model import live
+from ckptdiff.loaders.adapters import saved_spelling
 from ckptdiff.names import WRAPPERS, count, indices, without_segments
 from ckptdiff.tensors import Tensor
 
@@ -19,7 +19,6 @@ _OLD_SPELLINGS = (
     (".weight_g", ".parametrizations.weight.original0"),
     (".weight_v", ".parametrizations.weight.original1"),
 )
-_PEFT_IN_MEMORY = re.compile(r"(\.lora_\w+)\.default(?=\.|$)|\.modules_to_save\.default(?=\.)")
 _MAX_PREFIX_SEGMENTS = 4
 
 
@@ -75,8 +74,7 @@ def plain_name(name: str) -> str:
     for old, new in _OLD_SPELLINGS:
         if name.endswith(old):
             return name.removesuffix(old) + new
-    name = _PEFT_IN_MEMORY.sub(lambda match: match[1] or "", name)
-    return name.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
+    return saved_spelling(name)
 
 
 def _unique(names: Iterable[str], key: Callable[[str], str | None]) -> dict[str, str]:

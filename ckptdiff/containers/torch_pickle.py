@@ -11,8 +11,9 @@ import numpy as np
 
 from ckptdiff.containers.inert import InertUnpickler, Record, origin_of
 from ckptdiff.dtypes import BY_NAME, BY_TORCH_STORAGE, UINT8, DType
+from ckptdiff.errors import CkptdiffError
 from ckptdiff.storage import Source
-from ckptdiff.tensors import InMemory, Stored, Tensor, view
+from ckptdiff.tensors import InMemory, Stored, Tensor, Window, view
 
 # Unpickling damaged bytes can raise nearly anything; these are the kinds that mean "bad file".
 PICKLE_ERRORS = (
@@ -27,13 +28,16 @@ class Storage:
     source: Source
 
 
-@dataclass(frozen=True)
-class Subclassed:
-    """A tensor subclass that keeps its values in attributes, such as a DTensor."""
+class Wrapped(Window):
+    """A DTensor. As a tensor it is what this file holds of it: one rank's block."""
 
-    origin: str
-    shape: tuple[int, ...]
-    attributes: dict[str, Any]
+    __slots__ = ("attributes", "full_shape")
+
+    def __init__(self, full_shape: tuple[int, ...], attributes: dict[str, Any]) -> None:
+        local = attributes["_local_tensor"]
+        super().__init__(local, local.shape, 0)
+        self.full_shape = full_shape
+        self.attributes = attributes
 
 
 class TorchPickle:
@@ -72,7 +76,11 @@ class TorchPickle:
         if isinstance(inner, Record) and inner.origin.endswith("_rebuild_wrapper_subclass"):
             self.rewritable = False
             inner.state = state
-            return Subclassed(origin_of(kind), _sizes(inner.args[2]), inner.attributes)
+            if "_local_tensor" in inner.attributes:
+                return Wrapped(_sizes(inner.args[2]), inner.attributes)
+            return {k: v for k, v in inner.attributes.items() if isinstance(v, (Tensor, dict))}
+        if origin_of(kind).endswith("ShardedTensor"):
+            raise CkptdiffError("ckptdiff does not read FSDP1's ShardedTensors in per-rank files")
         return inner
 
     def _quantized(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:

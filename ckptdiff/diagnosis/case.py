@@ -13,6 +13,7 @@ from ckptdiff.diagnosis.view import View
 from ckptdiff.expected import Blueprint, Cache, ExpectedModel, Unavailable
 from ckptdiff.expected.config_edits import flat_fields
 from ckptdiff.findings import Skipped
+from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.side_files import json_object
 from ckptdiff.loaders.tokenizer import Vocabulary, read_vocabulary
@@ -31,6 +32,7 @@ class Options:
     config_edits: dict[str, Any] = field(default_factory=dict)
     renames: dict[str, str] = field(default_factory=dict)
     shapes_only: bool = False
+    repairing: bool = False
     ignore: frozenset[str] = frozenset()
     flags: frozenset[str] = frozenset()  # the lossy fixes allowed, as their command-line flags
     workers: Workers = field(default_factory=Workers)
@@ -52,9 +54,14 @@ class Case:
         self.reference = reference
         self.options = options
         # True when the checkpoint has a config of its own, and is being held against another.
-        self.foreign_config = foreign_config
+        self.foreign_config = foreign_config and not is_adapter(
+            checkpoint, options.part or checkpoint.parts[0]
+        )
         self.part_name = options.part or checkpoint.parts[0]
-        self.draft = Draft.of(checkpoint.part(self.part_name), config)
+        # An adapter is held against its base by rules of its own; the others see no model.
+        self.is_adapter = is_adapter(checkpoint, self.part_name)
+        self.checked_as: tuple[str, str] | None = None  # an adapter's base: class and name
+        self.draft = Draft.of(checkpoint.part(self.part_name), None if self.is_adapter else config)
         self.model_class = options.model_class
         self.settled: set[str] = set()
         self.values_explained: set[str] = set()  # stored names whose values have a finding
@@ -171,7 +178,7 @@ class Case:
     @property
     def has_side_files(self) -> bool:
         """A lone file may sit among unrelated ones; a model config beside it shows otherwise."""
-        return self.checkpoint.owns_folder or self.checkpoint.config is not None
+        return self.checkpoint.owns_folder or self.checkpoint.config is not None or self.is_adapter
 
     def side_json(self, name: str) -> dict[str, Any] | None:
         on_disk = self.checkpoint.folder.files.get(name) if self.has_side_files else None

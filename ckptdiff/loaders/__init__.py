@@ -6,6 +6,7 @@ import os
 
 from ckptdiff.checkpoint import Checkpoint
 from ckptdiff.errors import NotACheckpoint
+from ckptdiff.loaders.adapters import split_off_base
 from ckptdiff.loaders.single_file import open_file
 from ckptdiff.names import listing
 from ckptdiff.plugins import modules_in_order
@@ -15,7 +16,7 @@ from ckptdiff.storage import Folder, Location, locate
 def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:
     location = where if isinstance(where, Location) else locate(where)
     if location.file is not None:
-        return open_file(location.text, location.folder, location.file)
+        return split_off_base(open_file(location.text, location.folder, location.file))
     checkpoint = open_folder(location.folder)
     if checkpoint is None:
         names = [*location.folder.files, *(f"{name}/" for name in location.folder.folders)]
@@ -28,5 +29,5 @@ def open_folder(folder: Folder) -> Checkpoint | None:
     for layout in modules_in_order("ckptdiff.loaders.layouts"):
         checkpoint: Checkpoint | None = layout.open_folder(folder)
         if checkpoint is not None:
-            return checkpoint
+            return split_off_base(checkpoint)
     return None

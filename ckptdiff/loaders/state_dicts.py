@@ -7,16 +7,15 @@ from typing import Any
 
 from ckptdiff.checkpoint import Part, WeightFile
 from ckptdiff.containers.inert import Record
-from ckptdiff.containers.torch_pickle import Subclassed
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.names import natural_sorted
 from ckptdiff.tensors import Tensor
 
 _MODEL_KEYS = (
     "state_dict", "model_state_dict", "module_state_dict", "model", "module", "model_state",
-    "net", "network", "weights", "params",
+    "app", "net", "network", "weights", "params",
 )  # fmt: skip
-_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
+STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
 _MAX_DEPTH = 64
 _MAX_VISITS = 20_000_000
 
@@ -46,7 +45,7 @@ def optimizer_of(file: WeightFile) -> Part:
 
 def step_in(root: Any) -> int | None:
     if isinstance(root, dict):
-        for key in _STEP_KEYS:
+        for key in STEP_KEYS:
             if type(root.get(key)) is int:
                 return int(root[key])
     return None
@@ -120,15 +119,15 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, Record) and "_modules" in value.attributes
 
 
-def flatten(root: Any) -> dict[str, Any]:
+def flatten(root: Any) -> dict[str, Tensor]:
     """The tensors below an object, under dotted names; a module gives its `state_dict()`."""
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
     visits = 0
 
     def visit(name: str, value: Any, ancestors: tuple[int, ...]) -> None:
         nonlocal visits
         visits += 1
-        if isinstance(value, (Tensor, Subclassed)):
+        if isinstance(value, Tensor):
             tensors[name or "tensor"] = value
         elif isinstance(value, (dict, list, tuple, Record)) and id(value) not in ancestors:
             if len(ancestors) > _MAX_DEPTH or visits > _MAX_VISITS:

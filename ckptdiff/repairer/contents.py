@@ -16,9 +16,9 @@ from ckptdiff.diagnosis import Case
 from ckptdiff.dtypes import DType
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.runs import is_numbered
-from ckptdiff.loaders.side_files import CONFIG, MODEL_FILE, json_bytes
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_bytes
 from ckptdiff.loaders.state_dicts import model_of
-from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS, INDEX, SAFE_WEIGHTS
+from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, INDEX, SAFE_WEIGHTS
 from ckptdiff.storage import Folder, Source
 from ckptdiff.tensors import InMemory, Stored, Tensor, file_bytes
 
@@ -57,6 +57,10 @@ def weights_in_file(case: Case, name: str) -> Weights:
 def weights_in_folder(case: Case, storing: Storing) -> Weights:
     draft, part = case.draft, case.draft.source
     weights = Weights(replaces=_source_files(case))
+    if case.is_adapter and (not case.checkpoint.keeps_layout or storing.max_shard_bytes):
+        name = ADAPTER_WEIGHTS[0]  # PEFT reads no shards
+        weights.files = {name: _container(case, name, draft.tensors)}
+        return weights
     if not case.checkpoint.keeps_layout or storing.max_shard_bytes:
         weights.files = _sharded(case, storing.max_shard_bytes or _DEFAULT_SHARD_BYTES)
         weights.replaces.update(draft.equal_copies)
@@ -203,7 +207,11 @@ def _carried(case: Case) -> Iterator[tuple[str, Source]]:
     if case.checkpoint.keeps_layout:
         yield from _walk(folder, "", 0)
     elif case.has_side_files:
-        yield from ((name, s) for name, s in folder.files.items() if MODEL_FILE.fullmatch(name))
+        # Either config would make from_pretrained take the folder for the other kind.
+        other = CONFIG if case.is_adapter else ADAPTER_CONFIG
+        for name, source in folder.files.items():
+            if MODEL_FILE.fullmatch(name) and name != other:
+                yield name, source
 
 
 def _walk(folder: Folder, prefix: str, depth: int) -> Iterator[tuple[str, Source]]:

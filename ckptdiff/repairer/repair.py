@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ckptdiff.checkpoint import Checkpoint, is_optimizer
+from ckptdiff.checkpoint import PARTITIONED, Checkpoint, is_optimizer
 from ckptdiff.diagnosis import Case, Options
+from ckptdiff.diagnosis.adapter import adapter_config
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.expected import library_version
 from ckptdiff.findings import Finding, errors_in
@@ -71,8 +72,10 @@ class _Repair:
         self.case = examination.case
         self.storing = storing
         self.name = output.name if output else "model.safetensors"
-        has_config = self.case.draft.config is not None
-        self.bare = self.name.endswith(BARE_ENDINGS) if output else not has_config
+        self.has_config = self.case.draft.config is not None or (
+            self.case.is_adapter and "peft_type" in adapter_config(self.case)
+        )
+        self.bare = self.name.endswith(BARE_ENDINGS) if output else not self.has_config
         self.applied: list[Finding] = []
         self.remaining: list[Finding] = []
         self.notices: list[str] = []
@@ -83,11 +86,18 @@ class _Repair:
 
     def prepare(self) -> None:
         case = self.case
-        if not self.bare and case.draft.config is None and not case.checkpoint.keeps_layout:
-            raise CkptdiffError(
-                "no config is in reach, so the output cannot be a model folder; give one with "
-                "--against, or name an output that ends in .safetensors, .pt or .bin"
+        if not (self.bare or self.has_config or case.checkpoint.keeps_layout):
+            remedy = (
+                "give the adapter's alpha with --set lora_alpha=VALUE"
+                if case.is_adapter
+                else "give one with --against"
             )
+            raise CkptdiffError(
+                f"no config is in reach, so the output cannot be a folder; {remedy}, or name an "
+                "output that ends in .safetensors, .pt or .bin"
+            )
+        if case.checkpoint.layout in PARTITIONED and "partitions" not in case.checkpoint.parts:
+            self.notices.append("the ranks' shares are consolidated")
         if self.storing.dtype:
             cast_weights(case, self.storing.dtype)
             self.notices.append(f"the weights are stored as {self.storing.dtype}")
@@ -107,7 +117,7 @@ class _Repair:
             case.checkpoint, case.part_name, self.weights, written, kept
         )
         original = case.checkpoint.config or (case.reference and case.reference.config)
-        if self.bare and case.draft.config != original:
+        if self.bare and case.draft.config not in (None, original):
             self.notices.append("a bare state dict has no config: make the changes to it yourself")
         return others
 
@@ -164,7 +174,7 @@ class _Repair:
     def _misfits_with_reference(self, result: Checkpoint, part: str | None) -> list[Finding]:
         """The output may be sound and still not be what MODEL describes."""
         reference = self.case.reference
-        if reference is None or result.config in (None, reference.config):
+        if reference is None or self.case.is_adapter or result.config in (None, reference.config):
             return []
         options = replace(self._plain_options(part), shapes_only=True)
         against: Case = open_case(result, reference, options, own_config_first=False)

@@ -35,7 +35,7 @@ def differences(
     return results
 
 
-def equal_values(a: Tensor, b: Tensor) -> bool:
+def equal_values(a: Tensor, b: Tensor, rounded: bool = False) -> bool:
     """Stops at the first chunk that differs, so asking about unrelated tensors is cheap."""
     if a.shape != b.shape or not comparable(a, b):
         return False
@@ -44,7 +44,8 @@ def equal_values(a: Tensor, b: Tensor) -> bool:
     for start, (raw_a, raw_b) in Range((a, b), 0, a.units).chunks():
         if a.dtype == b.dtype and raw_a.tobytes() == raw_b.tobytes():
             continue
-        if reference_difference((a.dtype, b.dtype), raw_a, raw_b, start, Tolerance()).changed:
+        found = reference_difference((a.dtype, b.dtype), raw_a, raw_b, start, Tolerance())
+        if found.changed and not (rounded and found.cast):
             return False
     return True
 

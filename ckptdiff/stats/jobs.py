@@ -7,13 +7,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ckptdiff.dtypes import Array
 from ckptdiff.progress import Progress
+from ckptdiff.stats import cluster
 from ckptdiff.storage import keep_open
 from ckptdiff.tensors import Tensor
 
@@ -71,21 +74,31 @@ def _buffer(slot: int, size: int) -> Array:
 
 @dataclass(frozen=True)
 class Workers:
-    """Who does the reading: `jobs` threads, by default one for each core."""
+    """Who does the reading: `jobs` threads, by default one for each core; or a Dask cluster."""
 
     jobs: int | None = None
+    scheduler: str | None = None
 
     def run(
         self, work: Callable[[Range], Result], groups: Sequence[tuple[Tensor, ...]], label: str
     ) -> Iterator[tuple[int, Result]]:
         """Apply `work` to every range of every group. Yields (group index, result), in order."""
         progress = Progress(label, sum(tensor.nbytes for group in groups for tensor in group))
+        jobs = list(islice(stream := _jobs(groups), 1))
+        if not jobs:
+            return
+        with cluster.connected(self.scheduler) if self.scheduler else self._threads() as pool:
+            submit, width = pool
+            for job, results in _in_order(submit, work, chain(jobs, stream), 4 * width):
+                progress.advance(sum(part.nbytes for _, part in job))
+                yield from zip((index for index, _ in job), results, strict=True)
+
+    @contextmanager
+    def _threads(self) -> Iterator[tuple[Callable[..., Any], int]]:
         threads = self.jobs or min(_cores(), _MOST_DEFAULT_THREADS)
         pool = ThreadPoolExecutor(threads)
         try:
-            for job, results in _in_order(pool.submit, work, _jobs(groups), 2 * threads + 2):
-                progress.advance(sum(part.nbytes for _, part in job))
-                yield from zip((index for index, _ in job), results, strict=True)
+            yield pool.submit, threads
         finally:
             pool.shutdown(cancel_futures=True)
 

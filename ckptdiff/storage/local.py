@@ -14,17 +14,18 @@ from ckptdiff.storage.base import Folder, Source, with_handle
 class LocalFile(Source):
     def __init__(self, path: str) -> None:
         self.path = path
+        self._absolute = os.path.abspath(path)  # a cluster's workers start in other folders
         self.name = os.path.basename(path)
         self._stamp = self._stat()
         self.size = self._stamp[0]
         self._opened = False
 
-    def _stat(self) -> tuple[int, int, int]:
+    def _stat(self) -> tuple[int, int]:
         try:
-            status = os.stat(self.path)
+            status = os.stat(self._absolute)
         except OSError as error:
             raise CkptdiffError(f"cannot read {self.path}: {error.strerror}") from error
-        return status.st_size, status.st_mtime_ns, status.st_ino
+        return status.st_size, status.st_mtime_ns
 
     def check_unchanged(self) -> None:
         """Raise if the file was read, and is no longer what it was when it was listed."""
@@ -34,7 +35,7 @@ class LocalFile(Source):
     def _open(self) -> io.FileIO:
         self._opened = True
         self.check_unchanged()
-        return io.FileIO(self.path)
+        return io.FileIO(self._absolute)
 
     def _changed(self) -> CkptdiffError:
         return CkptdiffError(f"{self.path} changed while it was being read; is a run still saving?")

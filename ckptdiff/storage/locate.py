@@ -10,7 +10,7 @@ from ckptdiff.errors import CkptdiffError
 from ckptdiff.storage.base import Folder, Source
 from ckptdiff.storage.local import LocalFile, LocalFolder
 
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^\s@]+))?", re.ASCII)
+_HUB_ID = re.compile(r"(?P<repo>(?P<org>\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[^\s@]+))?", re.ASCII)
 _FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json", ".pkl")
 
 
@@ -21,7 +21,10 @@ class Location:
     file: Source | None = None
 
 
-def locate(where: str | os.PathLike[str]) -> Location:
+def locate(
+    where: str | os.PathLike[str], revision: str | None = None, bare_ids: bool = False
+) -> Location:
+    """`bare_ids` admits old hub ids such as gpt2, which on a command line are likelier a typo."""
     text = os.fspath(where)
     path = text if os.path.lexists(text) else os.path.expanduser(text)
     if os.path.isdir(path):
@@ -34,12 +37,14 @@ def locate(where: str | os.PathLike[str]) -> Location:
     if os.path.lexists(path):
         raise CkptdiffError(f"{text} is neither a regular file nor a folder")
     if "://" in text:
-        raise CkptdiffError(f"{text}: URLs are not supported; use a local path or a hub id")
+        from ckptdiff.storage.remote import open_url
+
+        return Location(text, *open_url(text))
     match = _HUB_ID.fullmatch(text) if isinstance(where, str) else None
-    if match is None or text.endswith(_FILE_ENDINGS):
+    if match is None or not (match["org"] or bare_ids) or text.endswith(_FILE_ENDINGS):
         hint = " (a hub id is written org/name)" if re.fullmatch(r"[\w-]+", text) else ""
         raise CkptdiffError(f"no such file or folder: {text}{hint}")
 
     from ckptdiff.storage.hub import open_repo  # huggingface_hub is slow to import
 
-    return Location(text, open_repo(match["repo"], match["revision"]))
+    return Location(text, open_repo(match["repo"], match["revision"] or revision))

@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.diagnosis.adapter import layers_of
+from ckptdiff.names import brief, count
+
+ORDER = 930
+
+DEAD = Rule(
+    "adapter-untrained",
+    "error",
+    "LoRA matrices are still all zeros, as they were initialised.",
+    "Those modules never got a gradient, as happens to a vision tower under gradient "
+    "checkpointing. If every module is dead the adapter does nothing, which is an error; some are "
+    "a warning.",
+    "None: they have to be trained.",
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    if not case.is_adapter:
+        return
+    layers = layers_of(case.draft.tensors)
+    zeros = {name for name, scan in case.scans().items() if scan.constant == 0}
+    dead = {m: name for m, layer in layers.items() for name in (layer.a, layer.b) if name in zeros}
+    if dead:
+        everything = len(dead) == len(layers)
+        effect = "The adapter changes nothing." if everything else "They learned nothing."
+        yield DEAD.found(
+            f"{len(dead):,} of {count(len(layers), 'adapted module')} have a factor that is all "
+            f"zeros: {brief(dead)}. {effect}",
+            advice("check that those modules take part in the loss, and get a gradient"),
+            tensors=filter(None, dead.values()),
+            severity="error" if everything else "warning",
+            modules=list(dead),
+        )

@@ -1,0 +1,161 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptdiff.checkpoint import Part, is_optimizer
+from ckptdiff.comparator import Settings, Side, compare_sides, is_same
+from ckptdiff.containers.torch_pickle import Wrapped
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice, lossless
+from ckptdiff.loaders.adapters import adapter_of
+from ckptdiff.loaders.partitions import find_partitions
+from ckptdiff.loaders.partitions.dtensor import SHARDING_INFO
+from ckptdiff.names import brief, count
+
+ORDER = 150
+
+UNGATHERED = Rule(
+    "ungathered-save",
+    "error",
+    "The weights were saved without being gathered from the ranks.",
+    "Under ZeRO-3 a plain state_dict() has tensors of shape [0]; under FSDP it may have flat "
+    "slices, or one rank's rows. `ignore_mismatched_sizes=True` would make a random model of it.",
+    "repair takes the weights from the ZeRO or FSDP partitions in the same folder, once the "
+    "tensors that survive show them to be of the same save. Otherwise verify names a sound "
+    "checkpoint of the run. Holes are never filled from the base model.",
+)
+
+_MAX_RANKS = 4096
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    if is_optimizer(case.part_name) or case.draft.source.damage:
+        return
+    symptom, names = _symptom(case)
+    if symptom is None:
+        return
+    partitions = find_partitions(case.checkpoint.folder)
+    whole = partitions.openers["model"]() if partitions else Part()
+    whole = adapter_of(whole) if case.is_adapter else whole
+    own_files = [file.source for file in whole.files] == [f.source for f in case.draft.source.files]
+    if (
+        partitions
+        and whole.tensors
+        and not whole.damage
+        and not own_files
+        and _same_save(case, whole, names)
+    ):
+        stale = {file.source.name: None for file in case.draft.source.files}
+        yield UNGATHERED.found(
+            f"{symptom} The real weights are still in {partitions.where}.",
+            lossless(f"consolidate the weights from {partitions.where}"),
+            tensors=names,
+            mended=replace(
+                Draft.of(whole, case.draft.config), side_files=stale | case.draft.side_files
+            ),
+            real_weights=partitions.where,
+        )
+    elif names:
+        elsewhere = (
+            f" The partitions beside it do not help: {whole.damage[0].message}."
+            if whole.damage
+            else ""
+        )
+        view = case.view if case.has_model else None
+        yield UNGATHERED.found(
+            f"{symptom} The missing values are not in this checkpoint.{elsewhere}",
+            advice(
+                "look for the other ranks' files, or a global_step or .distcp folder, where it was "
+                "trained"
+            ),
+            tensors=names,
+            settles=[*names, *case.model_names(names), *(view.load.mismatched if view else ())],
+        )
+
+
+def _symptom(case: Case) -> tuple[str | None, list[str]]:
+    """What shows it, and the tensors that are not whole. Without those it is only a suspicion."""
+    tensors = case.draft.tensors
+    mismatched = case.mismatched if case.has_model else {}
+    stored = {s: shapes for name, shapes in mismatched.items() for s in case.view.stored_as(name)}
+    if shares := [
+        n for n, t in tensors.items() if isinstance(t, Wrapped) and t.shape != t.full_shape
+    ]:
+        return f"The file holds one rank's share of {count(len(shares), 'tensor')}.", shares
+    if not case.checkpoint.owns_folder and any(
+        SHARDING_INFO in (f.metadata or {}) for f in case.draft.source.files
+    ):
+        return "The file holds one rank's slices, though it looks like a whole model.", list(
+            tensors
+        )
+    empty = [
+        n for n, t in tensors.items() if t.shape == (0,) and (n.endswith(".weight") or n in stored)
+    ]
+    flat = [
+        n for n, (found, expected) in stored.items() if len(found) == 1 < len(expected) and found[0]
+    ]
+    flat += [name for name in tensors if name.endswith("flat_param")]
+    if flat and (empty or 2 * len(flat) >= len(stored) > 1 or flat[-1].endswith("flat_param")):
+        size = tensors[flat[0]].numel
+        return (
+            f"{flat[0]} is a flat vector of {size:,} values: one rank's slice of FSDP's buffer. "
+            f"In all, {count(len({*flat, *empty, *stored}), 'tensor')} are flat or empty.",
+            [*flat, *empty, *stored],
+        )
+    if empty:
+        return (
+            f"{len(empty):,} of {count(len(tensors), 'tensor')} have shape [0] "
+            f"({brief(empty, 2)}): the state dict was saved under ZeRO-3 or FSDP without "
+            f"gathering.",
+            empty,
+        )
+    if 2 * len(stored) > len(tensors) and (ranks := _ranks_that_explain(list(stored.values()))):
+        return (
+            f"{count(len(stored), 'tensor')} hold {ranks} of their rows: the other ranks' are "
+            f"absent.",
+            list(stored),
+        )
+    if "partitions" in case.checkpoint.parts and case.part_name == "model":
+        if not tensors:
+            return "The saved file holds no tensors.", []
+        if case.has_model and case.missing and not case.unexpected:
+            return f"The saved file lacks {brief(case.missing)}.", []
+    return None, []
+
+
+def _ranks_that_explain(shapes: list[list[list[int]]]) -> str | None:
+    """The share, such as "1/4", if every tensor is cut alike and along its first axis only."""
+    if any(len(found) != len(expected) or found[1:] != expected[1:] for found, expected in shapes):
+        return None
+    rows = {(found[0], expected[0]) for found, expected in shapes}
+    for ranks in range(2, _MAX_RANKS):
+        # The first rank, the last one, or all but the last.
+        for held, start in ((1, 0), (1, ranks - 1), (ranks - 1, 0)):
+            if all(
+                f == max(min(held * -(-e // ranks), e - start * -(-e // ranks)), 0) for f, e in rows
+            ):
+                return f"{held}/{ranks}"
+    return None
+
+
+def _same_save(case: Case, whole: Part, broken: list[str]) -> bool:
+    """The partitions have every tensor, and agree with those that survived."""
+    settings = Settings(
+        shapes_only=case.options.shapes_only, workers=case.options.workers, cache=case.options.cache
+    )
+    rows, _ = compare_sides(
+        Side(case.draft.tensors), Side(whole.tensors, case.draft.config), settings
+    )
+    lost = set(broken)
+    shared = [
+        row
+        for row in rows
+        if row.status not in ("only_a", "only_b", "reshaped") and row.name not in lost
+    ]
+    absent = [row for row in rows if row.status == "only_a" and not row.name.endswith("flat_param")]
+    more = bool(broken) or any(row.status == "only_b" for row in rows)
+    return (
+        more
+        and not lost.intersection(row.name for row in absent)
+        and all(is_same(row, ignore_dtype=True) for row in shared)
+    )

@@ -1,0 +1,47 @@
+"""ZeRO and FSDP checkpoints, with whatever Trainer or Accelerate wrote beside them."""
+
+from __future__ import annotations
+
+from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.loaders.partitions import find_partitions
+from ckptdiff.loaders.single_file import ready
+from ckptdiff.loaders.training_files import folder_checkpoint
+from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, read_weight_set, weight_sets
+from ckptdiff.storage import Folder
+
+ORDER = 10
+
+
+def open_folder(folder: Folder) -> Checkpoint | None:
+    names = [*weight_sets(folder, None), *(n for n in ADAPTER_WEIGHTS if n in folder.files)]
+    partitions = None if folder.published and names else find_partitions(folder)
+    if partitions is None:
+        return None
+    openers = dict(partitions.openers)
+    notices = []
+    if names:
+        exported, joined = read_weight_set(folder, names[0]), openers.pop("model")()
+        if partitions.layout == "zero" and _is_rounded_copy(exported, joined):
+            openers = {"model": ready(joined), "exported": ready(exported), **openers}
+            notices.append(
+                f"took the float32 masters in {partitions.where}; --part exported is {names[0]}"
+            )
+        else:
+            openers = {"model": ready(exported), "partitions": ready(joined), **openers}
+    checkpoint = folder_checkpoint(folder, partitions.layout, openers)
+    checkpoint.notices += notices
+    fallback = checkpoint.find_step
+    checkpoint.find_step = lambda: step if (step := partitions.step()) is not None else fallback()
+    return checkpoint
+
+
+def _is_rounded_copy(exported: Part, masters: Part) -> bool:
+    """If the exported file has a fault of its own, it stays the default: it is what would load."""
+    pairs = [(tensor, masters.tensors.get(name)) for name, tensor in exported.tensors.items()]
+    provided = {master for _, master in pairs}
+    return (
+        not exported.damage
+        and all(master and master.shape == tensor.shape for tensor, master in pairs)
+        and provided.issuperset(masters.tensors.values())
+        and any(master and master.dtype != tensor.dtype for tensor, master in pairs)
+    )

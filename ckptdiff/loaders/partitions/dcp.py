@@ -1,0 +1,181 @@
+"""torch.distributed.checkpoint folders, bare or as Accelerate and Trainer arrange them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from ckptdiff.checkpoint import Damage, Part, WeightFile
+from ckptdiff.containers import read_file
+from ckptdiff.containers.inert import InertUnpickler, Record, origin_of
+from ckptdiff.containers.torch_pickle import PICKLE_ERRORS
+from ckptdiff.dtypes import BY_NAME, Array, DType
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.loaders.partitions.common import Partitions, Tile, assemble, holes, structure_of
+from ckptdiff.loaders.state_dicts import STEP_KEYS, parts_of
+from ckptdiff.names import natural_sorted
+from ckptdiff.storage import Folder, Slice, Source
+from ckptdiff.tensors import Shape, Tensor
+
+METADATA = ".metadata"
+_SUBFOLDER = re.compile(r"(?:pytorch_(model)_fsdp|(optimizer))_(\d+)")
+
+
+def find(folder: Folder) -> Partitions | None:
+    if _is_dcp(folder):
+        saved = _Save(folder)
+        parts = {name: partial(saved.part, name) for name in saved.parts}
+        return Partitions("dcp", folder.path, dict(parts), saved.step)
+    openers: dict[str, Callable[[], Part]] = {}
+    for name in natural_sorted(folder.folders):
+        if (match := _SUBFOLDER.fullmatch(name)) and _is_dcp(folder.folders[name]):
+            kind = match[1] or match[2]
+            suffix = f"_{match[3]}" if int(match[3]) else ""
+            openers[kind + suffix] = partial(_Save(folder.folders[name]).part, kind)
+    if "model" not in openers:
+        return None
+    return Partitions("dcp", folder.path_of("pytorch_model_fsdp_0"), dict(sorted(openers.items())))
+
+
+def _is_dcp(folder: Folder) -> bool:
+    if any(name.endswith(".distcp") for name in folder.files):
+        return True
+    metadata = folder.files.get(METADATA)
+    return metadata is not None and b"torch.distributed.checkpoint" in metadata.read(0, 256)
+
+
+class _Chunk(Tensor):
+    """One rank's block: a whole torch file inside a .distcp, parsed when it is first read."""
+
+    __slots__ = ("_parsed", "_source")
+
+    def __init__(self, dtype: DType, shape: Shape, source: Source) -> None:
+        super().__init__(dtype, shape)
+        self._source = source
+        self._parsed: Tensor | None = None
+
+    def read_into(self, start: int, out: Array) -> None:
+        if self._parsed is None:
+            found = read_file(self._source).root
+            fits = isinstance(found, Tensor) and found.dtype == self.dtype
+            if not fits or found.shape != self.shape:
+                raise CkptdiffError(
+                    f"{self._source.name} is damaged, or from another save than {METADATA}"
+                )
+            self._parsed = found
+        self._parsed.read_into(start, out)
+
+
+class _Save:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._places: dict[tuple[str, Any], dict[str, Any]] = {}
+        self._safetensors: dict[str, WeightFile | None] = {}
+
+    def part(self, name: str) -> Part:
+        return self.parts.get(name) or next(iter(self.parts.values()))
+
+    @cached_property
+    def parts(self) -> dict[str, Part]:
+        whole = Part()
+        source = self.folder.files.get(METADATA)
+        if source is None:
+            message = (
+                f"{self.folder.name}/{METADATA} is missing, and only it says what the .distcp "
+                "files hold. It is a hidden file, which rank 0 writes last"
+            )
+            return {"model": Part(damage=[Damage("missing", METADATA, message)])}
+        try:
+            metadata = InertUnpickler(source.open(), {"torch.Size": tuple}).load()
+        except PICKLE_ERRORS:
+            message = f"{self.folder.name}/{METADATA} is cut off or damaged"
+            return {"model": Part(damage=[Damage("unreadable", METADATA, message)])}
+        with structure_of(METADATA, whole):
+            root = self._tree(metadata.attributes, whole)
+            if not whole.damage:
+                parts = parts_of(WeightFile(source, "torch", root))
+                return {name: replace(part, files=whole.files) for name, part in parts.items()}
+        return {"model": whole}
+
+    def _tree(self, metadata: dict[str, Any], whole: Part) -> dict[Any, Any]:
+        """The state dict that was saved, nested as it was."""
+        for index, place in metadata["storage_data"].items():
+            fields = index.attributes
+            self._places[fields["fqn"], fields.get("offset")] = place.attributes
+        self._check_files(whole)
+        root: dict[Any, Any] = {}
+        incomplete = []
+        for name, entry in {} if whole.damage else metadata["state_dict_metadata"].items():
+            *path, key = (metadata.get("planner_data") or {}).get(name) or (name,)
+            section = root
+            for step in path:
+                if step == "param_groups":
+                    section[step] = []  # only marks an optimizer; its settings are not tensors
+                    break
+                section = section.setdefault(step, {})
+            else:
+                if "chunks" in entry.attributes:
+                    section[key] = self._tensor(name, entry.attributes)
+                    incomplete += [name] * (section[key] is None)
+        if incomplete:
+            whole.damage.append(holes(self.folder.name, incomplete))
+        return root
+
+    def _check_files(self, whole: Part) -> None:
+        ends: dict[str, int] = {}
+        for place in self._places.values():
+            if place.get("transform_descriptors"):
+                raise CkptdiffError(
+                    f"{self.folder.path} is compressed or encrypted; ckptdiff cannot read it"
+                )
+            name = place["relative_path"]
+            ends[name] = max(ends.get(name, 0), place["offset"] + place["length"])
+        for name in natural_sorted(ends):
+            source, label = self.folder.find(name), f"{self.folder.name}/{name}"
+            if source is None:
+                whole.damage.append(Damage("missing", name, f"{label} is missing"))
+                continue
+            file = WeightFile(source, "torch")
+            if source.read(8, 1) == b"{":
+                file = self._safetensors[name] = read_file(source)
+            if not file.damage and source.size < ends[name]:
+                message = f"{label} ends after {source.size:,} of its {ends[name]:,} bytes"
+                file.damage = Damage("truncated", name, message)
+            whole.files.append(file)
+            whole.damage += [file.damage] if file.damage else []
+
+    def _tensor(self, name: str, entry: dict[str, Any]) -> Tensor | None:
+        properties: Record = entry["properties"]
+        kind = (
+            properties.state[0]
+            if isinstance(properties.state, tuple)
+            else properties.state["dtype"]
+        )
+        dtype = BY_NAME[origin_of(kind).removeprefix("torch.")]
+        tiles: list[Tile] = []
+        for chunk in entry["chunks"]:
+            corner, shape = chunk.attributes["offsets"], chunk.attributes["sizes"]
+            if 0 in shape:  # a rank with no rows may share its corner with the next
+                tiles.append((corner, Tensor(dtype, shape)))
+                continue
+            place = self._places[name, corner]
+            file = self._safetensors.get(place["relative_path"])
+            tiles.append(
+                (corner, file.root[name] if file else _Chunk(dtype, shape, self._bytes(place)))
+            )
+        return assemble(entry["size"], tiles)
+
+    def _bytes(self, place: dict[str, Any]) -> Source:
+        source = self.folder.find(place["relative_path"])
+        assert source is not None
+        return Slice(source, place["offset"], place["length"])
+
+    def step(self) -> int | None:
+        if self.part("model").damage or self._safetensors:
+            return None
+        places = (self._places[key, None] for key in STEP_KEYS if (key, None) in self._places)
+        values = (read_file(self._bytes(place)).root for place in places)
+        return next((value for value in values if type(value) is int), None)

@@ -1,0 +1,156 @@
+"""Object stores and whatever else fsspec reaches, read by range."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.storage.base import Folder, Source, with_handle
+
+Result = TypeVar("Result")
+
+_ATTEMPTS = 3
+# A request costs as much as some megabytes, so reading values asks for more than one chunk.
+_BULK_READ_BYTES, _READ_AHEAD_BYTES = 256 << 10, 8 << 20
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_S3_OPTIONS = {"config_kwargs": {"retries": {"max_attempts": 1}, "connect_timeout": 10}}
+
+
+def open_url(url: str) -> tuple[Folder, Source | None]:
+    import fsspec
+
+    scheme = url.partition("://")[0]
+    options = _S3_OPTIONS if _EXTRAS.get(scheme) == "s3" else {}
+    try:
+        system, path = fsspec.core.url_to_fs(url, use_listings_cache=False, **options)
+    except ImportError as error:
+        remedy = f"ckptdiff's [{_EXTRAS[scheme]}] extra" if scheme in _EXTRAS else one_line(error)
+        raise CkptdiffError(
+            f"{scheme}:// needs a package that is not installed: {remedy}"
+        ) from error
+    except ValueError as error:
+        raise CkptdiffError(f"{url}: {one_line(error)}") from error
+    url, path = url.rstrip("/"), path.rstrip("/")
+    info = _retrying(url, lambda: system.info(path))
+    if info["type"] == "directory":
+        return RemoteFolder(system, path, url), None
+    folder = RemoteFolder(system, path.rpartition("/")[0], url.rpartition("/")[0])
+    file = RemoteFile(system, path, url, info["size"])
+    try:
+        folder.files[file.name] = file
+    except CkptdiffError:  # reading one object may be allowed where listing is not
+        folder.entries = []
+        folder.files[file.name] = file
+    return folder, file
+
+
+def _retrying(url: str, request: Callable[[], Result]) -> Result:
+    attempt = 0
+    while True:
+        try:
+            return request()
+        except FileNotFoundError as error:
+            raise CkptdiffError(f"no such object or folder: {url}") from error
+        except Exception as error:  # each backend has exceptions of its own
+            if isinstance(error, PermissionError) or "credential" in repr(error).lower():
+                message = f"cannot read {url}: credentials are missing or were refused"
+                raise CkptdiffError(f"{message} ({one_line(error, 120)})") from error
+            attempt += 1
+            if attempt == _ATTEMPTS:
+                raise CkptdiffError(f"cannot read {url}: {one_line(error)}") from error
+            time.sleep(attempt / 2)
+
+
+class RemoteFolder(Folder):
+    def __init__(self, system: Any, key: str, url: str) -> None:
+        self.path = url
+        self._system = system
+        self._key = key
+
+    @cached_property
+    def entries(self) -> list[tuple[str, dict[str, Any]]]:
+        listed = _retrying(self.path, lambda: self._system.ls(self._key, detail=True))
+        below = (entry for entry in listed if entry["name"].rstrip("/") != self._key)
+        named = ((entry["name"].rstrip("/").rpartition("/")[2], entry) for entry in below)
+        # An object's key is any text, but these names become paths in a repaired copy.
+        return sorted((n for n in named if n[0] not in ("", ".", "..")), key=lambda n: n[0])
+
+    @cached_property
+    def files(self) -> dict[str, Source]:
+        return {
+            name: RemoteFile(self._system, entry["name"], self.path_of(name), entry["size"])
+            for name, entry in self.entries
+            if entry["type"] != "directory"
+        }
+
+    @cached_property
+    def folders(self) -> dict[str, Folder]:
+        return {
+            name: RemoteFolder(self._system, f"{self._key}/{name}", self.path_of(name))
+            for name, entry in self.entries
+            if entry["type"] == "directory"
+        }
+
+    @property
+    def parent(self) -> Folder | None:
+        key = self._key.rpartition("/")[0]
+        return RemoteFolder(self._system, key, self.path.rpartition("/")[0]) if key else None
+
+
+class RemoteFile(Source):
+    def __init__(self, system: Any, key: str, url: str, size: int | None) -> None:
+        self.name = key.rpartition("/")[2]
+        self.size = size or 0
+        self._system = system
+        self._key = key
+        self._url = url
+
+    @property
+    def at_hand(self) -> bool:
+        return False
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        with_handle(self, lambda: _ReadAhead(self), offset, out)
+
+    def request(self, start: int, stop: int) -> bytes:
+        def get() -> bytes:
+            data: bytes = self._system.cat_file(self._key, start=start, end=stop)
+            if len(data) != stop - start:
+                raise OSError(f"received {len(data):,} bytes of a range of {stop - start:,}")
+            return data
+
+        return _retrying(self._url, get)
+
+
+class _ReadAhead:
+    def __init__(self, file: RemoteFile) -> None:
+        self._file = file
+        self._position = self._start = 0
+        self._data = b""
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
+    def readinto(self, out: memoryview) -> int:
+        first = self._position - self._start
+        if not 0 <= first <= len(self._data) - len(out):
+            # Only after a first bulk read: a large header must not pull weights with it.
+            ahead = _READ_AHEAD_BYTES if min(len(out), len(self._data)) >= _BULK_READ_BYTES else 0
+            stop = self._position + max(len(out), min(ahead, self._file.size - self._position))
+            self._start, self._data, first = (
+                self._position,
+                self._file.request(self._position, stop),
+                0,
+            )
+        out[:] = memoryview(self._data)[first : first + len(out)]
+        self._position += len(out)
+        return len(out)
+
+    def close(self) -> None:
+        self._data = b""
