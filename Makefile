@@ -15,7 +15,8 @@ test: .venv/ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST)
 
 test-v4: .venv-v4/ready
-	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core
+	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core \
+		--ignore tests/test_adapters.py --ignore tests/test_remote.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

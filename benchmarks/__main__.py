@@ -1,6 +1,6 @@
 """Times whole processes on data made for the purpose. See docs/performance.md.
 
-python -m benchmarks [--weightscope PATH] [--folder DIR] [GROUP ...]
+python -m benchmarks [--peers BIN] [--folder DIR] [GROUP ...]
 """
 
 import argparse
@@ -15,11 +15,13 @@ GROUPS = {name: run for name, run in vars(groups).items() if getattr(run, "is_gr
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
 parser.add_argument("--folder", help="where to make the data; it needs 15 GB")
-parser.add_argument("--weightscope", help="its executable, from an environment of its own")
+parser.add_argument(
+    "--peers", type=Path, help="the bin folder of an environment with the other tools"
+)
 parser.add_argument("--runs", type=int, default=5)
 arguments = parser.parse_args()
 
 print("| Command | Seconds | Peak MB |\n|---|--:|--:|")
 for name in arguments.groups or GROUPS:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        GROUPS[name](Bench(Path(folder), arguments.runs, arguments.weightscope))
+        GROUPS[name](Bench(Path(folder), arguments.runs, arguments.peers))

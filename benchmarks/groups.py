@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 from benchmarks import data
@@ -45,6 +47,11 @@ def made(bench, name, config, headers, **options):
     return folder, f"{folder}/model.safetensors"
 
 
+def remove_output(bench):
+    shutil.rmtree(bench.folder / "out", ignore_errors=True)
+    os.sync()
+
+
 def pair(bench, config, headers):
     return made(bench, "a", config, headers), made(bench, "b", config, headers, noise=1e-3)
 
@@ -56,8 +63,8 @@ def compare(bench):
     bench.python("plain read of two 4.3 GB files", PLAIN_READ, file_a, file_b)
     bench.ckptdiff("compare, every tensor changed", "compare", a, b, code=1)
     bench.python("the ten-line script", TEN_LINES, file_a, file_b, runs=1)
-    if bench.weightscope:
-        bench.time("weightscope", [bench.weightscope, "diff", a, b], runs=1)
+    if bench.peers:
+        bench.time("weightscope", [bench.peers / "weightscope", "diff", a, b], runs=1)
     made(bench, "b", config, headers)
     bench.python("plain read, again", PLAIN_READ, file_a, file_b)
     bench.ckptdiff("compare, identical files", "compare", a, b)
@@ -121,12 +128,7 @@ def headers(bench):
 
 @group
 def repair(bench):
-    out = bench.folder / "out"
-
-    def clean():
-        shutil.rmtree(out, ignore_errors=True)
-        os.sync()
-
+    out, clean = bench.folder / "out", partial(remove_output, bench)
     for layers in (1, 10):
         config, headers, table = data.roformer(layers)
         folder, file = made(bench, "a", config, headers, fixed=table)
@@ -135,3 +137,23 @@ def repair(bench):
         copy = ["sh", "-c", 'cp -r "$0" "$1" && sync', folder, out]
         bench.time(f"cp and sync, {size}", copy, before=clean)
         bench.ckptdiff(f"repair one table, {size}", "repair", folder, "-o", out, before=clean)
+
+
+@group
+def consolidate(bench):
+    """1.1 GB of float32 weights from three real ranks. ZeRO needs DeepSpeed among the peers."""
+    python = bench.peers / "python" if bench.peers else sys.executable
+    cases = ["fsdp", "zero3"] if bench.peers else ["fsdp"]
+    writer = [python, "-m", "fixtures.write_partitions", "--width", "3400", "--out", bench.folder]
+    subprocess.run([*writer, *cases], check=True, capture_output=True)
+    out, options = bench.folder / "out", {"before": partial(remove_output, bench), "runs": 3}
+    dcp, zero = bench.folder / "fsdp/dcp", bench.folder / "zero3/ckpt"
+    merge = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "merge-weights", dcp, out]
+    bench.time("accelerate merge-weights", merge, **options)
+    if bench.peers:
+        convert = [python, zero / "zero_to_fp32.py", zero, out, "--safe_serialization"]
+        bench.time("zero_to_fp32", convert, **options)
+    for label, folder in (("DCP", dcp), ("ZeRO-3", zero))[: len(cases)]:
+        command = ("repair", folder, "-o", out, "--against", bench.folder / "config.json")
+        bench.ckptdiff(f"repair {label}, no cache", *command, "--no-cache", **options)
+        bench.ckptdiff(f"repair {label}, cached", *command, **options)

@@ -21,7 +21,7 @@ print(time.perf_counter() - start, usage.ru_maxrss, os.waitstatus_to_exitcode(st
 class Bench:
     folder: Path
     runs: int
-    weightscope: str | None
+    peers: Path | None
 
     def time(self, label, command, code=0, runs=None, before=None):
         environment = {**os.environ, "CKPTDIFF_CACHE": str(self.folder / "cache")}

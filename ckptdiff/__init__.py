@@ -9,16 +9,29 @@ from ckptdiff.errors import CkptdiffError
 
 if TYPE_CHECKING:
     from ckptdiff.api import compare, inspect, repair, rules, verify
-    from ckptdiff.findings import Finding
-    from ckptdiff.results import CompareResult, InspectResult, RepairResult, VerifyResult
+    from ckptdiff.findings import Finding, Fix, Skipped
+    from ckptdiff.results import (
+        CompareResult,
+        InspectResult,
+        LoadReport,
+        RepairResult,
+        RulesResult,
+        TensorDiff,
+        VerifyResult,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "CkptdiffError",
     "CompareResult",
     "Finding",
+    "Fix",
     "InspectResult",
+    "LoadReport",
     "RepairResult",
+    "RulesResult",
+    "Skipped",
+    "TensorDiff",
     "VerifyResult",
     "compare",
     "inspect",
@@ -32,7 +45,13 @@ def __getattr__(name: str) -> Any:
     # On demand, so that `ckptdiff --help` does not wait for numpy.
     if name not in __all__:
         raise AttributeError(f"module 'ckptdiff' has no attribute {name!r}")
-    module = "api" if name.islower() else "findings" if name == "Finding" else "results"
+    module = (
+        "api"
+        if name.islower()
+        else "findings"
+        if name in ("Finding", "Fix", "Skipped")
+        else "results"
+    )
     return getattr(importlib.import_module(f"ckptdiff.{module}"), name)
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.checkpoint import Checkpoint, Part, is_optimizer
 from ckptdiff.dtypes import BY_NAME
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.findings import Finding, Skipped
+from ckptdiff.findings import Skipped
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import Reference, open_reference
 from ckptdiff.loaders.weight_sets import INDEX
@@ -39,7 +40,7 @@ def inspect(checkpoint: Where, *, part: str | None = None) -> InspectResult:
     """List what a checkpoint holds, without reading its values."""
     opened = open_checkpoint(checkpoint)
     chosen = opened.part(part)
-    damage = [*opened.damage, *chosen.damage]
+    damage = chosen.damage
     if damage and not chosen.tensors:
         raise CkptdiffError(damage[0].message)
     distinct = {tensor.identity(): tensor for tensor in chosen.tensors.values()}.values()
@@ -109,6 +110,9 @@ def compare(
         side_a, side_b = Side(parts[0].tensors, first.config), Side(parts[1].tensors, second.config)
         name_b = second.location
         notices += second.notices
+        for side in (first, second) if part is None else ():
+            if others := [name for name in side.parts[1:] if not is_optimizer(name)]:
+                notices.append(f"{side.location} also holds {listing(others)}; see --part")
     settings = Settings(
         Tolerance(atol, rtol),
         _strings(include),
@@ -189,7 +193,6 @@ def repair(
     rename: Mapping[str, str] | None = None,
     jobs: int | None = None,
     cache: bool = True,
-    _show_plan: Callable[[list[Finding]], None] | None = None,
 ) -> RepairResult:
     """Write a mended copy of a checkpoint to `output`, which must not exist."""
     from ckptdiff import repairer
@@ -226,7 +229,6 @@ def repair(
         options,
         repairer.Storing(BY_NAME[dtype] if dtype else None, shard_bytes),
         dry_run,
-        _show_plan,
     )
 
 
@@ -252,12 +254,20 @@ def _options(
     from ckptdiff.diagnosis import Options
     from ckptdiff.expected import Cache
 
+    try:
+        config_edits = json.loads(json.dumps(dict(set_config or {})))
+    except (TypeError, ValueError) as error:
+        raise CkptdiffError(f"set_config takes values that JSON can hold: {error}") from error
+    if "requested-change" in (ignore := _strings(ignore)):
+        raise CkptdiffError(
+            "requested-change cannot be ignored; leave out --set and --rename instead"
+        )
     return Options(
         part=part,
         model_class=model_class,
-        config_edits=dict(set_config or {}),
+        config_edits=config_edits,
         renames=dict(rename or {}),
-        ignore=frozenset(_rule_names(_strings(ignore))),
+        ignore=frozenset(_rule_names(ignore)),
         workers=workers,
         cache=Cache(on_disk=cache),
         **more,
@@ -300,6 +310,6 @@ def _is_config(location: Location) -> bool:
 
 def _sound_part(checkpoint: Checkpoint, name: str | None) -> Part:
     part = checkpoint.part(name)
-    if damage := [*checkpoint.damage, *part.damage]:
+    if damage := part.damage:
         raise CkptdiffError(f"{checkpoint.location} is damaged: {damage[0].message}")
     return part

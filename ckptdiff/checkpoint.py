@@ -73,7 +73,6 @@ class Checkpoint:
     owns_folder: bool = True
     config: Config | None = None
     find_step: Callable[[], int | None] = lambda: None
-    damage: list[Damage] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     _opened: dict[str, Part] = field(default_factory=dict)
 

@@ -35,6 +35,11 @@ def without_segments(name: str, segments: Iterable[str]) -> str:
     return ".".join([*(module for module in modules if module not in segments), leaf])
 
 
+def unwrapped(name: str) -> str:
+    """Without what is surely a wrapper's: `module` counts only at the start."""
+    return re.sub(r"^(module\.)+", "", without_segments(name, WRAPPERS))
+
+
 def parent(name: str) -> str:
     return name.rpartition(".")[0]
 

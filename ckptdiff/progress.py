@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Protocol
 
-# Called with a label, the bytes done and the bytes in all.
-Listener = Callable[[str, int, int], None]
+
+class Listener(Protocol):
+    def advanced(self, label: str, done: int, total: int) -> None: ...
+
+    def planned(self, steps: list[str]) -> None: ...
+
 
 _listener: ContextVar[Listener | None] = ContextVar("progress", default=None)
 
 
 @contextmanager
-def watched_by(listener: Listener | None) -> Iterator[None]:
+def watched_by(listener: Listener) -> Iterator[None]:
     token = _listener.set(listener)
     try:
         yield
     finally:
         _listener.reset(token)
+
+
+def announce(steps: list[str]) -> None:
+    if listener := _listener.get():
+        listener.planned(steps)
 
 
 class Progress:
@@ -31,4 +41,4 @@ class Progress:
     def advance(self, nbytes: int) -> None:
         self._done += nbytes
         if self._listener:
-            self._listener(self._label, min(self._done, self._total), self._total)
+            self._listener.advanced(self._label, min(self._done, self._total), self._total)

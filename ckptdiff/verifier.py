@@ -7,41 +7,41 @@ from dataclasses import dataclass, field, replace
 
 from ckptdiff.checkpoint import Checkpoint, Config, is_optimizer
 from ckptdiff.checks import FIRST_VALUE_CHECK, checks, rules_of
-from ckptdiff.diagnosis import Case, Options
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.diagnosis import Case, Diagnosis, Options
+from ckptdiff.errors import CkptdiffError, NotACheckpoint
 from ckptdiff.expected import Unavailable, library_version
 from ckptdiff.expected.config_edits import without
 from ckptdiff.findings import SEVERITIES, Finding, Fix, errors_in
 from ckptdiff.loaders import open_folder
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
+from ckptdiff.names import listing
 from ckptdiff.results import LoadReport, Mismatch, VerifyResult
-from ckptdiff.stats import Scan
 
 _MOST_FULL_CHECKS_OF_SIBLINGS = 3
 _LOST_VALUES = (
     "file-truncated", "file-missing", "file-unreadable", "non-finite", "constant-weights",
-    "missing-tensor", "shape-mismatch", "integer-weights", "untied-head-missing",
-    "ungathered-save", "adapter-empty",
+    "tensor-missing", "shape-mismatch", "integer-weights", "untied-head-missing",
+    "ungathered-save", "adapter-empty", "save-unfinished",
 )  # fmt: skip
 
 
 @dataclass
 class Examination:
     case: Case
-    found: list[tuple[Finding, bool]] = field(default_factory=list)  # each, and whether mended
+    found: list[Diagnosis] = field(default_factory=list)
 
     @property
     def findings(self) -> list[Finding]:
-        return by_severity([finding for finding, _ in self.found])
+        return by_severity([diagnosis.finding for diagnosis in self.found])
 
     @property
     def mended(self) -> list[Finding]:
-        return [finding for finding, mended in self.found if mended]
+        return [diagnosis.finding for diagnosis in self.found if diagnosis.mended]
 
     @property
-    def remaining(self) -> list[Finding]:
-        return by_severity([finding for finding, mended in self.found if not mended])
+    def unmended(self) -> list[Diagnosis]:
+        return [diagnosis for diagnosis in self.found if not diagnosis.mended]
 
     def check_structure(self) -> Examination:
         return self._run(lambda order: order < FIRST_VALUE_CHECK)
@@ -70,9 +70,11 @@ class Examination:
                         continue
                     case.settled.update(diagnosis.settles)
                     case.draft = diagnosis.mended or case.draft
-                    self.found.append((finding, diagnosis.mended is not None))
+                    self.found.append(diagnosis)
             except Unavailable as reason:
-                if not (case.is_adapter or is_optimizer(case.part_name)):
+                if case.has_model:
+                    case.skip(", ".join(sorted(names)), str(reason))
+                elif not (case.is_adapter or is_optimizer(case.part_name)):
                     case.skip("names and shapes", str(reason))
         return self
 
@@ -86,6 +88,9 @@ def open_case(
 ) -> Case:
     """verify holds a checkpoint against MODEL; repair builds on the checkpoint's own config."""
     own = checkpoint.config
+    part = checkpoint.part(options.part)
+    if not (part.tensors or part.damage or checkpoint.owns_folder or own or reference):
+        raise NotACheckpoint(f"{checkpoint.location} holds no tensors")
     if is_optimizer(options.part or checkpoint.parts[0]):
         return Case(checkpoint, None, None, options, foreign_config=False)
     if reference is None or (own is not None and own_config_first):
@@ -110,12 +115,13 @@ def verify(
     options: Options,
     *,
     strict: bool = False,
-    known_scans: dict[str, Scan] | None = None,
 ) -> VerifyResult:
     case = open_case(checkpoint, reference, options, own_config_first=False)
     original = case.draft
-    case.know_scans(known_scans or {})
     findings = Examination(case).check_structure().check_values().findings
+    if others := [name for name in checkpoint.parts if name != case.part_name]:
+        case.skip(f"the values of {listing(others)}", "choose a part with --part")
+    unloadable = any(finding.rule == "container-mismatch" for finding in findings)
     if case.foreign_config:
         findings = by_severity([*findings, *_own_config_faults(checkpoint, case, findings)])
     load = None
@@ -123,7 +129,7 @@ def verify(
     try:
         view = case.view_of(original)
         model_class = view.blueprint.class_name
-        if not (original.source.damage or checkpoint.damage or view.blueprint.refusal):
+        if not (unloadable or original.source.damage or view.blueprint.refusal):
             mismatched = [
                 Mismatch(n, tuple(f), tuple(e)) for n, (f, e) in view.load.mismatched.items()
             ]

@@ -81,10 +81,10 @@ def logits(model):
         return model.eval()(input_ids=IDS, **inputs)[0]
 
 
-def true_load(folder):
+def true_load(folder, **options):
     """A real from_pretrained, which must have nothing to report."""
     model_class = getattr(transformers, config_of(folder)["architectures"][0])
-    model, report = model_class.from_pretrained(folder, output_loading_info=True)
+    model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
     for parameter in model.parameters():  # mapped from the file, its alignment would sway rounding
         parameter.data = parameter.data.clone()
@@ -94,7 +94,10 @@ def true_load(folder):
 def assert_mends(sound, rules, checkpoint="ckpt", **options):
     """The faults are found, one repair restores `sound`'s logits, and a second changes nothing."""
     before = digest(checkpoint)
-    assert problems(ckptdiff.verify(checkpoint, options.get("against"))) == rules
+    assert (
+        problems(ckptdiff.verify(checkpoint, options.get("against"), ignore=["same-as-base"]))
+        == rules
+    )
     result = ckptdiff.repair(checkpoint, "out", **options)
     assert result.ok and problems(result) == [], result.findings
     assert digest(checkpoint) == before

@@ -105,7 +105,7 @@ def check(model_type):
     # An absent tensor is reported under the model's name for it, which may differ.
     newly_missing = set(broken.load.missing) - set(healthy.load.missing) if broken.load else set()
     for fault, found in (
-        (f"missing {removed}", newly_missing and newly_missing <= warned),
+        (f"missing {removed}", (newly_missing or {removed}) <= warned),
         ("extra stray.weight", "stray.weight" in warned),
         (f"reshaped {reshaped}", reshaped in errors),
     ):

@@ -118,13 +118,16 @@ def test_tied_copies_may_be_stored_or_left_out(name):
             assert result.ok, (sides, statuses(result))
 
 
-def test_a_lost_head_is_not_taken_for_a_tied_one():
-    saved(saved(), "headless")
-    with editing_weights("headless") as weights:
-        del weights["lm_head.weight"]
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_a_lost_matrix_is_not_taken_for_a_tied_one(name):
+    saved(saved(), "lacking")
+    with editing_weights("lacking") as weights:
+        del weights[name]
     for shapes_only in (False, True):
-        result = ckptdiff.compare("ckpt", "headless", shapes_only=shapes_only)
-        assert statuses(result) == {"lm_head.weight": "only_a"}
+        assert statuses(ckptdiff.compare("ckpt", "lacking", shapes_only=shapes_only)) == {
+            name: "only_a"
+        }
+    assert statuses(ckptdiff.compare("lacking", "ckpt/config.json")) == {name: "only_b"}
 
 
 @only_v5

@@ -47,7 +47,7 @@ def test_a_real_resized_fine_tune(monkeypatch):
     assert rows["transformer.wte.weight"].overlap == (50257, 768)
     moved = [rows[f"transformer.h.{n}.mlp.c_fc.weight"].status for n in (4, 5)]
     assert moved == ["identical", "changed"]
-    assert "uses none" in finding(ckptdiff.verify("run", MODEL), "embedding-size").message
+    assert "uses none" in finding(ckptdiff.verify("run", MODEL), "embedding-mismatch").message
 
     edit_config("run/checkpoint-2", vocab_size=50257)
     Path("larger").mkdir()

@@ -104,7 +104,7 @@ def test_accelerate_state_with_two_models(model, safe):
     assert ckptdiff.compare("state", "truth.safetensors").ok
     saved(second, "second")
     assert ckptdiff.compare("state", "second", part="model_1").ok
-    assert_healthy("state", against="second", part="model_1")
+    assert_healthy("state", against="second/config.json", part="model_1")
 
 
 def test_inspect_counts_a_tied_weight_once():

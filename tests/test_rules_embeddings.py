@@ -39,13 +39,13 @@ def test_by_default_the_config_is_corrected(added, words):
     tokenizer(added=added).save_pretrained("ckpt")
     assert_healthy()  # padding is no fault
     edit_config(vocab_size=100)
-    assert words in assert_mends(model, ["embedding-size"]).applied[0].message
+    assert words in assert_mends(model, ["embedding-mismatch"]).applied[0].message
 
 
 def test_a_pad_id_beyond_a_stale_vocabulary_is_the_same_fault():
     model = saved(resized())
     edit_config(vocab_size=100, pad_token_id=100)
-    assert_mends(model, ["embedding-size"])
+    assert_mends(model, ["embedding-mismatch"])
 
 
 def test_an_output_that_does_not_fit_model_names_the_flag():
@@ -53,7 +53,7 @@ def test_an_output_that_does_not_fit_model_names_the_flag():
     assert not ckptdiff.verify("ckpt", "base").ok
     for dry_run in (True, False):
         result = ckptdiff.repair("ckpt", "out", "base", dry_run=dry_run)
-        assert result.ok and finding(result, "embedding-size").fix.flags == (
+        assert result.ok and finding(result, "embedding-mismatch").fix.flags == (
             "--truncate-embeddings",
         )
     assert ckptdiff.compare("ckpt", "out").ok
@@ -65,7 +65,7 @@ def test_an_output_that_does_not_fit_model_names_the_flag():
 def test_truncation_cuts_every_vocabulary_axis(name):
     model = saved(resized(name))
     assert ckptdiff.repair("ckpt", "out", "base", truncate_embeddings=True).ok
-    assert_healthy("out", against="base")
+    assert_healthy("out", against="base/config.json")
     torch.testing.assert_close(logits(true_load("out")), logits(model)[..., :100])
     assert not any(row.changed_values for row in ckptdiff.compare("ckpt", "out").tensors)
 
@@ -95,7 +95,7 @@ def test_an_embedding_and_a_head_that_disagree_need_a_flag():
     saved()
     with editing_weights() as weights:
         weights["model.embed_tokens.weight"] = torch.randn(103, 32)
-    assert_not_mended("embedding-size")
+    assert_not_mended("embedding-mismatch")
     assert ckptdiff.repair("ckpt", "out", grow_embeddings=True).ok
     assert true_load("out").lm_head.out_features == 103
 
@@ -145,7 +145,8 @@ def test_the_end_token_is_added_to_those_that_stop_generation():
 
 
 def test_processor_files_are_copied_only_from_a_matching_model():
-    saved(saved(tiny("WhisperModel", d_model=12, encoder_ffn_dim=8, decoder_ffn_dim=8)), "base")
+    for seed, folder in enumerate(("ckpt", "base")):
+        saved(tiny("WhisperModel", seed, d_model=12, encoder_ffn_dim=8, decoder_ffn_dim=8), folder)
     assert_healthy(against="base")
     Path("base/preprocessor_config.json").write_text(json.dumps({"feature_size": 80}))
     assert problems(ckptdiff.verify("ckpt", "base")) == ["processor-missing"]

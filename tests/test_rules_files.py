@@ -147,6 +147,10 @@ def test_a_broken_config_gives_its_position_and_can_be_replaced():
     model = saved(saved(), "base")
     Path("ckpt/config.json").write_text('{\n "model_type": "llama",\n}')
     assert "line" in assert_not_mended("invalid-json").message
+    assert_not_mended(
+        "invalid-json", against="base", ignore=["same-as-base"]
+    )  # it has settings to lose
+    Path("ckpt/config.json").write_text("")
     assert_mends(model, ["invalid-json"], against="base")
 
 
@@ -160,3 +164,47 @@ def test_damage_beyond_repair_names_the_newest_sound_checkpoint_of_the_run():
     result = ckptdiff.verify("run/checkpoint-8")
     assert problems(result) == ["file-truncated", "non-finite"]
     assert finding(result, "non-finite").evidence["sound_copy"] == "run/checkpoint-4"
+
+
+def test_a_cut_file_gives_way_only_to_a_copy_that_provably_equals_it():
+    model = saved()
+    WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-8])
+    torch.save(tiny(seed=1).state_dict(), "ckpt/pytorch_model.bin")
+    assert_not_mended("file-truncated")
+    torch.save(model.state_dict(), "ckpt/pytorch_model.bin")
+    assert_mends(model, ["competing-weights"])
+
+
+@pytest.mark.parametrize(
+    "options", [{"output": "bare.pt"}, {"output": "out", "max_shard_size": "9KB"}]
+)
+def test_no_form_of_output_chooses_between_competing_weights(options):
+    saved(tiny(seed=1), "old")
+    sharded()
+    shutil.copy("old/model.safetensors", WEIGHTS)
+    result = ckptdiff.repair("ckpt", **options)
+    assert (result.ok, result.output) == (False, None)
+
+
+def test_one_name_in_two_shards_with_different_values():
+    sharded()
+    name, tensor = load_file(shards()[0]).popitem()
+    extended = {k: v.clone() for k, v in load_file(shards()[1]).items()} | {name: tensor + 1}
+    save_file(extended, shards()[1], {"format": "pt"})
+    assert assert_not_mended("key-duplicate").tensors == (name,)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
+def test_container_mismatch(name):
+    model = saved()
+    WEIGHTS.unlink()
+    torch.save({"state_dict": model.state_dict(), "ema": model.state_dict()}, f"ckpt/{name}")
+    assert_not_mended("container-mismatch")
+    torch.save({"state_dict": model.state_dict()}, f"ckpt/{name}")
+    assert_mends(model, ["container-mismatch"])
+
+
+def test_ignoring_damage_does_not_make_a_repair_succeed():
+    saved()
+    WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-8])
+    assert not ckptdiff.repair("ckpt", "out", ignore=["file-truncated"]).ok

@@ -82,21 +82,21 @@ def test_spellings_that_the_loader_translates_and_old_buffers_are_healthy():
     rename_weights(lambda name: name.replace("LayerNorm.weight", "LayerNorm.gamma"))
     with editing_weights() as weights:
         weights["embeddings.position_ids"] = torch.arange(64)[None]
-    assert finding(assert_healthy(), "ignored-tensor").tensors == ("embeddings.position_ids",)
+    assert finding(assert_healthy(), "tensor-ignored").tensors == ("embeddings.position_ids",)
     assert ckptdiff.repair("ckpt", "out").applied == []
 
 
 def test_one_head_is_never_renamed_into_another():
     saved(tiny("RobertaModel"))
     result = ckptdiff.repair("ckpt", dry_run=True, model_class="RobertaForSequenceClassification")
-    assert "missing-tensor" in problems(result)
+    assert "tensor-missing" in problems(result)
     assert "key-renamed" not in [each.rule for each in result.applied]
 
 
 def test_model_class():
     model = saved(tiny("BertForQuestionAnswering"))
     edit_config(architectures=["BertForMaskedLM"])
-    assert_mends(model, ["model-class"])
+    assert_mends(model, ["class-mismatch"])
 
 
 def test_a_config_without_architectures_gets_the_best_class():
@@ -129,10 +129,10 @@ def test_duplicate_key():
     saved(tiny("BertModel"))
     with editing_weights() as weights:
         weights["embeddings.LayerNorm.gamma"] = weights["embeddings.LayerNorm.weight"]
-    assert finding(assert_healthy(), "duplicate-key").severity == "note"
+    assert finding(assert_healthy(), "key-duplicate").severity == "note"
     with editing_weights() as weights:
         weights["embeddings.LayerNorm.gamma"] += 1
-    assert len(assert_not_mended("duplicate-key").tensors) == 2
+    assert len(assert_not_mended("key-duplicate").tensors) == 2
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_missing_tensor(name, removed, severity):
         gone = {key for key in weights if removed in key}
         for key in gone:
             del weights[key]
-    found = finding(ckptdiff.verify("ckpt"), "missing-tensor")
+    found = finding(ckptdiff.verify("ckpt"), "tensor-missing")
     assert (found.severity, set(found.tensors)) == (severity, gone)
     assert ckptdiff.repair("ckpt", dry_run=True).applied == []
 
@@ -160,15 +160,15 @@ def test_a_base_model_published_under_a_pretraining_class_is_a_warning():
     saved(tiny("BertModel"))
     edit_config(architectures=["BertForMaskedLM"])
     result = ckptdiff.verify("ckpt")
-    assert result.ok and problems(result) == ["missing-tensor"]
+    assert result.ok and problems(result) == ["tensor-missing"]
 
 
 def test_unexpected_tensor_is_reported_and_kept():
     saved()
     with editing_weights() as weights:
         weights["value_head.weight"] = torch.randn(1, 32)
-    assert problems(ckptdiff.verify("ckpt")) == ["unexpected-tensor"]
-    assert_healthy(ignore=["unexpected-tensor"])
+    assert problems(ckptdiff.verify("ckpt")) == ["tensor-unexpected"]
+    assert_healthy(ignore=["tensor-unexpected"])
     assert ckptdiff.repair("ckpt", "out").ok and ckptdiff.compare("ckpt", "out").ok
 
 
@@ -176,5 +176,14 @@ def test_two_stacked_faults_give_two_findings_and_one_repair():
     model = saved()
     rename_weights(lambda name: f"_orig_mod.{name}")
     edit_config(vocab_size=96, num_key_value_heads=4)
-    assert_mends(model, ["wrapper-prefix", "embedding-size", "config-mismatch"])
+    assert_mends(model, ["wrapper-prefix", "embedding-mismatch", "config-mismatch"])
     assert config_of("out")["num_key_value_heads"] == 2
+
+
+def test_a_one_label_head_fits_two_classes_so_none_is_chosen():
+    saved(tiny("BertForMaskedLM"), "base")
+    torch.save(tiny("BertForSequenceClassification", num_labels=1).state_dict(), "reward.pt")
+    classes = finding(ckptdiff.verify("reward.pt", "base"), "class-mismatch").evidence["classes"]
+    assert classes == ["BertForSequenceClassification", "BertForMultipleChoice"]
+    chosen = ckptdiff.repair("reward.pt", "out", "base", model_class=classes[0])
+    assert chosen.ok and true_load("out").num_labels == 1

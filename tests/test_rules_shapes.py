@@ -137,7 +137,7 @@ def test_shape_mismatch_that_no_edit_explains():
 def test_a_broken_own_config_is_mentioned_when_another_is_given():
     saved(saved(), "base")
     edit_config(intermediate_size=9)
-    result = ckptdiff.verify("ckpt", "base")
+    result = ckptdiff.verify("ckpt", "base", ignore=["same-as-base"])
     assert result.ok and problems(result) == ["config-mismatch"]
 
 
@@ -195,3 +195,23 @@ def test_a_model_that_cannot_be_built_still_gets_its_values_checked(changes, rea
     assert problems(result) == ["non-finite", "shapes-unchecked"] and result.load is None
     assert reason in finding(result, "shapes-unchecked").message
     assert not Path("executed").exists()
+
+
+def test_a_layer_that_both_configs_name_is_lost_and_not_miscounted():
+    saved(saved(), "base")
+    with editing_weights() as weights:
+        for name in [name for name in weights if "layers.1." in name]:
+            del weights[name]
+    assert_not_mended("tensor-missing", against="base")
+
+
+def test_another_width_leaves_the_head_count_open():
+    saved(tiny("GPT2LMHeadModel"))
+    edit_config(n_embd=32, n_head=4)
+    options = assert_not_mended("config-mismatch").evidence["options"]
+    assert options == [{"n_embd": 16}, {"n_embd": 16, "n_head": 2}]
+
+
+def test_a_bare_state_dict_never_gets_a_random_head():
+    torch.save(saved(folder="base").model.state_dict(), "bare.pt")
+    assert_not_mended("untied-head-missing", "bare.pt", against="base")

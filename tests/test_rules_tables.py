@@ -182,3 +182,13 @@ def test_a_learned_table_under_a_sinusoidal_switch_is_healthy():
     settings = FAMILIES["DistilBertModel"]
     saved(tiny("DistilBertModel", **{**settings, "sinusoidal_pos_embds": False}))
     assert_healthy(set_config={"sinusoidal_pos_embds": True})
+
+
+def test_a_table_is_healthy_as_the_library_builds_it():
+    decoder = {
+        "decoder_hidden_size": 16,
+        "decoder_num_hidden_layers": 1,
+        "decoder_intermediate_size": 8,
+    }
+    saved(tiny("ViTMAEForPreTraining", **TINY, **decoder, image_size=32))
+    assert_healthy()

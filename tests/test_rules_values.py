@@ -146,7 +146,7 @@ def test_a_rotary_base_that_transformers_4_ignores():
     saved()
     assert assert_healthy().findings == []
     edit_config(rope_parameters={"rope_type": "default", "rope_theta": 5e5}, drop=["rope_theta"])
-    found = finding(ckptdiff.verify("ckpt"), "differs-on-transformers-4")
+    found = finding(ckptdiff.verify("ckpt"), "version-dependent")
     assert found.severity == ("error" if IS_V4 else "note")
 
 

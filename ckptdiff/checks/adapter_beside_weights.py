@@ -32,5 +32,5 @@ def check(case: Case) -> Iterator[Diagnosis]:
             f"{ADAPTER_CONFIG} lies beside full weights. With peft installed, from_pretrained "
             f"{effect}.",
             advice(f"if the weights are merged, move {' and '.join(adapter)} to another folder"),
-            files=adapter,
+            about_files=adapter,
         )

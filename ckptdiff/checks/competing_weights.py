@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ckptdiff.checkpoint import Part
 from ckptdiff.comparator import Settings, Side, compare_sides, is_same
@@ -15,6 +14,7 @@ from ckptdiff.loaders.weight_sets import (
     weight_sets,
 )
 from ckptdiff.names import count, listing
+from ckptdiff.stats import equal_values
 
 ORDER = 100
 
@@ -26,8 +26,8 @@ COMPETING = Rule(
     "one's index. Saving shards into a folder leaves an older model.safetensors in place, and the "
     "old file wins. Two formats with different values are a warning; equal copies are not "
     "reported.",
-    "If the set that loads is damaged or empty and the other is sound, repair keeps the sound one. "
-    "Otherwise dates prove nothing, so you choose with `--weights FILE`.",
+    "If the set that loads is unusable and the other is provably the same or a later save, repair "
+    "keeps that. Otherwise dates prove nothing, so you choose with `--weights FILE`.",
 )
 
 
@@ -50,14 +50,20 @@ def check(case: Case) -> Iterator[Diagnosis]:
         message = f"The folder holds {listing(list(parts), 5)}; from_pretrained loads {winner}."
         fix = lossy(f"keep {chosen} and leave out the other weights", "--weights", chosen)
         yield COMPETING.found(message, fix, mended=_keeping(case, parts, chosen))
-    elif len(sound) == 1 and not _sound(parts[winner]):
+    elif sound and not _sound(parts[winner]):
         problem = parts[winner].damage[0].message if parts[winner].damage else "holds empty tensors"
-        yield COMPETING.found(
-            f"from_pretrained loads {winner}, which is unusable ({problem}). It hides a sound set "
-            f"of weights, {sound[0]}.",
-            lossless(f"keep {sound[0]} and leave out {winner}"),
-            mended=_keeping(case, parts, sound[0]),
+        message = (
+            f"from_pretrained loads {winner}, which is unusable ({problem}). It hides {sound[0]}"
         )
+        if sound == [winner + INDEX] or _agrees(case, parts[winner], parts[sound[0]]):
+            fix = lossless(f"keep {sound[0]} and leave out {winner}")
+            yield COMPETING.found(f"{message}.", fix, mended=_keeping(case, parts, sound[0]))
+        else:
+            yield COMPETING.found(
+                f"{message}, which is sound but may be from another save.",
+                lossy(f"keep {sound[0]}, if it is the model you mean", "--weights", sound[0]),
+                severity="warning",
+            )
     elif _sound(parts[winner]):
         for rival in sound:
             yield from _compare(case, winner, rival, parts[rival])
@@ -66,6 +72,17 @@ def check(case: Case) -> Iterator[Diagnosis]:
 def _sound(part: Part) -> bool:
     empty = sum(not tensor.numel for tensor in part.tensors.values())
     return not part.damage and 4 * empty < len(part.tensors)
+
+
+def _agrees(case: Case, broken: Part, rival: Part) -> bool:
+    """Whether the matrices that survive show the two to be one model."""
+    lost = {name for damage in broken.damage for name in damage.lost}
+    left = {n: t for n, t in broken.tensors.items() if n not in lost and len(t.shape) > 1}
+    return (
+        bool(left)
+        and not case.options.shapes_only
+        and all(n in rival.tensors and equal_values(t, rival.tensors[n]) for n, t in left.items())
+    )
 
 
 def _files(part: Part) -> list[str]:
@@ -92,7 +109,9 @@ def _compare(case: Case, winner: str, rival: str, part: Part) -> Iterator[Diagno
         shared = [row for row in rows if row.status not in ("only_a", "only_b")]
         changed = sum(not is_same(row, ignore_dtype=True) for row in shared)
         if shared and not changed:
-            case.draft = replace(case.draft, equal_copies=(*case.draft.equal_copies, *_files(part)))
+            # A copy in another dtype, or with more in it, is never ours to drop.
+            if all(row.status in ("identical", "tied", "only_a") for row in rows):
+                case.equal_copies += _files(part)
             return
         differ = f"differ in {count(changed or len(rows), 'tensor')}"
     story = " Shards were saved after that file, so it is probably the older one." * shadows_shards
@@ -101,6 +120,7 @@ def _compare(case: Case, winner: str, rival: str, part: Part) -> Iterator[Diagno
         f"from_pretrained loads {winner} and ignores {rival}; the two {differ}.{story}{reader}",
         advice(f"choose one: repair with --weights {rival} or with --weights {winner}"),
         severity="error" if shadows_shards and not case.options.shapes_only else "warning",
+        blocks_repair=shadows_shards,
         loaded=winner,
         ignored=rival,
     )

@@ -1,10 +1,12 @@
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice
 from ckptdiff.diagnosis.config_fix import as_flags, config_fix, own_config_agrees, shown
+from ckptdiff.diagnosis.optimizers import optimized_parameters
 from ckptdiff.expected import Solution, Unavailable
 from ckptdiff.expected.config_edits import flat_fields
 from ckptdiff.loaders.weight_sets import weight_map
@@ -79,6 +81,10 @@ def _solve(case: Case) -> Solution:
 def _other_model(case: Case, misfits: list[str], reason: str, **evidence: Any) -> Diagnosis:
     own = case.checkpoint.config if case.foreign_config else None
     hint = f" Its own config.json says {own.get('model_type')}." if own else ""
+    tops = Counter(name.partition(".")[0] for name in case.unexpected).most_common(2)
+    if len(tops) == 2 and tops[1][1] >= 0.8 * len(case.blueprint.parameters):
+        choices = " or ".join(f"--rename {top}=" for top, _ in tops)
+        hint += f" It may hold two models; take one with {choices}."
     remote = "auto_map" in (case.draft.config or {})
     hint += " The config names remote code, which may be what it needs." if remote else ""
     return OTHER.found(
@@ -122,12 +128,20 @@ def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Iterator[
         return  # the added layers do not fit after all
     message = f"{_described(case, options[0])}: that explains {what}."
     dropped = set(case.missing).intersection(explained)
-    if dropped and _index_lists_more(case):
-        return  # the index shows that those layers were once saved
+    if dropped and _were_there(case, options[0], mended):
+        return  # so they are lost, and reported as missing
     if dropped and not own_config_agrees(case, options[0]):
         message += (
             " If the model did have those layers, they were lost and this edit would hide it."
         )
+    names = (case.draft.config or {}).get("id2label")
+    if (
+        "num_labels" in options[0]
+        and isinstance(names, dict)
+        and names.get("0", "LABEL_0") != "LABEL_0"
+    ):
+        labels = listing(list(map(str, names.values())))
+        message += f" The label names ({labels}) cannot be right, and are reset."
     yield MISMATCH.found(message, fix, tensors=stored, mended=mended, edits=options[0])
 
 
@@ -145,6 +159,13 @@ def _confirmed_elsewhere(case: Case, options: list[dict[str, Any]]) -> list[dict
     return [edits for edits in options if all(second.get(f) == v for f, v in edits.items())]
 
 
-def _index_lists_more(case: Case) -> bool:
-    part = case.draft.source
-    return len(weight_map(part.index)) > len(part.tensors)
+def _were_there(case: Case, edits: dict[str, Any], mended: Draft) -> bool:
+    """Whether anything besides the config shows that the absent layers once existed."""
+    part, fields = case.draft.source, case.blueprint.fields
+    own = flat_fields(case.checkpoint.config or {})
+    second = own if case.foreign_config else case.reference_fields if own else {}
+    return (
+        len(weight_map(part.index)) > len(part.tensors)
+        or all(field in second and second[field] == fields[field] for field in edits)
+        or optimized_parameters(case) > len(case.view_of(mended).blueprint.parameters)
+    )

@@ -7,7 +7,14 @@ from ckptdiff.checkpoint import PARTITIONED, Damage, is_optimizer
 from ckptdiff.containers import read_file
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
 from ckptdiff.findings import Severity
-from ckptdiff.loaders.side_files import CONFIG, MODEL_FILE, TRAINER_STATE, read_json
+from ckptdiff.loaders.side_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    MODEL_FILE,
+    TRAINER_STATE,
+    read_json,
+)
 from ckptdiff.loaders.training_files import STATE_FILE
 from ckptdiff.names import count, listing
 
@@ -51,7 +58,7 @@ INVALID_JSON = Rule(
     "A JSON file cannot be parsed, or is in an encoding that transformers refuses.",
     "Usually a hand edit: a trailing comma, or an editor that adds a byte-order mark. The message "
     "gives the position.",
-    "repair saves a wrongly encoded file as plain UTF-8, and with `--against` replaces a broken "
+    "repair saves a wrongly encoded file as plain UTF-8, and with `--against` replaces an empty "
     "config.json. Other files need correcting by hand.",
 )
 
@@ -69,7 +76,7 @@ _RULES = {
 
 def check(case: Case) -> Iterator[Diagnosis]:
     checkpoint = case.checkpoint
-    damages = [*checkpoint.damage, *case.draft.source.damage]
+    damages = list(case.draft.source.damage)
     for name in checkpoint.parts:
         # An optimizer in a single file is checked below, among the other state files.
         if name != case.part_name and (not is_optimizer(name) or checkpoint.layout in PARTITIONED):
@@ -104,7 +111,9 @@ def _report(damages: list[Damage], effect: str = "", severity: Severity = "error
         advice(remedy),
         tensors=(name for damage in damages for name in damage.lost),
         severity=severity,
-        files=files,
+        about_files=files,
+        # Nothing may replace settings that cannot be read.
+        blocks_repair=files[0] in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG),
     )
 
 
@@ -114,9 +123,13 @@ def _check_json(case: Case, name: str) -> Iterator[Diagnosis]:
         return
     if content is not None:
         fix, mended = "save it as plain UTF-8", case.draft.with_files({name: content})
-    elif name == CONFIG and case.reference:
+    elif (
+        name == CONFIG
+        and case.reference
+        and (damage.kind == "lfs-pointer" or "empty" in damage.message)
+    ):
         fix, mended = f"take the config of {case.reference.name}", replace(case.draft)
     else:
         yield _report([damage])
         return
-    yield INVALID_JSON.found(f"{damage.message}.", lossless(fix), mended=mended, files=[name])
+    yield INVALID_JSON.found(f"{damage.message}.", lossless(fix), mended=mended, about_files=[name])

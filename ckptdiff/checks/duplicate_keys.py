@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
 from ckptdiff.loaders.state_dicts import model_of
-from ckptdiff.names import WRAPPERS, brief, count, without_segments
+from ckptdiff.names import brief, count, unwrapped
 from ckptdiff.stats import equal_values
 
 ORDER = 340
 
 DUPLICATE = Rule(
-    "duplicate-key",
+    "key-duplicate",
     "error",
     "Two stored tensors claim the same place in the model.",
     "They differ only in a prefix or a spelling that the loader translates, or one name is in two "
@@ -28,9 +28,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
         if name not in view.converted and name not in view.unpacked.pieces:
             place = view.load.model_name(name)
             if name in view.not_loaded:  # its unwrapped name may be taken
-                place = view.load.model_name(
-                    without_segments(name, WRAPPERS).removeprefix("module.")
-                )
+                place = view.load.model_name(unwrapped(name))
             if place in view.found:
                 claims.setdefault(place, []).append(name)
     # The name that the model itself uses goes first, and is the one kept.
@@ -83,4 +81,5 @@ def _across_shards(case: Case) -> Iterator[Diagnosis]:
             "loader takes the last, whatever the index says.",
             advice("the shards come from different saves; collect those of one save"),
             tensors=differing,
+            blocks_repair=True,
         )

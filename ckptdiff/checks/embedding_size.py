@@ -15,7 +15,7 @@ from ckptdiff.names import brief, count, listing
 ORDER = 410
 
 SIZE = Rule(
-    "embedding-size",
+    "embedding-mismatch",
     "error",
     "The embedding has another number of rows than the config's vocabulary size.",
     "Tokens were added, or the table was padded to a multiple, and the config did not follow. The "

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ckptdiff.checkpoint import PARTITIONED
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
-from ckptdiff.expected import library_version
+from ckptdiff.expected import is_transformers_4
 from ckptdiff.names import listing
 
 ORDER = 130
@@ -35,13 +35,14 @@ def check(case: Case) -> Iterator[Diagnosis]:
     ]
     if not files:
         return
-    on_v4 = (library_version("transformers") or "").startswith("4.")
-    refused = on_v4 and any(file.metadata is not None for file in files)
+    refused = is_transformers_4() and any(file.metadata is not None for file in files)
     who = "The installed transformers refuses" if refused else "Older transformers releases refuse"
     yield METADATA.found(
         f"There is no format entry in the metadata of {listing([f.source.name for f in files])}. "
         f"{who} such a file.",
         lossless('add format "pt" to the header'),
         severity="error" if refused else "note",
-        mended=replace(case.draft, new_headers=True),
+        mended=replace(
+            case.draft, rewritten=(*case.draft.rewritten, *(f.source.name for f in files))
+        ),
     )

@@ -19,7 +19,7 @@ SHAPE = Rule(
     "None. verify names a sound checkpoint of the same run if there is one.",
 )
 MISSING = Rule(
-    "missing-tensor",
+    "tensor-missing",
     "error",
     "The model needs a tensor that is not stored.",
     "from_pretrained initialises it at random and only warns. It is a warning if inference does "
@@ -28,7 +28,7 @@ MISSING = Rule(
     "None: filling it from the base model would hide lost training.",
 )
 UNEXPECTED = Rule(
-    "unexpected-tensor",
+    "tensor-unexpected",
     "warning",
     "A stored tensor has no place in the model.",
     "from_pretrained drops it, so whatever it learned is not used. A spare pooler or pre-training "
@@ -83,7 +83,7 @@ def _missing(case: Case) -> Iterator[Diagnosis]:
     class_name, prefix = case.blueprint.class_name, f"{case.blueprint.base_prefix}."
     never_had_head = (
         case.stored_as_base_model
-        and bool(case.view.found)
+        and bool(case.view.found and case.checkpoint.config)
         and case.checkpoint.layout not in ("trainer", "accelerate")
         and bool(_PRETRAINING_CLASS.search(class_name) or case.checkpoint.folder.published)
     )
@@ -109,6 +109,9 @@ def _missing(case: Case) -> Iterator[Diagnosis]:
         remote = bool(strays) and "auto_map" in (case.draft.config or {})
         if strays:
             remedy = f"if it is stored as {brief(strays, 1)}, say so with --rename OLD=NEW"
+        switches = [f for f, v in case.blueprint.fields.items() if "bias" in f and v is True]
+        if switches and len(lost) > 1 and all(name.endswith(".bias") for name in lost):
+            remedy = f"if the model was built without them, repair with --set {switches[0]}=false"
         if remote:
             effect += " The config names remote code, which may expect the stored names."
         lacks = (

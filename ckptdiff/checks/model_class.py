@@ -6,12 +6,12 @@ from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
 from ckptdiff.diagnosis.config_fix import config_fix
 from ckptdiff.expected import Unavailable
 from ckptdiff.findings import Severity
-from ckptdiff.names import brief, indices, listing
+from ckptdiff.names import brief, indices
 
 ORDER = 310
 
 WRONG_CLASS = Rule(
-    "model-class",
+    "class-mismatch",
     "error",
     "The weights belong to another class than the config's `architectures` names.",
     "The checkpoint holds one task's head and the config names another's, as when a fine-tune is "
@@ -31,11 +31,15 @@ def check(case: Case) -> Iterator[Diagnosis]:
             message = f"Checked as {current}, as --class asks."
             yield WRONG_CLASS.found(message, fix, severity="note", mended=mended)
         return
+    prefix = f"{case.blueprint.base_prefix}."
+    prefixed = all(name.startswith(prefix) for name in case.draft.tensors)
+    if not declared and _is_base(case) and prefixed and case.view.found:
+        yield from _saved_from_a_task_class(case)
+        return
     # Without a stray head, a class that fits better would only hide a lost one.
     strays = [name for name in case.unexpected if len(indices(name)) < 2 and "pooler" not in name]
     if case.incomplete or not (strays and (case.missing or not declared or _is_base(case))):
         return
-    prefix = f"{case.blueprint.base_prefix}."
     if declared and any(
         indices(n) and (n.startswith(prefix) or _is_base(case)) for n in case.missing
     ):
@@ -57,7 +61,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     fix, mended = config_fix(case, {"architectures": fitting[:1]})
     if fitting[1:]:
         case.model_class = fitting[0]
-        fix = advice(f"choose with {listing([f'--class {name}' for name in fitting])}")
+        fix = advice(f"choose with {' or '.join(f'--class {name}' for name in fitting)}")
     yield WRONG_CLASS.found(
         message,
         fix,
@@ -66,6 +70,22 @@ def check(case: Case) -> Iterator[Diagnosis]:
         mended=None if fitting[1:] else mended,
         classes=fitting,
     )
+
+
+def _saved_from_a_task_class(case: Case) -> Iterator[Diagnosis]:
+    """The prefix shows that there was a head. It is tied, or it is lost."""
+    message = "The config names no class that transformers has"
+    if heads := [n for n in _best_classes(case, perfect=True) if n != case.blueprint.class_name]:
+        case.model_class = heads[0]
+        yield WRONG_CLASS.found(
+            f"{message}; checked as {heads[0]}.", severity="note", classes=heads
+        )
+    else:
+        yield WRONG_CLASS.found(
+            f"{message}. The names are those of a model with a head, but no head is stored.",
+            advice("name the class with --class, to see what it would lack"),
+            severity="warning",
+        )
 
 
 def _is_base(case: Case) -> bool:
@@ -85,5 +105,6 @@ def _best_classes(case: Case, perfect: bool) -> list[str]:
         if not (perfect and (load.missing or strays)):
             # A label count can be corrected, but a multiple-choice head has none to correct.
             fixed_size = bool(load.mismatched) and name.endswith("MultipleChoice")
-            scores[name] = (view.misfits, len(load.ignored), fixed_size, len(load.mismatched))
-    return [name for name, score in scores.items() if score == min(scores.values())]
+            scores[name] = (view.misfits, len(load.ignored), fixed_size)
+    best = [name for name, score in scores.items() if score == min(scores.values())]
+    return sorted(best, key=lambda name: name.endswith("MultipleChoice"))

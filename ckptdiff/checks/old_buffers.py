@@ -9,7 +9,7 @@ from ckptdiff.names import brief
 ORDER = 405
 
 IGNORED = Rule(
-    "ignored-tensor",
+    "tensor-ignored",
     "note",
     "A stored tensor is not loaded, and the model does not need it.",
     "Older releases saved buffers that are now computed, such as `position_ids`, `inv_freq` and "

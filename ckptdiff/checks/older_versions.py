@@ -10,7 +10,7 @@ from ckptdiff.names import brief
 ORDER = 630
 
 VERSION = Rule(
-    "differs-on-transformers-4",
+    "version-dependent",
     "note",
     "The checkpoint is known to load differently on transformers 4.",
     "Every verdict holds for the installed release. Experts stored as one 3-D tensor are unknown "

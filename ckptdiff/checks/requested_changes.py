@@ -22,6 +22,7 @@ REQUESTED = Rule(
 
 def check(case: Case) -> Iterator[Diagnosis]:
     for field, value in case.options.config_edits.items():
+        unknown = case.has_model and field not in case.blueprint.fields
         if case.is_adapter:
             mended = case.draft.with_files({ADAPTER_CONFIG: adapter_config(case) | {field: value}})
         elif case.draft.config is not None:
@@ -29,7 +30,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
         else:
             raise CkptdiffError("--set needs a config to change; give one with --against")
         yield REQUESTED.found(
-            f"{field} is taken to be {shown(value)}.",
+            f"{field} is taken to be {shown(value)}." + " The config had no such field." * unknown,
             lossless(f"set {field} to {shown(value)} in the config"),
             mended=mended,
         )

@@ -133,6 +133,12 @@ def _wrong_values(case: Case, table: _Table, match: Agreement) -> Diagnosis:
         message = (
             f"{table.stored} holds learned values, though {switch} is set. They are what loads."
         )
+    elif match.broken_rows and match.finite and case.view.model.born_constant([table.name]):
+        severity = "note"
+        message = (
+            f"{table.stored} is not its formula, but this transformers builds the model with a "
+            "constant there. Rebuilding it would change a trained model."
+        )
     elif match.broken_rows:
         rule, severity = CORRUPT, "error"
         case.values_explained.add(table.stored)

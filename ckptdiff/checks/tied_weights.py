@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice
 from ckptdiff.diagnosis.config_fix import config_fix
-from ckptdiff.expected import Unavailable
+from ckptdiff.diagnosis.optimizers import optimized_parameters
+from ckptdiff.expected import Unavailable, is_transformers_4
 from ckptdiff.expected.config_edits import flat_fields, leaf
 from ckptdiff.names import brief
 from ckptdiff.stats import equal_values
@@ -36,7 +37,7 @@ OMITTED = Rule(
     "None is needed.",
 )
 
-FLAG = "tie_word_embeddings"
+FIELD = "tie_word_embeddings"
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
@@ -48,9 +49,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
         yield OMITTED.found(f"Tied, and so not stored: {brief(omitted)}.", tensors=omitted)
 
 
-def _flags(case: Case, value: bool) -> dict[str, bool]:
-    return {FLAG: value} | {
-        f: value for f in flat_fields(case.draft.config or {}) if leaf(f) == FLAG
+def _tie_fields(case: Case, value: bool) -> dict[str, bool]:
+    return {FIELD: value} | {
+        f: value for f in flat_fields(case.draft.config or {}) if leaf(f) == FIELD
     }
 
 
@@ -59,14 +60,14 @@ def _has_other_effects(case: Case, draft: Draft) -> bool:
     changed = {leaf(f) for f, value in after.fields.items() if before.fields.get(f) != value}
     # Before transformers 5 the T5 family scaled its output whenever the head was tied.
     t5_family = any(name.endswith("relative_attention_bias.weight") for name in before.shapes)
-    return bool(changed - {FLAG}) or (t5_family and "shared.weight" in before.shapes)
+    return bool(changed - {FIELD}) or (t5_family and "shared.weight" in before.shapes)
 
 
 def _lost_head(case: Case) -> Iterator[Diagnosis]:
     missing = set(case.missing)
     if not missing or not case.view.found or len(missing) > len(case.view.found):
         return
-    edits = _flags(case, True)
+    edits = _tie_fields(case, True)
     fix, mended = config_fix(case, edits)
     try:
         if missing.isdisjoint(case.view_of(mended).blueprint.tie_of):
@@ -76,25 +77,29 @@ def _lost_head(case: Case) -> Iterator[Diagnosis]:
         return
     if not heads or case.view_of(mended).load.mismatched.keys() - case.view.load.mismatched.keys():
         return
-    sections = [f for f, v in flat_fields(case.draft.config or {}).items() if leaf(f) == FLAG and v]
+    sections = [
+        f for f, v in flat_fields(case.draft.config or {}).items() if leaf(f) == FIELD and v
+    ]
     reason = f"{sections[0]} says that it is tied" if sections else None
-    if case.reference and case.reference_fields.get(FLAG) is True:
+    if case.reference and case.reference_fields.get(FIELD) is True:
         reason = f"{case.reference.name} ties it"
     message = (
         f"{brief(heads)} is not stored, and {case.config_name} does not tie it to the embedding. "
         "from_pretrained initialises it at random."
     )
+    if optimized_parameters(case) > len(case.view_of(mended).blueprint.parameters):
+        reason = None  # the optimizer had a head of its own to train
     if reason and not _has_other_effects(case, mended):
         yield NO_HEAD.found(f"{message} But {reason}.", fix, tensors=heads, mended=mended)
-    elif not case.stored_as_base_model:
-        remedy = f"if it was trained tied, repair with --set {FLAG}=true; if not, the head is lost"
+    elif not (case.stored_as_base_model and case.checkpoint.config):
+        remedy = f"if it was trained tied, repair with --set {FIELD}=true; if not, the head is lost"
         yield NO_HEAD.found(message, advice(remedy), tensors=heads, settles=heads)
 
 
 def _different_values(case: Case) -> Iterator[Diagnosis]:
     view, tensors = case.view, case.draft.tensors
     # transformers 5 forces T5's flag on, and then goes by the values.
-    if (case.draft.config or {}).get(FLAG) is False:
+    if (case.draft.config or {}).get(FIELD) is False:
         return
     for group in case.blueprint.tied:
         names = [s for n in group if n not in case.settled and (s := view.plain_tensor(n))]
@@ -108,17 +113,30 @@ def _different_values(case: Case) -> Iterator[Diagnosis]:
         ]
         if not apart:
             continue
-        message = f"{brief(apart)} is tied to {names[0]} in the config, but their values differ."
-        fix, mended = config_fix(case, _flags(case, False))
+        message = f"The config ties {brief(apart)} to {names[0]}, but their values differ."
+        fix, mended = config_fix(case, _tie_fields(case, False))
         untied = case.view_of(mended)
         if all(view.load.model_name(name) in untied.blueprint.tie_of for name in apart):
             if "scale_decoder_outputs" not in case.blueprint.fields:
                 remedy = advice("the model cannot untie them; decide which values are right")
-                yield DIFFER.found(message, remedy, tensors=[names[0], *apart], severity="warning")
+                yield DIFFER.found(
+                    message,
+                    remedy,
+                    tensors=[names[0], *apart],
+                    severity="error" if is_transformers_4() else "warning",
+                )
             continue
         message += " transformers 4, a resume and inference servers would discard one of them."
+        # BART's flag also parts its encoder and decoder embeddings, which the optimizer has as one.
+        parts_more = len(untied.blueprint.parameters) > len(case.blueprint.parameters) + len(apart)
+        if parts_more and "optimizer" in case.checkpoint.parts and case.checkpoint.keeps_layout:
+            remedy = advice(
+                "repair the weights file alone; untied, the model would not fit this optimizer"
+            )
+            yield DIFFER.found(message, remedy, tensors=[names[0], *apart])
+            continue
         if _has_other_effects(case, mended):
-            remedy = advice(f"if it was trained untied, repair with --set {FLAG}=false")
+            remedy = advice(f"if it was trained untied, repair with --set {FIELD}=false")
             yield DIFFER.found(message, remedy, tensors=[names[0], *apart])
             continue
         # Untying also parts the copies that were left out, so they must be stored now.

@@ -52,7 +52,11 @@ def check(case: Case) -> Iterator[Diagnosis]:
             else "Any input with one of them ends in an index error, or a device-side assertion."
         )
         # Ordinary text never holds the mask token, and published summarisers have dropped its row.
-        mask_only = list(tokens.values()) == [vocabulary.special.get("mask_token")]
+        mask_only = set(tokens.values()) <= {
+            vocabulary.special.get("mask_token"),
+            "<mask>",
+            "[MASK]",
+        }
         added = count(vocabulary.size - rows, "untrained row")
         yield NO_ROW.found(
             f"{stored[0]} has {rows:,} rows, but the tokenizer has {count(len(tokens), 'token')} "

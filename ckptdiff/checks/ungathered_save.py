@@ -127,6 +127,8 @@ def _ranks_that_explain(shapes: list[list[list[int]]]) -> str | None:
     """The share, such as "1/4", if every tensor is cut alike and along its first axis only."""
     if any(len(found) != len(expected) or found[1:] != expected[1:] for found, expected in shapes):
         return None
+    if not any(len(expected) == 1 for _, expected in shapes):
+        return None  # a wrong count of experts or labels spares the norms; a rank's share does not
     rows = {(found[0], expected[0]) for found, expected in shapes}
     for ranks in range(2, _MAX_RANKS):
         # The first rank, the last one, or all but the last.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, lossless
 from ckptdiff.findings import Severity
-from ckptdiff.names import WRAPPERS, count, listing, without_segments
+from ckptdiff.names import WRAPPERS, count, listing, unwrapped, without_segments
 
 ORDER = 300
 
@@ -58,7 +58,7 @@ def _checked_names(case: Case) -> dict[str, str]:
     """New names for tensors that do not load, each confirmed by asking the loader again."""
     draft, strays = case.draft, case.view.not_loaded
     strays = strays | (case.view.unpacked.pieces if strays else set())
-    outer = {name: _without_leading_module(without_segments(name, WRAPPERS)) for name in strays}
+    outer = {name: unwrapped(name) for name in strays}
     new_names = {old: new for old, new in outer.items() if old != new}
     inner = {old: without_segments(new, ["module"]) for old, new in outer.items()}
     if inner != outer:  # `module` in mid-name: a wrapped child, or a real one
@@ -78,12 +78,6 @@ def _checked_names(case: Case) -> dict[str, str]:
         if (left := len(_unplaced(case, draft, trial))) < fewest or (left == fewest and exact):
             best, fewest = trial, left
     return best
-
-
-def _without_leading_module(name: str) -> str:
-    while name.startswith("module."):
-        name = name.removeprefix("module.")
-    return name
 
 
 def _unplaced(case: Case, draft: Draft, new_names: dict[str, str]) -> set[str]:
@@ -115,6 +109,12 @@ def _report(
     origins = {**WRAPPERS, "module": "DDP or DataParallel"}
     segments = listing([f"{s}. ({origins[s]})" if s in origins else f"{s}." for s in removed])
     old, new = next(iter(free.items()))
+    if (
+        case.checkpoint.keeps_layout
+        and "optimizer" in case.checkpoint.parts
+        and removed.keys() - origins.keys()
+    ):
+        effect += " Once repaired it resumes into the bare model, no longer into your own wrapper."
     yield WRAPPER.found(
         f"{len(free):,} of {count(len(case.draft.tensors), 'name')} carry the extra segment "
         f"{segments}, such as {old} for {new}. {effect}",

@@ -1,6 +1,5 @@
 """Each command's arguments. The work is done by the function of the same name in the API."""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -9,8 +8,7 @@ import ckptdiff
 from ckptdiff import report
 from ckptdiff.cli import options as opt
 from ckptdiff.cli.options import flag, value
-from ckptdiff.cli.output import finish, page_for, progress_bar, write
-from ckptdiff.findings import Finding
+from ckptdiff.cli.output import finish, progress_bar
 
 app = typer.Typer(
     rich_markup_mode=None,
@@ -133,12 +131,7 @@ def repair(
     Exits 0 if OUT verifies, 1 if errors remain, and 2 if it could not run.
     """
 
-    def show_plan(fixes: list[Finding]) -> None:
-        page = page_for(sys.stderr)
-        report.plan(page, fixes)
-        write(sys.stderr, page.text())
-
-    with progress_bar():
+    with progress_bar(show_plan=not as_json):
         result = ckptdiff.repair(
             checkpoint,
             output,
@@ -158,7 +151,6 @@ def repair(
             rename=opt.assignments("--rename", rename),
             jobs=jobs,
             cache=not no_cache,
-            _show_plan=None if as_json else show_plan,
         )
     finish(result, as_json, lambda page: report.repairs(page, result))
 
@@ -220,7 +212,7 @@ def inspect(
     finish(result, as_json, lambda page: report.inspection(page, result, every_row))
 
 
-@app.command(epilog="Example: ckptdiff rules embedding-size")
+@app.command(epilog="Example: ckptdiff rules embedding-mismatch")
 def rules(
     rule: Annotated[str | None, typer.Argument(metavar="[RULE]", help="A rule to explain.")] = None,
     as_json: opt.Json = False,

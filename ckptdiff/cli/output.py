@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import sys
@@ -56,22 +57,32 @@ def fail(command: str | None, cause: str, as_json: bool) -> int:
 
 
 @contextmanager
-def progress_bar() -> Iterator[None]:
-    started = monotonic()
-    bar: Any = None
+def progress_bar(show_plan: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
-
-        def show(label: str, done: int, total: int) -> None:
-            nonlocal bar
-            if bar is None:
-                if done == total or monotonic() - started < _QUIET_SECONDS:
-                    return
-                bar = stack.enter_context(_new_bar())
-                bar.add_task(label)
-            bar.update(bar.task_ids[0], description=label, completed=done, total=total)
-
-        stack.enter_context(watched_by(show if sys.stderr.isatty() else None))
+        stack.enter_context(watched_by(_Watcher(stack, show_plan)))
         yield
+
+
+class _Watcher:
+    def __init__(self, stack: ExitStack, show_plan: bool) -> None:
+        self._stack = stack
+        self._show_plan = show_plan
+        self._quiet_until = monotonic() + _QUIET_SECONDS if sys.stderr.isatty() else math.inf
+        self._bar: Any = None
+
+    def advanced(self, label: str, done: int, total: int) -> None:
+        if self._bar is None:
+            if done == total or monotonic() < self._quiet_until:
+                return
+            self._bar = self._stack.enter_context(_new_bar())
+            self._bar.add_task(label)
+        self._bar.update(self._bar.task_ids[0], description=label, completed=done, total=total)
+
+    def planned(self, steps: list[str]) -> None:
+        if self._show_plan:
+            page = page_for(sys.stderr)
+            page.labelled("Plan", steps or ["copy, checking the values on the way"])
+            write(sys.stderr, page.text())
 
 
 def _new_bar() -> Any:

@@ -24,4 +24,5 @@ def against_config(a: Side, reference: Reference, cache: Cache) -> tuple[Side, S
     ignored, excused = set(load.ignored), set(load.excused) - set(blueprint.tie_of)
     stored = {n: t for n, t in a.tensors.items() if load.model_name(n) not in ignored}
     needed = {name: tensor for name, tensor in implied.items() if name not in excused}
-    return Side(stored, reference.config), Side(needed, reference.config)
+    config = {**reference.config, "tie_word_embeddings": bool(blueprint.tied)}
+    return Side(stored, config), Side(needed, config)

@@ -10,7 +10,7 @@ from ckptdiff.checkpoint import Config
 from ckptdiff.expected import Unavailable
 from ckptdiff.expected.model import live
 from ckptdiff.loaders.adapters import saved_spelling
-from ckptdiff.names import WRAPPERS, count, indices, without_segments
+from ckptdiff.names import WRAPPERS, count, indices, unwrapped, without_segments
 from ckptdiff.tensors import Tensor
 
 _OLD_SPELLINGS = (
@@ -143,7 +143,7 @@ def _may_be_respelled(pairing: Pairing) -> bool:
 
 
 def _pair_through_loader(pairing: Pairing, config: Config, a: Side, b: Side) -> None:
-    plain_a, plain_b = (_unique(side.tensors, _unwrapped) for side in (a, b))
+    plain_a, plain_b = (_unique(side.tensors, unwrapped) for side in (a, b))
     try:
         with live("session").quiet_and_offline():
             respelled = live("translate").respell(
@@ -175,7 +175,3 @@ def _pair_through_loader(pairing: Pairing, config: Config, a: Side, b: Side) -> 
             f"paired {count(len(found), 'tensor')} through the spellings that transformers "
             f"translates"
         )
-
-
-def _unwrapped(name: str) -> str:
-    return without_segments(name, WRAPPERS).removeprefix("module.")

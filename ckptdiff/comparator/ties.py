@@ -26,7 +26,7 @@ def join_swapped_copies(pairing: Pairing, a: Side, b: Side) -> list[str]:
     )
     if len(ours) != 1 or len(theirs) != 1 or _untied(a) or _untied(b):
         return []
-    heads = ["head" in name or "out" in name for name in (ours[0], theirs[0])]
+    heads = [_is_head(ours[0]), _is_head(theirs[0])]
     if a.tensors[ours[0]].shape != b.tensors[theirs[0]].shape or heads[0] == heads[1]:
         return []
     pairing.join(ours[0], theirs[0])
@@ -48,14 +48,20 @@ def tied_copies(
     copies = {}
     suspects = {}
     for name, tensor in unpaired.items():
-        is_head = _is_vocabulary_matrix(name, tensor)
-        if not tensor.numel or (is_head and "head" in name and _untied(other)):
-            continue  # the other side's model has a head of its own, and has lost it
-        if owner := by_identity.get(tensor.identity()):
+        if not tensor.numel:
+            continue
+        # Where the config gives the head a matrix of its own, an absent one is lost, not tied.
+        apart = _untied(other) or (_untied(side) and not read_values)
+        owner = by_identity.get(tensor.identity())
+        if owner and not (_untied(other) and _is_head(name) != _is_head(owner)):
             copies[name] = owner
             continue
         alike = by_shape.get(tensor.shape, [])
-        usual = [o for o in alike[:1000] if _usually_tied(name, o, tensor)][:_MOST_CANDIDATES]
+        usual = [
+            o
+            for o in alike[:1000]
+            if _usually_tied(name, o, tensor) and not (apart and _is_head(name) != _is_head(o))
+        ][:_MOST_CANDIDATES]
         owner = next(
             (o for o in usual if not read_values or equal_values(tensor, side.tensors[o])), None
         )
@@ -70,6 +76,10 @@ def tied_copies(
 
 def _is_vocabulary_matrix(name: str, tensor: Tensor) -> bool:
     return len(tensor.shape) == 2 and not indices(name) and bool(_VOCABULARY_MATRIX.search(name))
+
+
+def _is_head(name: str) -> bool:
+    return "head" in name or "out" in name
 
 
 def _usually_tied(name: str, other: str, tensor: Tensor) -> bool:

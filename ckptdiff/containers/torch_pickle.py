@@ -39,6 +39,9 @@ class Wrapped(Window):
         self.full_shape = full_shape
         self.attributes = attributes
 
+    def __reduce__(self) -> Any:
+        return Window, (self.base, self.shape, 0)  # a cluster needs the values, not the records
+
 
 class TorchPickle:
     """Reads one pickle. `find_storage(key, nbytes)` says where a storage's bytes are."""

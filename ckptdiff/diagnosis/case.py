@@ -65,6 +65,8 @@ class Case:
         self.model_class = options.model_class
         self.settled: set[str] = set()
         self.values_explained: set[str] = set()  # stored names whose values have a finding
+        # Other weight files with the same values, which any change to the tensors makes stale.
+        self.equal_copies: list[str] = []
         self.skipped: list[Skipped] = []
         self._views: list[View] = []
         self._scans: dict[Tensor, Scan] = {}
@@ -98,9 +100,10 @@ class Case:
     @property
     def has_model(self) -> bool:
         try:
-            return self.view.load is not None
+            _ = self.view.load
         except Unavailable:
             return False
+        return True
 
     @property
     def quantization(self) -> dict[str, Any]:
@@ -115,12 +118,12 @@ class Case:
         """Whether a file's list of tensors is unknown, so that absent names prove nothing."""
         part = self.draft.source
         unlisted = any(file.damage and not file.root for file in part.files)
-        return unlisted or any(damage.kind == "missing" for damage in part.damage)
+        return unlisted or any(d.kind == "missing" or not part.tensors for d in part.damage)
 
     @property
     def missing(self) -> list[str]:
         load = self.view.load
-        names = [] if self.incomplete else [*load.missing, *load.unconvertible]
+        names = [] if self.incomplete else [*load.missing, *load.unconvertible, *self.view.holes]
         return self._open(dict.fromkeys(names))
 
     @property

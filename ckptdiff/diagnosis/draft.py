@@ -21,10 +21,8 @@ class Draft:
     # Files to write anew (a JSON object), to take from elsewhere, or to leave out (None).
     side_files: dict[str, dict[str, Any] | Source | None] = field(default_factory=dict)
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)  # by part name
-    new_headers: bool = False
+    rewritten: tuple[str, ...] = ()  # weight files to write anew, though no tensor has changed
     new_index: bool = False
-    # Other weight files with the same values, which any change to the tensors makes stale.
-    equal_copies: tuple[str, ...] = ()
 
     @staticmethod
     def of(part: Part, config: Config | None) -> Draft:

@@ -18,6 +18,7 @@ class Agreement:
     max_abs: float
     rows: int
     broken_rows: list[int]
+    finite: bool
     looks_learned: bool  # small, varied values throughout, where sines would reach 1
 
 
@@ -37,7 +38,14 @@ def agreement(stored: Tensor, formula: Array) -> Agreement:
     largest = float(gap[np.isfinite(gap)].max(initial=0.0))
     small = bool(((lengths[0] > 0) & (lengths[0] < lengths[1].max() / 3)).all())
     learned = small and bool(values.std(axis=0).all())
-    return Agreement(exact, largest, len(values), np.flatnonzero(broken).tolist(), learned)
+    return Agreement(
+        exact,
+        largest,
+        len(values),
+        np.flatnonzero(broken).tolist(),
+        bool(np.isfinite(values).all()),
+        learned,
+    )
 
 
 def _precision(values: Array) -> float:

@@ -28,6 +28,15 @@ def parameter_shape(slots: Any) -> Shape | None:
     return max((t.shape for s, t in tensors.items() if s != "step"), key=len, default=None)
 
 
+def optimized_parameters(case: Case) -> int:
+    """How many parameters Trainer's optimizer was given; 0 if there is no such optimizer."""
+    checkpoint = case.checkpoint
+    if checkpoint.layout != "trainer" or "optimizer" not in checkpoint.parts:
+        return 0
+    groups = (checkpoint.part("optimizer").state or {}).get("param_groups", ())
+    return sum(len(group.get("params", ())) for group in groups if isinstance(group, dict))
+
+
 def parameter_names(case: Case, state: dict[str, Any]) -> dict[Any, str]:
     """The entries whose parameter is certain, each with the model's name for it.
 

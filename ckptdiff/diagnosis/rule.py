@@ -18,6 +18,10 @@ class Diagnosis:
     mended: Draft | None
     # Names that this finding accounts for, so that no later rule reports them again.
     settles: tuple[str, ...]
+    # The side files at fault. An output without them does not inherit the finding.
+    about_files: tuple[str, ...]
+    # Unless it is mended, any copy would silently settle a question that is the user's.
+    blocks_repair: bool
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,15 @@ class Rule:
         severity: Severity | None = None,
         mended: Draft | None = None,
         settles: Iterable[str] = (),
+        about_files: Iterable[str] = (),
+        blocks_repair: bool = False,
         **evidence: Any,
     ) -> Diagnosis:
         names = tuple(natural_sorted(set(tensors)))
+        files = tuple(about_files)
+        evidence |= {"files": files} if files else {}
         finding = Finding(self.name, severity or self.severity, message, names, evidence, fix)
-        return Diagnosis(finding, mended, tuple(settles))
+        return Diagnosis(finding, mended, tuple(settles), files, blocks_repair)
 
 
 def lossless(summary: str) -> Fix:

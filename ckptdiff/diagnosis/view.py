@@ -78,6 +78,13 @@ class View:
         return shapes | {name: found for name, (found, _) in load.mismatched.items()}
 
     @cached_property
+    def holes(self) -> list[str]:
+        """Absent, and passed over as part of an optional module whose other layers are stored."""
+        stored = {pattern(name) for name in self.found} if self.load.excused else set()
+        excused = (name for name in self.load.excused if name not in self.blueprint.tie_of)
+        return [name for name in excused if pattern(name) in stored]
+
+    @cached_property
     def not_loaded(self) -> set[str]:
         """Stored names that the loader has no place for."""
         shapes = self.blueprint.shapes

@@ -5,7 +5,7 @@ only when an answer is not in the cache.
 """
 
 from ckptdiff.expected.answers import Blueprint, Headers, Prediction, Solution, Table, Unavailable
-from ckptdiff.expected.cache import Cache, library_version
+from ckptdiff.expected.cache import Cache, is_transformers_4, library_version
 from ckptdiff.expected.model import ExpectedModel
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "Solution",
     "Table",
     "Unavailable",
+    "is_transformers_4",
     "library_version",
 ]

@@ -91,6 +91,10 @@ def library_version(name: str) -> str | None:
         return None
 
 
+def is_transformers_4() -> bool:
+    return (library_version("transformers") or "").startswith("4.")
+
+
 @cache
 def _environment() -> list[Any]:
     """All that an answer depends on besides its question, down to an edited checkout."""

@@ -22,6 +22,8 @@ def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:
         names = [*location.folder.files, *(f"{name}/" for name in location.folder.folders)]
         holds = f"it holds {listing(names, 5)}" if names else "it is empty"
         raise NotACheckpoint(f"{location.text} has no model weights; {holds}")
+    if checkpoint.folder is location.folder and location.folder.published:
+        checkpoint.location = location.text  # offline, the folder is somewhere in the cache
     return checkpoint
 
 

@@ -38,7 +38,7 @@ def unfinished(checkpoint: Checkpoint) -> str | None:
             return damage.message if damage else f"it has no {TRAINER_STATE}"
     elif checkpoint.layout == "accelerate" and "random_states_0.pkl" not in files:
         return "it has no random_states_0.pkl"
-    damaged = [*checkpoint.damage, *checkpoint.part().damage]
+    damaged = list(checkpoint.part().damage)
     for name, source in files.items():
         if STATE_FILE.fullmatch(name) and (damage := read_file(source).damage):
             damaged.append(damage)

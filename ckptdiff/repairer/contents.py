@@ -16,7 +16,7 @@ from ckptdiff.diagnosis import Case
 from ckptdiff.dtypes import DType
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.runs import is_numbered
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_bytes
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_bytes, read_json
 from ckptdiff.loaders.state_dicts import model_of
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, INDEX, SAFE_WEIGHTS
 from ckptdiff.storage import Folder, Source
@@ -63,15 +63,14 @@ def weights_in_folder(case: Case, storing: Storing) -> Weights:
         return weights
     if not case.checkpoint.keeps_layout or storing.max_shard_bytes:
         weights.files = _sharded(case, storing.max_shard_bytes or _DEFAULT_SHARD_BYTES)
-        weights.replaces.update(draft.equal_copies)
+        weights.replaces.update(case.equal_copies)
         return weights
     names = _file_names(case)
     members: dict[str, dict[str, Tensor]] = {name: {} for name in names}
     for name, tensor in draft.tensors.items():
         members[draft.file_of.get(name, names[-1])][name] = tensor
     for name, file in zip(names, part.files, strict=True):
-        lacks_format = draft.new_headers and "format" not in (file.metadata or {})
-        if _holds(file, members[name]) and not lacks_format:
+        if _holds(file, members[name]) and file.source.name not in draft.rewritten:
             weights.files[name] = _verbatim(file, members[name])
         else:
             weights.files[name] = _container(case, name, members[name], file.metadata)
@@ -81,8 +80,8 @@ def weights_in_folder(case: Case, storing: Storing) -> Weights:
     elif part.index_name:
         weights.replaces.discard(part.index_name)
     if changed:
-        weights.replaces.update(draft.equal_copies)
-        if FSDP_WEIGHTS in draft.equal_copies:
+        weights.replaces.update(case.equal_copies)
+        if FSDP_WEIGHTS in case.equal_copies:
             weights.files[FSDP_WEIGHTS] = _container(case, FSDP_WEIGHTS, draft.tensors)
     if names == [FSDP_WEIGHTS]:  # a resume reads it, but from_pretrained does not
         weights.files |= _sharded(case, _DEFAULT_SHARD_BYTES)
@@ -198,6 +197,12 @@ def other_files(case: Case, weights: Weights) -> dict[str, Content]:
         and config != checkpoint.config
         and (case.part_name == "model" or not checkpoint.keeps_layout)
     ):
+        if (
+            checkpoint.config is None
+            and CONFIG in files
+            and read_json(checkpoint.folder.files[CONFIG])[0]
+        ):
+            files["config.original.json"] = files[CONFIG]  # the user's own settings, not a model's
         files[CONFIG] = [_literal(json_bytes(config))]
     return files
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +13,8 @@ from ckptdiff.expected import library_version
 from ckptdiff.findings import Finding, errors_in
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import Reference
+from ckptdiff.loaders.side_files import CONFIG
+from ckptdiff.progress import announce
 from ckptdiff.repairer import contents
 from ckptdiff.repairer.casting import cast_weights
 from ckptdiff.repairer.contents import BARE_ENDINGS, Storing
@@ -32,7 +33,6 @@ def repair(
     options: Options,
     storing: Storing,
     dry_run: bool,
-    show_plan: Callable[[list[Finding]], None] | None = None,
 ) -> RepairResult:
     output = checked_output(where, checkpoint) if where is not None else None
     if is_optimizer(options.part or checkpoint.parts[0]):
@@ -43,17 +43,17 @@ def repair(
     case.draft.source.fetch()
     job = _Repair(Examination(case).check_structure(), output, storing)
     written = False
-    if case.draft.source.damage or checkpoint.damage:
+    blocked = any(diagnosis.blocks_repair for diagnosis in job.examination.unmended)
+    if given_up := bool(blocked or case.draft.source.damage):
         job.give_up()
     elif dry_run or output is None:
         job.rehearse()
     else:
         job.prepare()
-        if show_plan:
-            show_plan(job.examination.mended)
+        announce([finding.fix.summary for finding in job.examination.mended if finding.fix])
         written = job.write(output)
     return RepairResult(
-        ok=not errors_in(job.remaining),
+        ok=not given_up and not errors_in(job.remaining),
         findings=with_sound_copy(by_severity(job.remaining), case),
         skipped=case.skipped,
         notices=[*checkpoint.notices, *job.notices],
@@ -112,24 +112,31 @@ class _Repair:
         self.applied = self.examination.mended
         others = {} if self.bare else contents.other_files(case, self.weights)
         kept = case.checkpoint.keeps_layout and not self.bare
-        written = {*others, *self.weights.files}
+        self.written = {*others, *self.weights.files}
         self.not_carried = contents.not_carried(
-            case.checkpoint, case.part_name, self.weights, written, kept
+            case.checkpoint, case.part_name, self.weights, self.written, kept
         )
         original = case.checkpoint.config or (case.reference and case.reference.config)
-        if self.bare and case.draft.config not in (None, original):
-            self.notices.append("a bare state dict has no config: make the changes to it yourself")
+        if case.draft.config not in (None, original) and CONFIG not in others:
+            self.notices.append("this output has no config of its own: make those changes yourself")
+        if case.options.flags and not any(f.fix and f.fix.flags for f in self.applied):
+            flags = " and ".join(sorted(case.options.flags))
+            self.notices.append(f"{flags} found nothing to change; sizes come from --against")
         return others
+
+    def _inherited(self) -> list[Finding]:
+        """What was found and not mended, unless it is about files that stay behind."""
+        kept = self.case.checkpoint.keeps_layout and not self.bare
+        return [
+            diagnosis.finding
+            for diagnosis in self.examination.unmended
+            if kept or not diagnosis.about_files or self.written.intersection(diagnosis.about_files)
+        ]
 
     def rehearse(self) -> None:
         self.prepare()
         self._finish_plan()
-        left_behind = set(self.not_carried)
-        self.remaining = [
-            finding
-            for finding in self.examination.remaining
-            if not left_behind.issuperset(finding.evidence.get("files") or [None])
-        ]
+        self.remaining = self._inherited()
         part = replace(self.case.draft.source, tensors=self.case.draft.tensors, index_name=None)
         draft = replace(self.case.checkpoint, openers={"model": lambda: part}, _opened={})
         draft.config, draft.owns_folder = self.case.draft.config, False
@@ -163,6 +170,9 @@ class _Repair:
         check = open_case(copy, case.reference, self._plain_options(part), own_config_first=True)
         check.know_scans(scans)
         self.remaining = Examination(check).check_structure().check_values().findings
+        # Copying can remove the evidence of a fault, but not the fault.
+        seen = {finding.rule for finding in errors_in(self.remaining)}
+        self.remaining += [f for f in errors_in(self._inherited()) if f.rule not in seen]
         self.remaining += self._misfits_with_reference(copy, part)
 
     def _plain_options(self, part: str | None) -> Options:
@@ -179,12 +189,9 @@ class _Repair:
         options = replace(self._plain_options(part), shapes_only=True)
         against: Case = open_case(result, reference, options, own_config_first=False)
         known = {finding.rule for finding in errors_in(self.remaining)}
+        prefix = f"The output does not fit {reference.name}: "
         return [
-            replace(
-                f,
-                severity="warning",
-                message=f"The output does not fit {reference.name}: {f.message}",
-            )
-            for f in errors_in(Examination(against).check_structure().findings)
-            if f.rule not in known and not f.evidence.get("files")
+            replace(d.finding, severity="warning", message=prefix + d.finding.message)
+            for d in Examination(against).check_structure().found
+            if d.finding.severity == "error" and d.finding.rule not in known and not d.about_files
         ]

@@ -3,6 +3,6 @@
 from ckptdiff.report.comparison import comparison
 from ckptdiff.report.inspection import inspection
 from ckptdiff.report.rules import rule_list
-from ckptdiff.report.verdicts import plan, repairs, verification
+from ckptdiff.report.verdicts import repairs, verification
 
-__all__ = ["comparison", "inspection", "plan", "repairs", "rule_list", "verification"]
+__all__ = ["comparison", "inspection", "repairs", "rule_list", "verification"]

@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ckptdiff.findings import Finding, errors_in
+from ckptdiff.findings import errors_in
 from ckptdiff.names import count, listing
 from ckptdiff.report.page import Page
 from ckptdiff.results import RepairResult, Result, VerifyResult
@@ -83,11 +83,6 @@ def _argument(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 
-def plan(page: Page, fixes: Sequence[Finding]) -> None:
-    steps = [finding.fix.summary for finding in fixes if finding.fix]
-    page.labelled("Plan", steps or ["copy, checking the values on the way"])
-
-
 def repairs(page: Page, result: RepairResult) -> None:
     target = f"{result.checkpoint} -> {result.output}" if result.output else result.checkpoint
     if result.dry_run:
@@ -126,10 +121,12 @@ def _findings(page: Page, result: Result) -> None:
 
 
 def _footer(page: Page, result: Result) -> None:
-    page.labelled("Harmless", [f.message for f in result.findings if f.severity == "note"])
+    notes = [finding for finding in result.findings if finding.severity == "note"]
+    page.labelled("Asked", [f.message for f in notes if f.rule == "requested-change"])
+    page.labelled("Harmless", [f.message for f in notes if f.rule != "requested-change"])
     remarks(page, result)
 
 
 def remarks(page: Page, result: Result) -> None:
-    page.labelled("Note", result.notices)
+    page.labelled("Info", result.notices)
     page.labelled("Skipped", [f"{skipped.check}: {skipped.reason}" for skipped in result.skipped])

@@ -34,7 +34,7 @@ def fixed_tables(config: Config, class_name: str | None, names: list[str]) -> di
 
 def born_constant(config: Config, class_name: str | None, names: list[str]) -> list[str]:
     initialiser = _Initialiser(config, class_name)
-    found = ((name, initialiser.values(name, seed=1)) for name in names)
+    found = ((name, initialiser.values(name, seed=1, children_first=True)) for name in names)
     return [name for name, v in found if v is not None and bool((v == v.flatten()[0]).all())]
 
 
@@ -72,7 +72,7 @@ class _Initialiser:
         self._model = build(config, class_name)[0]
         self._arguments: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {}
 
-    def values(self, name: str, seed: int) -> torch.Tensor | None:
+    def values(self, name: str, seed: int, children_first: bool = False) -> torch.Tensor | None:
         """`_init_weights` fills most tensors; the rest are computed in their constructor."""
         path, _, attribute = name.rpartition(".")
         owner = self._model.get_submodule(path)
@@ -84,6 +84,9 @@ class _Initialiser:
             # An initialiser that cannot run alone leaves the answer unknown, never wrong.
             with contextlib.suppress(Exception):
                 module = make(path)
+                # So it is in a real build, where ViTMAE then skips its table.
+                for child in list(module.modules())[1:] if children_first else ():
+                    child._is_hf_initialized = True
                 self._initialise(path, module)
                 values: torch.Tensor = getattr(module, attribute).detach()
                 if values.numel() and not values.is_meta and bool(values.isfinite().all()):

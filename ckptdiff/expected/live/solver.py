@@ -31,7 +31,9 @@ _NO_SIZE = re.compile(r"(_id|_ids|_idx|_index|_indices|_tokens?_?\w*ids?|suppres
 _OPTIONAL_SIZE = re.compile(r"inner|dim|size|heads|experts|rank")
 _RATIO = re.compile(r"ratio|mult|expan")
 _LAYER_COUNT = re.compile(r"layer|depth|block|expert")
-_NEVER_FLIPPED = re.compile(r"tie_|share|^output_|^return_|is_encoder_decoder|use_cache")
+_NEVER_FLIPPED = re.compile(
+    r"tie_|share|gated|_act$|^output_|^return_|is_encoder_decoder|use_cache"
+)
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,27 @@ class _Search:
             return Solution([], [], [])
         left = next(left for edits, left in best if edits is options[0])
         explained = {m.name for m in start - left} - {m.name for m in left}
-        return Solution(options, sorted(explained), self.widths(options[0]))
+        widths = self.widths(options[0])
+        return Solution(
+            [*options, *self.same_head_size(options[0], widths)], sorted(explained), widths
+        )
+
+    def same_head_size(self, edits: Edits, widths: list[str]) -> Iterator[Edits]:
+        """Another width means another head size or another head count; shapes may not say which."""
+        for width in widths[:1]:
+            if type(edits[width]) is not int:
+                return
+            ratio = edits[width] / self.fields[width]
+            heads = {
+                field: int(value * ratio)
+                for field, value in self.fields.items()
+                if parent(field) == parent(width)
+                and re.search("heads?$", field)
+                and field not in edits
+                if type(value) is int and (value * ratio).is_integer()
+            }
+            if heads and self.shapes(edits | heads) == self.shapes(edits):
+                yield edits | heads
 
     def widths(self, edits: Edits) -> list[str]:
         wide = []

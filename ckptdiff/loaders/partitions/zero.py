@@ -104,6 +104,8 @@ class _Save:
                 return part
             first = self.roots("model")[0]
             tensors = flatten(first["module"])
+            if self.stage_3:  # placeholders; one that nothing replaces was not saved
+                tensors = {name: t for name, t in tensors.items() if t.shape != (0,)}
             if masters and first.get("param_shapes"):
                 key = "fp32_flat_groups" if self.stage_3 else "single_partition_of_fp32_groups"
                 trained = self.unflatten([root[key] for root in self.roots("optim")])

@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ckptdiff.checkpoint import PARTITIONED
+from ckptdiff.containers import read_file
+from ckptdiff.containers.inert import Record
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.loaders.side_files import TRAINER_STATE
+from ckptdiff.loaders.training_files import writer_of
+from ckptdiff.names import brief, count, listing
+
+ORDER = 700
+
+UNFINISHED = Rule(
+    "save-unfinished",
+    "error",
+    "A Trainer checkpoint has no trainer_state.json.",
+    "Trainer writes that file last, so the save was interrupted. `resume_from_checkpoint=True` "
+    "still picks the folder, and fails.",
+    "None: another step's state file would misdescribe these weights. verify names the newest "
+    "sound checkpoint of the run.",
+)
+PARTIAL = Rule(
+    "resume-loses-state",
+    "warning",
+    "A resume would run, and silently lose something.",
+    "Without the optimizer or the scheduler, Trainer starts both afresh; without the RNG file the "
+    "randomness differs. And Trainer resumes with load_state_dict, which skips tensors that are "
+    "stored under names that only from_pretrained translates. `save_only_model` is not reported.",
+    "None. For names, build the model with from_pretrained on the checkpoint itself before "
+    "resuming.",
+)
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    checkpoint = case.checkpoint
+    folder = checkpoint.folder
+    if not checkpoint.owns_folder or folder.published or writer_of(folder) != "trainer":
+        return
+    has_optimizer = "optimizer" in checkpoint.parts
+    if TRAINER_STATE not in folder.files:
+        yield UNFINISHED.found(
+            f"There is no {TRAINER_STATE}, which Trainer writes last: the save was interrupted, "
+            "and a resume from this folder fails.",
+            advice("resume from an earlier checkpoint; the weights here can still be loaded"),
+            about_files=[TRAINER_STATE],
+        )
+        return
+    lost = {}
+    if not has_optimizer and checkpoint.layout not in PARTITIONED:
+        lost["optimizer.pt"] = "the optimizer"
+    if "scheduler.pt" not in folder.files and checkpoint.layout != "zero":
+        lost["scheduler.pt"] = "the learning-rate schedule"
+    if not any(name.startswith("rng_state") for name in folder.files):
+        lost["rng_state.pth"] = "the random state"
+    # A run's final folder has the state file alone, by design.
+    meant_to_resume = len(lost) < 3 or re.fullmatch(r"checkpoint-\d+", folder.name)
+    if lost and meant_to_resume and not _saves_only_the_model(case):
+        yield PARTIAL.found(
+            f"The folder lacks {listing(list(lost))}. Trainer resumes all the same, and starts "
+            f"{listing(list(lost.values()))} afresh.",
+            about_files=list(lost),
+        )
+    if has_optimizer and checkpoint.layout == "trainer" and case.has_model:
+        view = case.view
+        skipped = [
+            n for n in view.tensors if n not in view.not_loaded and n not in view.blueprint.shapes
+        ]
+        if skipped := [name for name in skipped if name not in view.unpacked.pieces]:
+            yield PARTIAL.found(
+                f"{count(len(skipped), 'tensor')} are stored under names that from_pretrained "
+                f"translates and Trainer's resume does not: {brief(skipped, 2)}. Resuming would "
+                "leave them as they are in the model that Trainer is given.",
+                advice(
+                    "give Trainer the model from from_pretrained on this checkpoint, then resume"
+                ),
+                tensors=skipped,
+            )
+
+
+def _saves_only_the_model(case: Case) -> bool:
+    source = case.checkpoint.folder.files.get("training_args.bin")
+    arguments = read_file(source).root if source else None
+    return isinstance(arguments, Record) and arguments.attributes.get("save_only_model") is True
