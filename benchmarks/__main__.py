@@ -4,9 +4,11 @@ python -m benchmarks [--peers BIN] [--folder DIR] [GROUP ...]
 """
 
 import argparse
+import compileall
 import tempfile
 from pathlib import Path
 
+import ckptdiff
 from benchmarks import groups
 from benchmarks.timing import Bench
 
@@ -21,6 +23,7 @@ parser.add_argument(
 parser.add_argument("--runs", type=int, default=5)
 arguments = parser.parse_args()
 
+compileall.compile_dir(Path(ckptdiff.__file__).parent, quiet=1)  # as installing it does
 print("| Command | Seconds | Peak MB |\n|---|--:|--:|")
 for name in arguments.groups or GROUPS:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:

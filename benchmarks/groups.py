@@ -9,9 +9,9 @@ from functools import partial
 from benchmarks import data
 
 PLAIN_READ = """
-import os, sys, threading
+import mmap, os, sys, threading
 def read(half):
-    buffer = bytearray(512 << 10)
+    buffer = mmap.mmap(-1, 512 << 10)
     for path in sys.argv[1:]:
         fd, middle = os.open(path, os.O_RDONLY), os.path.getsize(path) >> 20 << 19
         for offset in range(half * middle, (half + 1) * middle, len(buffer)):
