@@ -40,6 +40,12 @@ def strict_json(text):
         (["inspect", BASE, "--part", "optimizer"], 2, {"error"}),
         (["compare", BASE], 2, {"error"}),
         (["compare", BASE, BASE, "--atol", "-1"], 2, {"error"}),
+        (["compare", BASE, BASE, "--jobs", "many"], 2, {"error"}),
+        (
+            ["compare", RUN, BASE, "--atol", "1", "--jobs", "1", "--exclude", "*wte*"],
+            0,
+            {"tensors"},
+        ),
         (["repair", BASE], 2, {"error"}),
     ],
 )
@@ -103,7 +109,7 @@ def test_names_cannot_drive_the_terminal(command):
 def test_reading_needs_neither_torch_nor_transformers(arguments):
     process, imported = imports_of(*arguments)
     assert process.returncode == 0 and "ckptdiff" in imported
-    assert not imported & {"torch", "transformers", "huggingface_hub"}
+    assert not imported & {"torch", "transformers", "huggingface_hub", "pydantic"}
 
 
 def test_a_closed_pipe_ends_quietly():

@@ -64,7 +64,7 @@ def verify(
             model_class=model_class,
             set_config=opt.config_values(set_config),
             rename=opt.assignments("--rename", rename),
-            jobs=jobs,
+            jobs=opt.job_count(jobs),
             scheduler=scheduler,
             cache=not no_cache,
         )
@@ -149,7 +149,7 @@ def repair(
             model_class=model_class,
             set_config=opt.config_values(set_config),
             rename=opt.assignments("--rename", rename),
-            jobs=jobs,
+            jobs=opt.job_count(jobs),
             cache=not no_cache,
         )
     finish(result, as_json, lambda page: report.repairs(page, result))
@@ -159,10 +159,8 @@ def repair(
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="A file, a folder or a hub id.")],
     b: Annotated[str, typer.Argument(metavar="B", help="The same, or a config.json.")],
-    atol: Annotated[
-        float, value("--atol", "X", "Values within atol + rtol * |b| are close.")
-    ] = 0.0,
-    rtol: Annotated[float, value("--rtol", "X", "See --atol. Both default to 0.")] = 0.0,
+    atol: Annotated[str, value("--atol", "X", "Values within atol + rtol * |b| are close.")] = "0",
+    rtol: Annotated[str, value("--rtol", "X", "See --atol. Both default to 0.")] = "0",
     ignore_dtype: Annotated[bool, flag("--ignore-dtype", "A cast is no difference.")] = False,
     include: Annotated[
         list[str] | None, value("--include", "GLOB", "Only these tensors. Repeatable.")
@@ -186,14 +184,14 @@ def compare(
         result = ckptdiff.compare(
             a,
             b,
-            atol=atol,
-            rtol=rtol,
+            atol=opt.number("--atol", float, atol),
+            rtol=opt.number("--rtol", float, rtol),
             ignore_dtype=ignore_dtype,
             include=include or (),
             exclude=exclude or (),
             shapes_only=shapes_only,
             part=part,
-            jobs=jobs,
+            jobs=opt.job_count(jobs),
             scheduler=scheduler,
             cache=not no_cache,
         )

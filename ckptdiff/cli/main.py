@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
@@ -17,6 +19,7 @@ from ckptdiff.errors import CkptdiffError, one_line
 def main() -> None:
     # numpy starts a BLAS thread for each core as it is imported, and we never call BLAS.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000, 50, 50)  # imports and headers make many objects, and no cycles
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # A scheduler's request to stop should clean up a half-written output, as Ctrl-C does.
@@ -32,6 +35,7 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     command = typer.main.get_command(app)
+    _skip_pydantic(command)
     name = next((word for word in arguments if not word.startswith("-")), None)
     as_json = "--json" in arguments
     try:
@@ -56,3 +60,20 @@ def run(arguments: Sequence[str]) -> int:
         cause = f"{type(error).__name__}: {one_line(error)}"
         return fail(name, f"internal error ({cause}); CKPTDIFF_DEBUG=1 shows where", as_json)
     return (code or 0) if arguments else 2
+
+
+class _AsTyped:
+    def coerce(self, value: Any, **_: Any) -> Any:
+        return value
+
+
+def _skip_pydantic(group: Any) -> None:
+    """Recent typer imports pydantic to convert arguments, which is a quarter of our start-up.
+
+    Ours are all strings and flags, and `options.number` converts the rest. Where typer has no such
+    attribute, nothing changes.
+    """
+    for command in (group, *group.commands.values()):
+        for parameter in command.params:
+            if getattr(parameter, "_runtime_param", False) is None:
+                parameter._runtime_param = _AsTyped()

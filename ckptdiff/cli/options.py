@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from ckptdiff.errors import CkptdiffError
+
+Number = TypeVar("Number", int, float)
 
 
 def flag(name: str, text: str) -> Any:
@@ -30,7 +32,7 @@ Part = Annotated[
     str | None, value("--part", "NAME", "The optimizer, or another model: see inspect.")
 ]
 ShapesOnly = Annotated[bool, flag("--shapes-only", "Read headers, and no values.")]
-Jobs = Annotated[int | None, value("--jobs", "N", "Threads that read. Default: one for each core.")]
+Jobs = Annotated[str | None, value("--jobs", "N", "Threads that read. Default: one for each core.")]
 Scheduler = Annotated[
     str | None, value("--scheduler", "ADDRESS", "Read the values on this Dask cluster.")
 ]
@@ -45,6 +47,18 @@ Set = Annotated[
 Rename = Annotated[
     list[str] | None, value("--rename", "OLD=NEW", "Change segments of names first. Repeatable.")
 ]
+
+
+def number(option: str, kind: type[Number], text: str) -> Number:
+    try:
+        return kind(text)
+    except ValueError:
+        whole = "whole " if kind is int else ""
+        raise CkptdiffError(f"{option} takes a {whole}number, not {text}") from None
+
+
+def job_count(text: str | None) -> int | None:
+    return None if text is None else number("--jobs", int, text)
 
 
 def assignments(option: str, words: list[str] | None) -> dict[str, str]:

@@ -7,13 +7,12 @@ import struct
 import zipfile
 import zlib
 from functools import cached_property
-from typing import IO
 
 from ckptdiff.checkpoint import Damage, WeightFile
 from ckptdiff.containers.torch_pickle import PICKLE_ERRORS, TorchPickle
 from ckptdiff.errors import CkptdiffError, NotACheckpoint, one_line
 from ckptdiff.storage import Source
-from ckptdiff.storage.base import with_handle
+from ckptdiff.storage.base import Seeking, with_handle
 
 MAX_PICKLE_BYTES = 1 << 30
 _ENTRY_MAGIC = b"PK\x03\x04"
@@ -101,8 +100,8 @@ class _Deflated(Source):
         self._archive = archive
         self._info = info
 
-    def _open(self) -> IO[bytes]:
-        return zipfile.ZipFile(self._archive.open()).open(self._info)
+    def _open(self) -> Seeking:
+        return Seeking(zipfile.ZipFile(self._archive.open()).open(self._info))
 
     def read_into(self, offset: int, out: memoryview) -> None:
         try:

@@ -22,8 +22,9 @@ from ckptdiff.tensors import Tensor
 
 Result = TypeVar("Result")
 
-# Two chunks must stay in a core's cache between being read and being summed.
-CHUNK_BYTES = 512 << 10
+# Shared by the tensors read in step. Small enough to stay in the cache between being read and
+# being summed; large enough that threads seldom meet at the GIL.
+CHUNK_BYTES = 2 << 20
 _SCATTERED_CHUNK_BYTES = 4 << 20
 # Ranges depend on the tensors alone, so sums are the same for any number of workers.
 JOB_BYTES = 32 << 20
@@ -48,7 +49,7 @@ class Range:
     def chunks(self) -> Iterator[tuple[int, list[Array]]]:
         """Each chunk's position and stored items, in buffers that the next chunk overwrites."""
         scattered = any(tensor.scattered for tensor in self.tensors)
-        size = _SCATTERED_CHUNK_BYTES if scattered else CHUNK_BYTES
+        size = _SCATTERED_CHUNK_BYTES if scattered else CHUNK_BYTES // len(self.tensors)
         step = size // max(tensor.dtype.itemsize for tensor in self.tensors)
         count = 0
         for start in range(self.start, self.stop, step):

@@ -6,7 +6,7 @@ import io
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 _MAX_OPEN_FILES = 16
 _thread = threading.local()
@@ -104,9 +104,29 @@ def keep_open() -> Iterator[None]:
             handle.close()
 
 
-def with_handle(owner: Source, opener: Callable[[], Any], offset: int, out: memoryview) -> int:
+class Handle(Protocol):
+    def read_at(self, offset: int, out: memoryview) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Seeking:
+    """A handle on an ordinary binary stream."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def read_at(self, offset: int, out: memoryview) -> int:
+        self._stream.seek(offset)
+        return int(self._stream.readinto(out))
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def with_handle(owner: Source, opener: Callable[[], Handle], offset: int, out: memoryview) -> int:
     """Read through a handle that `keep_open` may have kept; returns the bytes read."""
-    handles = getattr(_thread, "handles", None)
+    handles: dict[Source, Handle] | None = getattr(_thread, "handles", None)
     if handles is None:
         with keep_open():
             return with_handle(owner, opener, offset, out)
@@ -115,10 +135,8 @@ def with_handle(owner: Source, opener: Callable[[], Any], offset: int, out: memo
         if len(handles) >= _MAX_OPEN_FILES:
             handles.pop(next(iter(handles))).close()
         handle = handles[owner] = opener()
-    if handle.tell() != offset:
-        handle.seek(offset)
-    done: int = handle.readinto(out)
-    while done < len(out) and (count := handle.readinto(out[done:])):
+    done = handle.read_at(offset, out)
+    while done < len(out) and (count := handle.read_at(offset + done, out[done:])):
         done += count
     return done
 

@@ -8,7 +8,14 @@ import os
 from functools import cached_property
 
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.storage.base import Folder, Source, with_handle
+from ckptdiff.storage.base import Folder, Handle, Seeking, Source, with_handle
+
+
+class _Positioned(io.FileIO):
+    """One system call for each read: every call makes the threads trade the GIL."""
+
+    def read_at(self, offset: int, out: memoryview) -> int:
+        return os.preadv(self.fileno(), [out], offset)
 
 
 class LocalFile(Source):
@@ -32,10 +39,14 @@ class LocalFile(Source):
         if self._opened and self._stat() != self._stamp:
             raise self._changed()
 
-    def _open(self) -> io.FileIO:
+    def _open(self) -> Handle:
         self._opened = True
         self.check_unchanged()
-        return io.FileIO(self._absolute)
+        return (
+            _Positioned(self._absolute)
+            if hasattr(os, "preadv")
+            else Seeking(io.FileIO(self._absolute))
+        )
 
     def _changed(self) -> CkptdiffError:
         return CkptdiffError(f"{self.path} changed while it was being read; is a run still saving?")

@@ -128,28 +128,19 @@ class RemoteFile(Source):
 class _ReadAhead:
     def __init__(self, file: RemoteFile) -> None:
         self._file = file
-        self._position = self._start = 0
+        self._start = 0
         self._data = b""
 
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> None:
-        self._position = position
-
-    def readinto(self, out: memoryview) -> int:
-        first = self._position - self._start
-        if not 0 <= first <= len(self._data) - len(out):
+    def read_at(self, offset: int, out: memoryview) -> int:
+        if not self._start <= offset <= self._start + len(self._data) - len(out):
             # Only after a first bulk read: a large header must not pull weights with it.
-            ahead = _READ_AHEAD_BYTES if min(len(out), len(self._data)) >= _BULK_READ_BYTES else 0
-            stop = self._position + max(len(out), min(ahead, self._file.size - self._position))
-            self._start, self._data, first = (
-                self._position,
-                self._file.request(self._position, stop),
-                0,
+            bulk = min(len(out), len(self._data)) >= _BULK_READ_BYTES
+            ahead = min(_READ_AHEAD_BYTES, self._file.size - offset) if bulk else 0
+            self._start, self._data = (
+                offset,
+                self._file.request(offset, offset + max(len(out), ahead)),
             )
-        out[:] = memoryview(self._data)[first : first + len(out)]
-        self._position += len(out)
+        out[:] = memoryview(self._data)[offset - self._start :][: len(out)]
         return len(out)
 
     def close(self) -> None:
