@@ -74,6 +74,6 @@ def _skip_pydantic(group: Any) -> None:
     attribute, nothing changes.
     """
     for command in (group, *group.commands.values()):
-        for parameter in command.params:
+        for parameter in command.get_params(typer.Context(command, **group.context_settings)):
             if getattr(parameter, "_runtime_param", False) is None:
                 parameter._runtime_param = _AsTyped()
