@@ -15,7 +15,7 @@ test: .venv/ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST)
 
 test-v4: .venv-v4/ready
-	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN_V4)/python -m pytest -p xdist -q -n auto --maxprocesses 4 -m core \
 		--ignore tests/test_adapters.py --ignore tests/test_remote.py
 
 lint: .venv/ready

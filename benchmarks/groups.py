@@ -155,5 +155,13 @@ def consolidate(bench):
         bench.time("zero_to_fp32", convert, **options)
     for label, folder in (("DCP", dcp), ("ZeRO-3", zero))[: len(cases)]:
         command = ("repair", folder, "-o", out, "--against", bench.folder / "config.json")
+        bench.ckptdiff(
+            f"repair {label} to a bare file",
+            "repair",
+            folder,
+            "-o",
+            out / "m.safetensors",
+            **options,
+        )
         bench.ckptdiff(f"repair {label}, no cache", *command, "--no-cache", **options)
         bench.ckptdiff(f"repair {label}, cached", *command, **options)

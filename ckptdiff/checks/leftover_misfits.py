@@ -109,6 +109,8 @@ def _missing(case: Case) -> Iterator[Diagnosis]:
         remote = bool(strays) and "auto_map" in (case.draft.config or {})
         if strays:
             remedy = f"if it is stored as {brief(strays, 1)}, say so with --rename OLD=NEW"
+        if case.checkpoint.layout == "zero" and not strays:
+            effect += " DeepSpeed leaves out frozen weights if told to (exclude_frozen_parameters)."
         switches = [f for f, v in case.blueprint.fields.items() if "bias" in f and v is True]
         if switches and len(lost) > 1 and all(name.endswith(".bias") for name in lost):
             remedy = f"if the model was built without them, repair with --set {switches[0]}=false"
