@@ -15,7 +15,7 @@ test: .venv/ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST)
 
 test-v4: .venv-v4/ready
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN_V4)/python -m pytest -p xdist -q -n auto --maxprocesses 4 -m core \
+	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core \
 		--ignore tests/test_adapters.py --ignore tests/test_remote.py
 
 lint: .venv/ready
@@ -39,11 +39,8 @@ bench: .venv/ready
 	$(BIN)/pip install -q -r requirements-dev.txt transformers==5.27.1 -e .
 	touch $@
 
-# Only transformers and its own dependencies differ; the rest, torch above all, is shared.
-.venv-v4/ready: .venv/ready
+.venv-v4/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv-v4
-	$(BIN)/python -c "import site; print(*site.getsitepackages(), '$(CURDIR)', sep='\n')" \
-		> "$$($(BIN_V4)/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
-	$(BIN_V4)/pip install -q --no-deps transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
-	$(BIN_V4)/pip install -q requests
+	$(BIN_V4)/pip install -q transformers==4.57.6 -e . \
+		$$(grep -E '^(torch|accelerate|safetensors|hypothesis|pytest)' requirements-dev.txt)
 	touch $@

@@ -6,19 +6,10 @@ import subprocess
 import sys
 from functools import partial
 
+import ckptdiff
 from benchmarks import data
+from benchmarks.plain_read import plain_read
 
-PLAIN_READ = """
-import mmap, os, sys, threading
-def read(half):
-    buffer = mmap.mmap(-1, 512 << 10)
-    for path in sys.argv[1:]:
-        fd, middle = os.open(path, os.O_RDONLY), os.path.getsize(path) >> 20 << 19
-        for offset in range(half * middle, (half + 1) * middle, len(buffer)):
-            os.preadv(fd, [buffer], offset)
-threads = [threading.Thread(target=read, args=(half,)) for half in (0, 1)]
-[t.start() for t in threads], [t.join() for t in threads]
-"""
 TEN_LINES = """
 import sys, torch
 from safetensors.torch import load_file
@@ -60,19 +51,24 @@ def pair(bench, config, headers):
 def compare(bench):
     config, headers = data.llama(*LARGE)
     (a, file_a), (b, file_b) = pair(bench, config, headers)
-    bench.python("plain read of two 4.3 GB files", PLAIN_READ, file_a, file_b)
+    reader = [sys.executable, "-m", "benchmarks.plain_read"]
+    bench.time("plain read of two 4.3 GB files", [*reader, file_a, file_b])
     bench.ckptdiff("compare, every tensor changed", "compare", a, b, code=1)
     bench.python("the ten-line script", TEN_LINES, file_a, file_b, runs=1)
     if bench.peers:
         bench.time("weightscope", [bench.peers / "weightscope", "diff", a, b], runs=1)
     made(bench, "b", config, headers)
-    bench.python("plain read, again", PLAIN_READ, file_a, file_b)
     bench.ckptdiff("compare, identical files", "compare", a, b)
-    bench.ckptdiff("its start-up: one 16 MB pair", "compare", a, b, "--include", "*0.self_attn.k*")
-    bench.python("plain read of one file", PLAIN_READ, file_a)
     bench.ckptdiff("verify, filling the cache", "verify", a, runs=1)
     bench.ckptdiff("verify, cached", "verify", a)
-    bench.ckptdiff("its start-up: verify --shapes-only", "verify", a, "--shapes-only")
+    bench.calls(
+        {
+            "plain read of both": partial(plain_read, file_a, file_b),
+            "compare, identical files": partial(ckptdiff.compare, a, b),
+            "plain read of one": partial(plain_read, file_a),
+            "verify, cached": partial(ckptdiff.verify, a),
+        }
+    )
 
 
 @group

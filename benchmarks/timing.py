@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from timeit import timeit
 
 # A child's peak memory starts at its parent's, so a bare interpreter does the launching.
 LAUNCHER = """
@@ -36,6 +37,13 @@ class Bench:
             seconds.append(float(elapsed))
             peaks.append(int(peak) / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
         print(f"| {label} | {min(seconds):.2f} | {max(peaks):,.0f} |", flush=True)
+
+    def calls(self, functions):
+        """Start-up aside: functions called in turns in this process, after a round to warm up."""
+        os.environ["CKPTDIFF_CACHE"] = str(self.folder / "cache")
+        rounds = [[timeit(f, number=1) for f in functions.values()] for _ in range(self.runs + 1)]
+        for label, seconds in zip(functions, zip(*rounds[1:], strict=True), strict=True):
+            print(f"| start-up aside: {label} | {min(seconds):.2f} | |", flush=True)
 
     def _warm(self, command):
         """Read the inputs just before: a system may drop idle pages from its cache at any time."""
