@@ -20,7 +20,7 @@ parser.add_argument("--folder", help="where to make the data; it needs 15 GB")
 parser.add_argument(
     "--peers", type=Path, help="the bin folder of an environment with the other tools"
 )
-parser.add_argument("--runs", type=int, default=5)
+parser.add_argument("--runs", type=int, default=7)
 arguments = parser.parse_args()
 
 compileall.compile_dir(Path(ckptdiff.__file__).parent, quiet=1)  # as installing it does

@@ -51,9 +51,16 @@ def pair(bench, config, headers):
 def compare(bench):
     config, headers = data.llama(*LARGE)
     (a, file_a), (b, file_b) = pair(bench, config, headers)
-    reader = [sys.executable, "-m", "benchmarks.plain_read"]
-    bench.time("plain read of two 4.3 GB files", [*reader, file_a, file_b])
-    bench.ckptdiff("compare, every tensor changed", "compare", a, b, code=1)
+    module = [sys.executable, "-m"]
+    bench.in_turns(
+        {
+            "plain read of two 4.3 GB files": (
+                [*module, "benchmarks.plain_read", file_a, file_b],
+                0,
+            ),
+            "compare, every tensor changed": ([*module, "ckptdiff", "compare", a, b], 1),
+        }
+    )
     bench.python("the ten-line script", TEN_LINES, file_a, file_b, runs=1)
     if bench.peers:
         bench.time("weightscope", [bench.peers / "weightscope", "diff", a, b], runs=1)

@@ -24,19 +24,28 @@ class Bench:
     peers: Path | None
 
     def time(self, label, command, code=0, runs=None, before=None):
-        environment = {**os.environ, "CKPTDIFF_CACHE": str(self.folder / "cache")}
-        seconds, peaks = [], []
+        self.in_turns({label: (command, code)}, runs, before)
+
+    def in_turns(self, commands, runs=None, before=None):
+        """Commands that are to be compared alternate, so that they meet the same noise."""
+        results = {label: [] for label in commands}
         for _ in range(runs or self.runs):
-            if before:
-                before()
-            self._warm(command)
-            launch = [sys.executable, "-S", "-c", LAUNCHER, *map(str, command)]
-            elapsed, peak, found = subprocess.check_output(launch, env=environment).split()
-            if int(found) != code:
-                raise SystemExit(f"{label}: exit code {int(found)}, not {code}: {command}")
-            seconds.append(float(elapsed))
-            peaks.append(int(peak) / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
-        print(f"| {label} | {min(seconds):.2f} | {max(peaks):,.0f} |", flush=True)
+            for label, (command, code) in commands.items():
+                if before:
+                    before()
+                results[label].append(self._run(command, code))
+        for label, measured in results.items():
+            seconds, peaks = zip(*measured, strict=True)
+            print(f"| {label} | {min(seconds):.2f} | {max(peaks):,.0f} |", flush=True)
+
+    def _run(self, command, code):
+        self._warm(command)
+        environment = {**os.environ, "CKPTDIFF_CACHE": str(self.folder / "cache")}
+        launch = [sys.executable, "-S", "-c", LAUNCHER, *map(str, command)]
+        elapsed, peak, found = subprocess.check_output(launch, env=environment).split()
+        if int(found) != code:
+            raise SystemExit(f"exit code {int(found)}, not {code}: {command}")
+        return float(elapsed), int(peak) / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
     def calls(self, functions):
         """Start-up aside: functions called in turns in this process, after a round to warm up."""
