@@ -53,13 +53,11 @@ class Case:
         self.checkpoint = checkpoint
         self.reference = reference
         self.options = options
-        # True when the checkpoint has a config of its own, and is being held against another.
-        self.foreign_config = foreign_config and not is_adapter(
-            checkpoint, options.part or checkpoint.parts[0]
-        )
         self.part_name = options.part or checkpoint.parts[0]
         # An adapter is held against its base by rules of its own; the others see no model.
         self.is_adapter = is_adapter(checkpoint, self.part_name)
+        # True when the checkpoint has a config of its own, and is being held against another.
+        self.foreign_config = foreign_config and not self.is_adapter
         self.checked_as: tuple[str, str] | None = None  # an adapter's base: class and name
         self.draft = Draft.of(checkpoint.part(self.part_name), None if self.is_adapter else config)
         self.model_class = options.model_class

@@ -76,6 +76,7 @@ class _Repair:
             self.case.is_adapter and "peft_type" in adapter_config(self.case)
         )
         self.bare = self.name.endswith(BARE_ENDINGS) if output else not self.has_config
+        self.kept = self.case.checkpoint.keeps_layout and not self.bare
         self.applied: list[Finding] = []
         self.remaining: list[Finding] = []
         self.notices: list[str] = []
@@ -111,10 +112,9 @@ class _Repair:
         self.examination.check_values()
         self.applied = self.examination.mended
         others = {} if self.bare else contents.other_files(case, self.weights)
-        kept = case.checkpoint.keeps_layout and not self.bare
         self.written = {*others, *self.weights.files}
         self.not_carried = contents.not_carried(
-            case.checkpoint, case.part_name, self.weights, self.written, kept
+            case.checkpoint, case.part_name, self.weights, self.written, self.kept
         )
         original = case.checkpoint.config or (case.reference and case.reference.config)
         if case.draft.config not in (None, original) and CONFIG not in others:
@@ -126,11 +126,12 @@ class _Repair:
 
     def _inherited(self) -> list[Finding]:
         """What was found and not mended, unless it is about files that stay behind."""
-        kept = self.case.checkpoint.keeps_layout and not self.bare
         return [
             diagnosis.finding
             for diagnosis in self.examination.unmended
-            if kept or not diagnosis.about_files or self.written.intersection(diagnosis.about_files)
+            if self.kept
+            or not diagnosis.about_files
+            or self.written.intersection(diagnosis.about_files)
         ]
 
     def rehearse(self) -> None:
