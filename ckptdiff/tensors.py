@@ -54,6 +54,10 @@ class Tensor:
         """Fill the contiguous uint8 array `out` from byte `start`, a multiple of the item size."""
         raise NotImplementedError
 
+    def file_position(self, start: int) -> tuple[int, int] | None:
+        """Where byte `start` lies, if the tensor is one stretch of a local file."""
+        return None
+
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         """Items `start` to `stop` of the flattened tensor, as they are stored."""
         stop = self.units if stop is None else min(stop, self.units)
@@ -85,6 +89,9 @@ class Stored(Tensor):
 
     def read_into(self, start: int, out: Array) -> None:
         self.source.read_into(self.offset + start, out.data)
+
+    def file_position(self, start: int) -> tuple[int, int] | None:
+        return self.source.file_position(self.offset + start)
 
 
 class InMemory(Tensor):

@@ -1,5 +1,6 @@
 import math
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptdiff.dtypes import BY_NAME
-from ckptdiff.stats import Tolerance, Workers, differences, jit, jobs
+from ckptdiff.stats import Tolerance, Workers, differences, feed, jit, jobs
 from ckptdiff.stats.difference import range_difference
 from ckptdiff.stats.jobs import Range
 from ckptdiff.stats.scan import reference_scan, scan_range
-from ckptdiff.tensors import InMemory
+from ckptdiff.storage import LocalFile
+from ckptdiff.tensors import InMemory, Stored
 
 NUMERIC = [name for name, dtype in BY_NAME.items() if dtype.kind in ("float", "int")]
 PAIRS = [(name, name) for name in NUMERIC] + [
@@ -145,3 +147,30 @@ def test_results_do_not_depend_on_the_number_of_jobs(monkeypatch):
     assert one[0].l2 == pytest.approx(np.linalg.norm(gap), rel=1e-6)
     assert (one[0].changed, one[0].max_abs) == (np.count_nonzero(gap), np.abs(gap).max())
     assert one[0].non_finite_a.first == (4_999_999,)
+
+
+@pytest.mark.parametrize("names", [("bfloat16",) * 2, ("float32", "float16"), ("int32",) * 2])
+@settings(max_examples=40)
+@given(data=st.data())
+def test_reading_inside_the_kernel_changes_no_result(names, data):
+    types = [BY_NAME[name] for name in names]
+    lengths = data.draw(st.lists(st.sampled_from([3, 128, 256, 700]), min_size=1, max_size=5))
+    raws = [np.concatenate([draw_items(data, t, n) for n in lengths]) for t in types]
+    in_memory = tuple(InMemory(raw, dtype) for raw, dtype in zip(raws, types, strict=True))
+    for slot, raw in enumerate(raws):
+        Path(f"{slot}.raw").write_bytes(b"odd" + raw.tobytes())
+    on_disk = tuple(
+        Stored(dtype, raws[0].shape, LocalFile(f"{slot}.raw"), 3)
+        for slot, dtype in enumerate(types)
+    )
+    span = data.draw(st.sampled_from([0, 1])), sum(lengths)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(feed, "BLOCK_BYTES", 1024)
+        found = range_difference(Range(on_disk, *span), Tolerance(), True)
+        assert found == range_difference(Range(in_memory, *span), Tolerance(), True)
+        scan = scan_range(Range(on_disk[:1], *span), True)
+    plain = range_difference(Range(in_memory, *span), Tolerance(), False)
+    exact = ("changed", "max_abs", "non_finite_a", "non_finite_b", "measured")
+    assert [getattr(found, name) for name in exact] == [getattr(plain, name) for name in exact]
+    assert found.l2 == pytest.approx(plain.l2, rel=1e-6)
+    assert scan == reference_scan(types[0], raws[0][span[0] :], span[0])

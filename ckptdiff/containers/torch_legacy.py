@@ -25,6 +25,9 @@ class _Storage(Source):
     def read_into(self, offset: int, out: memoryview) -> None:
         self._file.read_into(self.start + offset, out)
 
+    def file_position(self, offset: int) -> tuple[int, int] | None:
+        return self._file.file_position(self.start + offset)
+
 
 def recognises(head: bytes) -> bool:
     return head.startswith(b"\x80") and _MAGIC in head[:32]

@@ -90,6 +90,9 @@ class Member(Source):
     def read_into(self, offset: int, out: memoryview) -> None:
         self.archive.read_into(self.start + offset, out)
 
+    def file_position(self, offset: int) -> tuple[int, int] | None:
+        return self.archive.file_position(self.start + offset)
+
 
 class _Deflated(Source):
     """torch.save never compresses, but torch.load accepts an archive that was zipped again."""

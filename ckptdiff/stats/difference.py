@@ -6,10 +6,10 @@ import ctypes
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-from ckptdiff.dtypes import Array, DType
+from ckptdiff.dtypes import DType
 from ckptdiff.stats import jit
+from ckptdiff.stats.feed import Chunks, declined
 from ckptdiff.stats.jobs import Range, Workers
 from ckptdiff.stats.sums import Difference, Tolerance, reference_difference
 from ckptdiff.tensors import Tensor
@@ -20,7 +20,6 @@ __all__ = ["Difference", "Tolerance", "differences", "equal_values"]
 _WORTH_COMPILING = 4_000_000
 # Larger temporaries would leave the cache, and come fresh from the operating system each time.
 _REFERENCE_VALUES = 15_000
-_NOT_YET: Any = object()
 
 
 def differences(
@@ -58,9 +57,8 @@ def range_difference(part: Range, tolerance: Tolerance, compiled: bool) -> Diffe
     types = (part.tensors[0].dtype, part.tensors[1].dtype)
     running = _RunningSums(types, tolerance)
     total = Difference()
-    for start, (a, b) in part.chunks():
-        done = running.add(a, b) if compiled else 0
-        for first in range(done, a.size, _REFERENCE_VALUES):
+    for start, (a, b) in running.left_over(part) if compiled else part.chunks():
+        for first in range(0, a.size, _REFERENCE_VALUES):
             piece = slice(first, first + _REFERENCE_VALUES)
             total += reference_difference(types, a[piece], b[piece], start + first, tolerance)
     return total + running.result()
@@ -72,21 +70,19 @@ class _RunningSums:
     def __init__(self, types: tuple[DType, DType], tolerance: Tolerance) -> None:
         self._types = types
         self._tolerant = bool(tolerance)
-        narrow = types[0] == types[1] and types[0].kind == "float" and not tolerance
-        self._kernels = dict.fromkeys(("narrow", "wide") if narrow else ("wide",), _NOT_YET)
+        self._narrow = types[0] == types[1] and types[0].kind == "float" and not tolerance
         self._sums = (ctypes.c_double * 10)(*[0.0] * 8, tolerance.atol, tolerance.rtol)
 
-    def add(self, a: Array, b: Array) -> int:
-        """Returns how many leading values a kernel took; the rest are the reference's."""
-        for name, kernel in self._kernels.items():
-            if kernel is _NOT_YET:
-                kernel = self._kernels[name] = jit.kernel(name, self._types, self._tolerant)
-            if kernel is None:
-                continue
-            count = a.size - a.size % kernel.step
-            if not count or kernel.call(jit.address(a), jit.address(b), count, self._sums):
-                return int(count)
-        return 0
+    def left_over(self, part: Range) -> Chunks:
+        """Adds all that a kernel can take; the rest is the reference's."""
+        first = jit.kernel("narrow" if self._narrow else "wide", self._types, self._tolerant)
+        for start, (a, b) in declined(first, part, self._sums):
+            done = 0
+            if self._narrow and (wide := jit.kernel("wide", self._types, False)):
+                done = a.size - a.size % wide.step
+                if done and not wide.call(jit.address(a), jit.address(b), done, self._sums):
+                    done = 0
+            yield start + done, [a[done:], b[done:]]
 
     def result(self) -> Difference:
         squares_a, squares_b, squares_gap, dot, changed, far, uncast, max_abs = self._sums[:8]

@@ -22,8 +22,7 @@ from ckptdiff.tensors import Tensor
 
 Result = TypeVar("Result")
 
-# Shared by the tensors read in step. Small enough to stay in the cache between being read and
-# being summed; large enough that threads seldom meet at the GIL.
+# Shared by the tensors read in step. Large enough that threads seldom meet at the GIL.
 CHUNK_BYTES = 2 << 20
 _SCATTERED_CHUNK_BYTES = 4 << 20
 # Ranges depend on the tensors alone, so sums are the same for any number of workers.
@@ -56,7 +55,7 @@ class Range:
             if count != min(step, self.stop - start):
                 count = min(step, self.stop - start)
                 buffers = [
-                    _buffer(slot, count * tensor.dtype.itemsize)
+                    reused_buffer(slot, count * tensor.dtype.itemsize)
                     for slot, tensor in enumerate(self.tensors)
                 ]
                 items = [b.view(t.dtype.numpy) for b, t in zip(buffers, self.tensors, strict=True)]
@@ -65,7 +64,7 @@ class Range:
             yield start, items
 
 
-def _buffer(slot: int, size: int) -> Array:
+def reused_buffer(slot: int, size: int) -> Array:
     buffers: dict[int, Array] = _thread.__dict__.setdefault("buffers", {})
     if slot not in buffers or buffers[slot].size < size:
         padded = np.empty(max(size, CHUNK_BYTES) + 64, np.uint8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -10,10 +11,12 @@ import numpy as np
 
 from ckptdiff.dtypes import Array, DType
 from ckptdiff.stats import jit
+from ckptdiff.stats.feed import declined
 from ckptdiff.stats.jobs import Range, Workers
 from ckptdiff.tensors import Shape, Tensor
 
 _POSITIONS_KEPT = 5
+_GLANCE = 64  # values
 _WORTH_COMPILING_BYTES = 2 << 30  # numpy is nearly as quick here, and has no start-up
 
 
@@ -77,8 +80,7 @@ def worth_compiling(tensors: Iterable[Tensor]) -> bool:
 
 def scan_range(part: Range, compiled: bool) -> Scan:
     scanner = Scanner(part.tensors[0].dtype, compiled)
-    for start, (raw,) in part.chunks():
-        scanner.add(raw, start)
+    scanner.add_range(part)
     return scanner.result()
 
 
@@ -90,31 +92,48 @@ class Scanner:
         self._limit = _largest_finite_bits(dtype)
         self._kernel = jit.kernel("magnitude", (dtype,)) if compiled and self._limit else None
         self._closely = Scan()
-        self._count = self._bits = 0
+        self._sums = (ctypes.c_double * 3)(0, 0, self._limit)  # as the kernel has them
+
+    def add_range(self, part: Range) -> None:
+        tensor = part.tensors[0]
+        streamed = self._kernel and _varies(
+            tensor.values(part.start, min(part.start + _GLANCE, part.stop))
+        )
+        for start, (raw,) in declined(self._kernel if streamed else None, part, self._sums):
+            self.add(raw, start)
 
     def add(self, raw: Array, start: int) -> None:
-        varies = self._count or raw[0] != raw[-1] or raw[0] != raw[raw.size // 2]
-        # Zero may be constant under two signs, and beyond the limit lie Inf and NaN.
-        if self._limit and varies and 0 < (bits := self._largest_bits(raw)) <= self._limit:
-            self._count += raw.size
-            self._bits = max(self._bits, bits)
-        else:
+        # Once two values differ, all that is left to learn is the largest magnitude.
+        varies = self._limit and (
+            self._sums[0]
+            or (self._closely.count and self._closely.constant is None)
+            or _varies(self._dtype.decode(raw[:_GLANCE]))
+        )
+        if not (varies and self._add_bits(raw)):
             self._closely += reference_scan(self._dtype, raw, start)
 
-    def _largest_bits(self, raw: Array) -> int:
+    def _add_bits(self, raw: Array) -> bool:
         if self._kernel and not raw.size % self._kernel.step:
-            return int(self._kernel.call(jit.address(raw), None, raw.size, None))
+            return bool(self._kernel.call(jit.address(raw), None, raw.size, self._sums))
         # As signed integers the maximum is the largest positive value, as unsigned ones the most
-        # negative.
+        # negative. Beyond the limit lie Inf and NaN.
         positive, negative = (int(raw.view(f"{kind}{raw.itemsize}").max()) for kind in "iu")
-        return max(positive, negative - (1 << (self._dtype.bits - 1)))
+        bits = max(positive, negative - (1 << (self._dtype.bits - 1)))
+        if sound := 0 < bits <= self._limit:
+            self._sums[:2] = [self._sums[0] + raw.size, max(self._sums[1], bits)]
+        return sound
 
     def result(self) -> Scan:
-        if not self._count:
+        count, bits = map(int, self._sums[:2])
+        if not count:
             return self._closely
         dtype = self._dtype
-        largest = dtype.decode(np.array([self._bits], f"u{dtype.itemsize}").view(dtype.numpy))
-        return self._closely + Scan(self._count, max_abs=float(largest[0]))
+        largest = dtype.decode(np.array([bits], f"u{dtype.itemsize}").view(dtype.numpy))
+        return self._closely + Scan(count, max_abs=float(largest[0]))
+
+
+def _varies(values: Array) -> bool:
+    return bool((values != values[0]).any())
 
 
 def reference_scan(dtype: DType, raw: Array, start: int) -> Scan:
@@ -135,8 +154,8 @@ def reference_scan(dtype: DType, raw: Array, start: int) -> Scan:
 
 @cache
 def _largest_finite_bits(dtype: DType) -> int:
-    """Zero for a type that does not order like its bits, with every NaN and Inf on top."""
-    if dtype.kind != "float" or dtype.name.endswith(("fnuz", "fnu")):
+    """Zero for a type whose bits do not fit a double, or do not order with NaN and Inf on top."""
+    if dtype.kind != "float" or dtype.bits == 64 or dtype.name.endswith(("fnuz", "fnu")):
         return 0
     if dtype.bits == 8:
         return int(np.flatnonzero(np.isfinite(dtype.decode(np.arange(128, dtype=np.uint8))))[-1])

@@ -22,6 +22,10 @@ class Source:
         """Fill all of `out`, or raise CkptdiffError."""
         raise NotImplementedError
 
+    def file_position(self, offset: int) -> tuple[int, int] | None:
+        """A descriptor and an offset in it, if there is one. Valid inside `keep_open`."""
+        return None
+
     def fetch(self) -> None:
         """Announce that most of the file is about to be read."""
 
@@ -53,6 +57,9 @@ class Slice(Source):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self._whole.read_into(self._start + offset, out)
+
+    def file_position(self, offset: int) -> tuple[int, int] | None:
+        return self._whole.file_position(self._start + offset)
 
 
 class Folder:
@@ -124,17 +131,22 @@ class Seeking:
         self._stream.close()
 
 
+def kept_handle(owner: Source, opener: Callable[[], Handle]) -> Handle:
+    """Only inside `keep_open`. The least recently used handle makes room."""
+    handles: dict[Source, Handle] = _thread.handles
+    handle = handles.pop(owner, None) or opener()
+    if len(handles) >= _MAX_OPEN_FILES:
+        handles.pop(next(iter(handles))).close()
+    handles[owner] = handle
+    return handle
+
+
 def with_handle(owner: Source, opener: Callable[[], Handle], offset: int, out: memoryview) -> int:
     """Read through a handle that `keep_open` may have kept; returns the bytes read."""
-    handles: dict[Source, Handle] | None = getattr(_thread, "handles", None)
-    if handles is None:
+    if getattr(_thread, "handles", None) is None:
         with keep_open():
             return with_handle(owner, opener, offset, out)
-    handle = handles.get(owner)
-    if handle is None:
-        if len(handles) >= _MAX_OPEN_FILES:
-            handles.pop(next(iter(handles))).close()
-        handle = handles[owner] = opener()
+    handle = kept_handle(owner, opener)
     done = handle.read_at(offset, out)
     while done < len(out) and (count := handle.read_at(offset + done, out[done:])):
         done += count

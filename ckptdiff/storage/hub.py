@@ -151,6 +151,9 @@ class HubFile(Source):
             start, data = self._block = offset, self._request(offset, stop)
         out[:] = data[offset - start : offset - start + len(out)]
 
+    def file_position(self, offset: int) -> tuple[int, int] | None:
+        return self._local.file_position(offset) if self._local else None
+
     def _request(self, start: int, stop: int) -> bytes:
         attempt = 0
         while True:

@@ -8,7 +8,7 @@ import os
 from functools import cached_property
 
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.storage.base import Folder, Handle, Seeking, Source, with_handle
+from ckptdiff.storage.base import Folder, Handle, Seeking, Source, kept_handle, with_handle
 
 
 class _Positioned(io.FileIO):
@@ -58,6 +58,12 @@ class LocalFile(Source):
             raise CkptdiffError(f"cannot read {self.path}: {error.strerror}") from error
         if done < len(out):
             raise self._changed()
+
+    def file_position(self, offset: int) -> tuple[int, int] | None:
+        with contextlib.suppress(OSError):  # the read that follows says why
+            if isinstance(handle := kept_handle(self, self._open), _Positioned):
+                return handle.fileno(), offset
+        return None
 
 
 class LocalFolder(Folder):

@@ -12,15 +12,16 @@ from typing import Any
 
 from ckptdiff.dtypes import Array, DType
 
-_SIGNATURE = ctypes.CFUNCTYPE(
-    ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
-)
+_POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
+_KERNEL = ctypes.CFUNCTYPE(_COUNT, _POINTER, _POINTER, _COUNT, _POINTER)
+_STREAM = ctypes.CFUNCTYPE(_COUNT, _POINTER, _POINTER, _COUNT, _COUNT, _POINTER)
 _compiling = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Compiled:
-    call: Any  # releases the GIL
+    call: Any  # both release the GIL
+    stream: Any
     step: int
     engine: object  # owns the machine code
 
@@ -46,7 +47,7 @@ def _compile(name: str, types: tuple[DType, ...], tolerant: bool) -> Compiled | 
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=features.flatten(), opt=2, jit=True
+            cpu=llvm.get_host_cpu_name(), features=features.flatten(), opt=1, jit=True
         )
         llvm.check_jit_execution()
         kind = getattr(importlib.import_module(f"{__name__}.{name}"), name.title())
@@ -55,7 +56,8 @@ def _compile(name: str, types: tuple[DType, ...], tolerant: bool) -> Compiled | 
         engine.finalize_object()
     except (ImportError, OSError, RuntimeError):  # no wheel, or executable memory is forbidden
         return None
-    return Compiled(_SIGNATURE(engine.get_function_address("kernel")), kind.STEP, engine)
+    find = engine.get_function_address
+    return Compiled(_KERNEL(find("kernel")), _STREAM(find("stream")), kind.STEP, engine)
 
 
 def address(chunk: Array) -> int:

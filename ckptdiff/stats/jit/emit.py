@@ -13,6 +13,7 @@ from typing import Any
 from llvmlite import ir
 
 from ckptdiff.dtypes import DType
+from ckptdiff.stats.jit.stream import add_stream
 
 Value = Any
 
@@ -45,6 +46,7 @@ class Kernel:
 
     def source(self) -> str:
         self.ir.ret(self.emit())
+        add_stream(self.ir.function, len(self.types))
         return str(self.ir.module)
 
     def emit(self) -> Value:
@@ -159,6 +161,12 @@ class Kernel:
     def slot(self, index: int) -> Value:
         return self.ir.gep(self.sums, [INT64(index)])
 
+    def input(self, index: int) -> Value:
+        vector = splat(DOUBLES, 0.0)
+        for lane in range(LANES):
+            vector = self.ir.insert_element(vector, self.ir.load(self.slot(index)), INT64(lane))
+        return vector
+
     def commit(self, sound: Value, totals: Sequence[Value], largest: Value) -> Value:
         """Add to `sums` if the result can be trusted, and say whether it could."""
         with self.ir.if_then(sound):
@@ -166,5 +174,5 @@ class Kernel:
                 slot = self.slot(index)
                 self.ir.store(self.ir.fadd(self.ir.load(slot), total), slot)
             slot = self.slot(len(totals))
-            self.ir.store(self.max(self.reduce(largest, self.max), self.ir.load(slot)), slot)
+            self.ir.store(self.max(largest, self.ir.load(slot)), slot)
         return self.ir.zext(sound, INT64)

@@ -1,10 +1,14 @@
-"""The scan's pass: the bits of the largest magnitude. Floats order like their bits."""
+"""The scan's pass: the bits of the largest magnitude. Floats order like their bits.
+
+`sums` holds how many values were taken, the largest bits so far, and as an input those of the
+largest finite value. A block that is all zeros or goes beyond that is declined.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ckptdiff.stats.jit.emit import INT64, Kernel, Value, integers, splat
+from ckptdiff.stats.jit.emit import DOUBLE, INT64, Kernel, Value, integers, splat
 
 
 class Magnitude(Kernel):
@@ -24,4 +28,7 @@ class Magnitude(Kernel):
             ]
 
         _, (top,) = self.loop((INT64(0), self.count, self.STEP), [splat(words, 0)], step)
-        return self.ir.zext(self.reduce(top, larger), INT64)
+        bits = self.ir.uitofp(self.reduce(top, larger), DOUBLE)
+        finite = self.ir.fcmp_ordered("<=", bits, self.ir.load(self.slot(2)))
+        sound = self.ir.and_(finite, self.ir.fcmp_ordered(">", bits, DOUBLE(0)))
+        return self.commit(sound, [self.ir.sitofp(self.count, DOUBLE)], bits)

@@ -36,7 +36,10 @@ class Narrow(Kernel):
             self._add_squares,
             lambda i: self.same_bytes(i, self.STEP),
         )
-        initial = [equal, equal, zero, equal, splat(integers(32), 0), splat(FLOATS, 1e-45), zero]
+        # Rounding keeps order, so a gap that rounds to less than the largest so far is less.
+        so_far = self.ir.fptrunc(self.input(7), FLOATS)
+        initial = [equal, equal, zero, equal, splat(integers(32), 0)]
+        initial += [self.max(so_far, splat(FLOATS, 1e-45)), zero]
         _, (*sums, _, largest) = self.loop((start, self.count, self.STEP), initial, self._block)
         squares_a, squares_b, squares_gap, dot, changed = map(self.total, sums)
         unchanged = self.ir.fcmp_ordered("==", changed, DOUBLE(0))
@@ -46,7 +49,7 @@ class Narrow(Kernel):
             self.ir.or_(unchanged, self._in_range(squares_gap)),
         ]
         totals = [squares_a, squares_b, squares_gap, dot, changed, changed, changed]
-        return self.commit(reduce(self.ir.and_, conditions), totals, largest)
+        return self.commit(reduce(self.ir.and_, conditions), totals, self.reduce(largest, self.max))
 
     def _in_range(self, total: Value) -> Value:
         large_enough = self.ir.fcmp_ordered(">", total, DOUBLE(_SMALLEST_SAFE_SUM))

@@ -20,7 +20,7 @@ class Wide(Kernel):
     def emit(self) -> Value:
         zero, none = splat(DOUBLES, 0.0), splat(integers(64), 0)
         start, equal = self._equal_prefix() if self.types[0] == self.types[1] else (INT64(0), zero)
-        self.atol, self.rtol = self._input(8), self._input(9)
+        self.atol, self.rtol = self.input(8), self.input(9)
         initial = [equal, equal, zero, equal, none, none, none, zero]
         _, (*sums, largest) = self.loop((start, self.count, LANES), initial, self._accumulate)
         totals = [self.total(vector) for vector in sums]
@@ -28,13 +28,7 @@ class Wide(Kernel):
             totals[6] = totals[4]
         limit = 2.0**106 if any(t.kind == "int" and t.bits == 64 for t in self.types) else 1e300
         sound = self.ir.fcmp_ordered("<", self.ir.fadd(totals[0], totals[1]), DOUBLE(limit))
-        return self.commit(sound, totals, largest)
-
-    def _input(self, index: int) -> Value:
-        vector = splat(DOUBLES, 0.0)
-        for lane in range(LANES):
-            vector = self.ir.insert_element(vector, self.ir.load(self.slot(index)), INT64(lane))
-        return vector
+        return self.commit(sound, totals, self.reduce(largest, self.max))
 
     def _equal_prefix(self) -> tuple[Value, Value]:
         """While the bytes are equal, the squares of one side are all that is needed."""
