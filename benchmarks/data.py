@@ -26,6 +26,12 @@ def write_sparse(path: Path, headers):
         file.truncate(len(header) + sum(tensor.nbytes for tensor in tensors))
 
 
+def _stored(dtype, values):
+    if dtype.bits > 8:
+        return dtype.encode(values)
+    return np.abs(values * 1000).astype(np.uint8)  # finite in every 8-bit type
+
+
 def write_values(path: Path, headers, noise=0.0, fixed=None):
     """Normal values, alike in every file but for `noise`; those in `fixed` are taken as given."""
     tensors = {name: Tensor(BY_NAME[dtype], shape) for name, (dtype, shape) in headers.items()}
@@ -33,7 +39,7 @@ def write_values(path: Path, headers, noise=0.0, fixed=None):
     header, ordered = lay_out(tensors, {"format": "pt"})
     values = np.random.default_rng(0).normal(0, 0.02, BLOCK)
     values += np.random.default_rng(1).normal(0, noise, BLOCK)
-    blocks = {dtype: dtype.encode(values) for dtype in {tensor.dtype for tensor in ordered}}
+    blocks = {dtype: _stored(dtype, values) for dtype in {tensor.dtype for tensor in ordered}}
     with open(path, "wb") as file:
         file.write(header)
         for tensor in ordered:

@@ -80,7 +80,8 @@ def compare(bench):
 
 @group
 def dtypes(bench):
-    for ours, theirs in (("float32",) * 2, ("float16",) * 2, ("float32", "bfloat16")):
+    alike = [(name, name) for name in ("float32", "float16", "float8_e4m3fn", "int8")]
+    for ours, theirs in (*alike, ("float32", "bfloat16")):
         a, _ = made(bench, "a", None, {"x": (ours, (1 << 29,))})
         b, file_b = made(bench, "b", None, {"x": (theirs, (1 << 29,))}, noise=1e-3)
         bench.ckptdiff(f"compare 537M values, {ours} with {theirs}", "compare", a, b, code=1)
@@ -152,10 +153,8 @@ def consolidate(bench):
     out, options = bench.folder / "out", {"before": partial(remove_output, bench), "runs": 3}
     dcp, zero = bench.folder / "fsdp/dcp", bench.folder / "zero3/ckpt"
     merge = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "merge-weights", dcp, out]
-    bench.time("accelerate merge-weights", merge, **options)
-    if bench.peers:
-        convert = [python, zero / "zero_to_fp32.py", zero, out, "--safe_serialization"]
-        bench.time("zero_to_fp32", convert, **options)
+    convert = [python, zero / "zero_to_fp32.py", zero, out, "--safe_serialization"]
+    rivals = {"DCP": ("accelerate merge-weights", merge), "ZeRO-3": ("zero_to_fp32", convert)}
     for label, folder in (("DCP", dcp), ("ZeRO-3", zero))[: len(cases)]:
         command = ("repair", folder, "-o", out, "--against", bench.folder / "config.json")
         bench.ckptdiff(
@@ -166,5 +165,7 @@ def consolidate(bench):
             out / "m.safetensors",
             **options,
         )
-        bench.ckptdiff(f"repair {label}, no cache", *command, "--no-cache", **options)
+        rival, theirs = rivals[label]
+        first = [sys.executable, "-m", "ckptdiff", *command, "--no-cache"]
+        bench.in_turns({rival: (theirs, 0), f"repair {label}, no cache": (first, 0)}, **options)
         bench.ckptdiff(f"repair {label}, cached", *command, **options)

@@ -157,3 +157,12 @@ def test_a_fine_tune_that_equals_its_base():
     model.model.norm.weight.data[3] += 0.1
     saved(model)
     assert_healthy(against="base")
+
+
+def test_a_consolidation_begun_early_gives_way_to_what_the_rules_decide():
+    swap = {"h.0": "h.1", "h.1": "h.0"}
+    assert ckptdiff.repair(CASES / "zero3/ckpt", "out", CONFIG, rename=swap).ok
+    written, truth = weights_of("out"), load_file(truth_of("zero3"))
+    name = "transformer.h.{}.mlp.c_fc.weight"
+    assert torch.equal(written[name.format(0)], truth[name.format(1)])
+    assert [path.name for path in Path().iterdir()] == ["out"]

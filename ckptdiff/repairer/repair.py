@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from ckptdiff.progress import announce
 from ckptdiff.repairer import contents
 from ckptdiff.repairer.casting import cast_weights
 from ckptdiff.repairer.contents import BARE_ENDINGS, Storing
+from ckptdiff.repairer.head_start import HeadStart, head_start
 from ckptdiff.repairer.staging import checked_output, publish, staged
 from ckptdiff.repairer.writer import write_files
 from ckptdiff.results import RepairResult
@@ -41,17 +43,21 @@ def repair(
         )
     case = open_case(checkpoint, reference, options, own_config_first=True)
     case.draft.source.fetch()
-    job = _Repair(Examination(case).check_structure(), output, storing)
-    written = False
-    blocked = any(diagnosis.blocks_repair for diagnosis in job.examination.unmended)
-    if given_up := bool(blocked or case.draft.source.damage):
-        job.give_up()
-    elif dry_run or output is None:
-        job.rehearse()
-    else:
-        job.prepare()
-        announce([finding.fix.summary for finding in job.examination.mended if finding.fix])
-        written = job.write(output)
+    with ExitStack() as stack:
+        job = _Repair(Examination(case), output, storing, stack)
+        if output and not dry_run:
+            job.start_early(output)
+        job.examination.check_structure()
+        written = False
+        blocked = any(diagnosis.blocks_repair for diagnosis in job.examination.unmended)
+        if given_up := bool(blocked or case.draft.source.damage):
+            job.give_up()
+        elif dry_run or output is None:
+            job.rehearse()
+        else:
+            job.prepare()
+            announce([finding.fix.summary for finding in job.examination.mended if finding.fix])
+            written = job.write(output)
     return RepairResult(
         ok=not given_up and not errors_in(job.remaining),
         findings=with_sound_copy(by_severity(job.remaining), case),
@@ -67,20 +73,55 @@ def repair(
 
 
 class _Repair:
-    def __init__(self, examination: Examination, output: Path | None, storing: Storing) -> None:
+    def __init__(
+        self, examination: Examination, output: Path | None, storing: Storing, stack: ExitStack
+    ) -> None:
         self.examination = examination
         self.case = examination.case
+        self.output = output
         self.storing = storing
         self.name = output.name if output else "model.safetensors"
-        self.has_config = self.case.draft.config is not None or (
-            self.case.is_adapter and "peft_type" in adapter_config(self.case)
-        )
-        self.bare = self.name.endswith(BARE_ENDINGS) if output else not self.has_config
-        self.kept = self.case.checkpoint.keeps_layout and not self.bare
+        self._stack = stack
+        self._early: HeadStart | None = None
+        self._target: Path | None = None
         self.applied: list[Finding] = []
         self.remaining: list[Finding] = []
         self.notices: list[str] = []
         self.not_carried: list[str] = []
+
+    @property
+    def has_config(self) -> bool:
+        return self.case.draft.config is not None or (
+            self.case.is_adapter and "peft_type" in adapter_config(self.case)
+        )
+
+    @property
+    def bare(self) -> bool:
+        return self.name.endswith(BARE_ENDINGS) if self.output else not self.has_config
+
+    @property
+    def kept(self) -> bool:
+        return self.case.checkpoint.keeps_layout and not self.bare
+
+    @property
+    def consolidates(self) -> bool:
+        checkpoint = self.case.checkpoint
+        return checkpoint.layout in PARTITIONED and "partitions" not in checkpoint.parts
+
+    def _staged(self, output: Path) -> Path:
+        self._target = self._target or self._stack.enter_context(staged(output))
+        return self._target
+
+    def start_early(self, output: Path) -> None:
+        case = self.case
+        plain = not (self.bare or self.storing.dtype or case.draft.source.damage)
+        if self.consolidates and case.draft.config and plain:
+            with suppress(
+                CkptdiffError
+            ):  # the plan proper says why, unless a rule removes the cause
+                files = contents.weights_in_folder(case, self.storing).files
+                early = head_start(self._staged(output), files, case.draft.tensors)
+                self._early = self._stack.enter_context(early)
 
     def give_up(self) -> None:
         self.remaining = self.examination.check_values().findings
@@ -97,7 +138,7 @@ class _Repair:
                 f"no config is in reach, so the output cannot be a folder; {remedy}, or name an "
                 "output that ends in .safetensors, .pt or .bin"
             )
-        if case.checkpoint.layout in PARTITIONED and "partitions" not in case.checkpoint.parts:
+        if self.consolidates:
             self.notices.append("the ranks' shares are consolidated")
         if self.storing.dtype:
             cast_weights(case, self.storing.dtype)
@@ -145,19 +186,21 @@ class _Repair:
 
     def write(self, output: Path) -> bool:
         case = self.case
-        with staged(output) as target:
-            folder = target.parent if self.bare else target
+        target = self._staged(output)
+        folder = target.parent if self.bare else target
+        scans = self._early.finish(case.draft.tensors) if self._early else None
+        if scans is None:
             scans = write_files(folder, self.weights.files, case.draft.tensors)
-            case.know_scans(scans)
-            write_files(folder, self._finish_plan(), {})
-            self._verify(target, scans)
-            if errors_in(self.remaining) and not self.applied:
-                self.not_carried = []
-                return False
-            for source in case.checkpoint.folder.files.values():
-                if isinstance(source, LocalFile):
-                    source.check_unchanged()
-            publish(target, output)
+        case.know_scans(scans)
+        write_files(folder, self._finish_plan(), {})
+        self._verify(target, scans)
+        if errors_in(self.remaining) and not self.applied:
+            self.not_carried = []
+            return False
+        for source in case.checkpoint.folder.files.values():
+            if isinstance(source, LocalFile):
+                source.check_unchanged()
+        publish(target, output)
         return True
 
     def _verify(self, target: Path, scans: dict[str, Scan]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from pathlib import Path
 from typing import IO
 
@@ -22,10 +23,13 @@ _FLUSH_BYTES = 64 << 20
 
 
 def write_files(
-    folder: Path, files: dict[str, Content], watched: dict[str, Tensor]
+    folder: Path,
+    files: dict[str, Content],
+    watched: dict[str, Tensor],
+    stop: threading.Event | None = None,
 ) -> dict[str, Scan]:
     """Returns the scan of each watched tensor that was copied whole."""
-    copier = _Copier(files, set(watched.values()))
+    copier = _Copier(files, set(watched.values()), stop or threading.Event())
     for name, content in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +46,10 @@ def write_files(
 
 
 class _Copier:
-    def __init__(self, files: dict[str, Content], watched: set[Tensor]) -> None:
+    def __init__(
+        self, files: dict[str, Content], watched: set[Tensor], stop: threading.Event
+    ) -> None:
+        self._stop = stop
         self.scans: dict[Tensor, Scan] = {}
         self._watched = watched
         self._compiled = worth_compiling(watched)
@@ -56,6 +63,8 @@ class _Copier:
         scanned = tensor in self._watched and tensor.dtype.kind in ("float", "complex")
         scanner = Scanner(tensor.dtype, scanned and self._compiled)
         for start, (raw,) in Range((tensor,), 0, tensor.units).chunks():
+            if self._stop.is_set():
+                raise InterruptedError
             if scanned:
                 scanner.add(raw, start)
             out.write(raw.view(np.uint8).data)
