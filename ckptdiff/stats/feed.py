@@ -1,7 +1,7 @@
 """Feeds a range to a compiled kernel, in blocks that stay in a core's own cache.
 
-Bytes that lie together in a local file are read by the compiled code itself, so a whole range
-passes without the GIL. The blocks are the same either way, and so are the sums.
+Bytes that lie together in a local file are mapped, or else read by the compiled code itself, so
+megabytes pass without the GIL. The blocks are the same either way, and so are the sums.
 """
 
 from __future__ import annotations
@@ -10,14 +10,18 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from ckptdiff.dtypes import Array
 from ckptdiff.stats import jit
 from ckptdiff.stats.jobs import Range, reused_buffer
 from ckptdiff.storage import keep_open
+from ckptdiff.storage.mapping import in_place
 
 BLOCK_BYTES = 512 << 10  # shared by the tensors read in step
+_BLOCKS_AT_ONCE = 64  # mapped pages count as the memory of the process
+_WORTH_MAPPING_BYTES = 1 << 20
 _IN_MEMORY = -1
 _CAN_PREAD = os.name == "posix" and sys.maxsize > 2**32
 _PREAD = ctypes.CDLL(None).pread if _CAN_PREAD else None
@@ -34,22 +38,32 @@ def declined(kernel: jit.Compiled | None, part: Range, sums: Any) -> Chunks:
     block = BLOCK_BYTES // len(sizes) // max(sizes)
     start = part.start
     with keep_open():
-        while start < part.stop and (sides := _in_files(part, start, block)):
-            start += _run(kernel, sides, part.stop - start, block, sums)
-            stop = min(start + block, part.stop)
-            yield from _from_memory(kernel, Range(part.tensors, start, stop), block, sums)
-            start = stop
+        while start < part.stop:
+            stop = min(start + _BLOCKS_AT_ONCE * block, part.stop)
+            with ExitStack() as mappings:
+                sides = _in_files(Range(part.tensors, start, stop), block, mappings)
+                if sides is None:
+                    break
+                start += _run(kernel, sides, stop - start, block, sums)
+            if start < stop:
+                rest = Range(part.tensors, start, min(start + block, stop))
+                yield from _from_memory(kernel, rest, block, sums)
+                start = rest.stop
     yield from _from_memory(kernel, Range(part.tensors, start, part.stop), block, sums)
 
 
-def _in_files(part: Range, start: int, block: int) -> list[int] | None:
+def _in_files(part: Range, block: int, mappings: ExitStack) -> list[int] | None:
     sides: list[int] = []
     for slot, tensor in enumerate(part.tensors):
         size = tensor.dtype.itemsize
-        place = tensor.file_position(start * size) if _PREAD else None
+        place = tensor.file_position(part.start * size) if _PREAD else None
         if place is None:
             return None
-        sides += [*place, size, jit.address(reused_buffer(slot, block * size))]
+        length = (part.stop - part.start) * size
+        if length >= _WORTH_MAPPING_BYTES and (at := mappings.enter_context(in_place(*place, length))):
+            sides += [_IN_MEMORY, 0, size, at]
+        else:
+            sides += [*place, size, jit.address(reused_buffer(slot, block * size))]
     return sides
 
 
