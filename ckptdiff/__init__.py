@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ckptdiff.errors import CkptdiffError
 
 if TYPE_CHECKING:
-    from ckptdiff.api import compare, inspect, repair, rules, verify
+    from ckptdiff.api import compare, explain, inspect, repair, rules, timeline, verify
     from ckptdiff.findings import Finding, Fix, Skipped
     from ckptdiff.results import (
         CompareResult,
@@ -19,11 +19,13 @@ if TYPE_CHECKING:
         TensorDiff,
         VerifyResult,
     )
+    from ckptdiff.run_results import ExplainResult, TimelineResult
 
 __version__ = "0.1.0"
 __all__ = [
     "CkptdiffError",
     "CompareResult",
+    "ExplainResult",
     "Finding",
     "Fix",
     "InspectResult",
@@ -32,26 +34,25 @@ __all__ = [
     "RulesResult",
     "Skipped",
     "TensorDiff",
+    "TimelineResult",
     "VerifyResult",
     "compare",
+    "explain",
     "inspect",
     "repair",
     "rules",
+    "timeline",
     "verify",
 ]
+_HOMES = dict.fromkeys(("Finding", "Fix", "Skipped"), "findings")
+_HOMES |= dict.fromkeys(("ExplainResult", "TimelineResult"), "run_results")
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `ckptdiff --help` does not wait for numpy.
     if name not in __all__:
         raise AttributeError(f"module 'ckptdiff' has no attribute {name!r}")
-    module = (
-        "api"
-        if name.islower()
-        else "findings"
-        if name in ("Finding", "Fix", "Skipped")
-        else "results"
-    )
+    module = _HOMES.get(name, "api" if name.islower() else "results")
     return getattr(importlib.import_module(f"ckptdiff.{module}"), name)
 
 

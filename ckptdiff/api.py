@@ -30,7 +30,8 @@ from ckptdiff.storage import Location, locate
 
 # The heavier layers are imported where they are used, so that each command loads only its own.
 if TYPE_CHECKING:
-    from ckptdiff.diagnosis import Options
+    from ckptdiff.diagnosis import Options, Rule
+    from ckptdiff.run_results import ExplainResult, TimelineResult
     from ckptdiff.stats import Workers
 
 Where = str | os.PathLike[str]
@@ -149,6 +150,8 @@ def verify(
     shapes_only: bool = False,
     strict: bool = False,
     ignore: Iterable[str] = (),
+    data: Where | None = None,
+    columns: Iterable[str] = (),
     part: str | None = None,
     model_class: str | None = None,
     set_config: Mapping[str, Any] | None = None,
@@ -159,6 +162,7 @@ def verify(
 ) -> VerifyResult:
     """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
     from ckptdiff import verifier
+    from ckptdiff.preflight import Data
 
     options = _options(
         ignore,
@@ -170,7 +174,48 @@ def verify(
         cache,
         shapes_only=shapes_only,
     )
-    return verifier.verify(open_checkpoint(checkpoint), _reference(against), options, strict=strict)
+    if (columns := _strings(columns)) and data is None:
+        raise CkptdiffError("--column needs --data")
+    rows = None if data is None else Data(locate(data, hub_ids=False), columns)
+    opened = open_checkpoint(checkpoint)
+    return verifier.verify(opened, _reference(against), options, strict=strict, data=rows)
+
+
+def timeline(
+    run: Where,
+    against: Where | None = None,
+    *,
+    shapes_only: bool = False,
+    strict: bool = False,
+    ignore: Iterable[str] = (),
+    model_class: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    cache: bool = True,
+) -> TimelineResult:
+    """Verify every checkpoint of a run, and say what happened from one to the next."""
+    from ckptdiff import history
+
+    workers = _workers(jobs, scheduler)
+    options = _options(
+        ignore, None, model_class, None, None, workers, cache, shapes_only=shapes_only
+    )
+    return history.timeline(locate(run), _reference(against), options, strict)
+
+
+def explain(
+    error: Where | BaseException,
+    against: Where | None = None,
+    *,
+    model_class: str | None = None,
+    cache: bool = True,
+) -> ExplainResult:
+    """Name the cause of an error: an exception, its text, or the path of a file that holds it."""
+    from ckptdiff import explainer
+    from ckptdiff.explainer.text import text_of
+
+    options = _options((), None, model_class, None, None, _workers(None), cache)
+    return explainer.explain(text_of(error), _reference(against), options)
 
 
 def repair(
@@ -234,11 +279,18 @@ def repair(
 
 def rules(name: str | None = None) -> RulesResult:
     """Describe every rule, or the named one."""
+    known = _all_rules()
+    chosen = (known[each] for each in (_rule_names([name]) if name else known))
+    described = [RuleInfo(r.name, r.severity, r.summary, r.explanation, r.fix) for r in chosen]
+    return RulesResult(ok=True, rules=described)
+
+
+def _all_rules() -> dict[str, Rule]:
+    from ckptdiff import explainer, history, preflight
     from ckptdiff.checks import all_rules
 
-    known = all_rules()
-    chosen = _rule_names([name]) if name else known
-    return RulesResult(ok=True, rules=[RuleInfo(**vars(known[each])) for each in chosen])
+    more = (*preflight.RULES, *history.RULES, *explainer.rules())
+    return all_rules() | {rule.name: rule for rule in more}
 
 
 def _options(
@@ -275,13 +327,11 @@ def _options(
 
 
 def _rule_names(names: list[str]) -> list[str]:
-    from ckptdiff.checks import all_rules
-
     for name in names:
-        if name not in all_rules():
+        if name not in _all_rules():
             from difflib import get_close_matches
 
-            close = get_close_matches(name, all_rules())
+            close = get_close_matches(name, _all_rules())
             hint = f"did you mean {listing(close[:1])}?" if close else "`ckptdiff rules` lists them"
             raise CkptdiffError(f"there is no rule named {name}; {hint}")
     return names

@@ -74,6 +74,7 @@ class Checkpoint:
     config: Config | None = None
     find_step: Callable[[], int | None] = lambda: None
     notices: list[str] = field(default_factory=list)
+    state_files: dict[str, WeightFile] = field(default_factory=dict)  # those parsed so far
     _opened: dict[str, Part] = field(default_factory=dict)
 
     @property

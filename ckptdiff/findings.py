@@ -41,3 +41,8 @@ class Skipped:
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
+
+
+def passes(findings: Iterable[Finding], strict: bool) -> bool:
+    failing = ("error", "warning") if strict else ("error",)
+    return not any(finding.severity in failing for finding in findings)

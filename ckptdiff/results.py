@@ -10,6 +10,7 @@ from ckptdiff.findings import Finding, Skipped
 
 SCHEMA = 1
 
+Resume = Literal["yes", "partly", "weights-only", "no"]
 Status = Literal["identical", "close", "tied", "cast", "changed", "reshaped", "only_a", "only_b"]
 
 
@@ -143,6 +144,8 @@ class VerifyResult(Result):
     transformers_version: str | None
     """The verdict holds for this version."""
     load: LoadReport | None
+    resume: Resume | None = None
+    """Whether training can go on from it; None if neither Trainer nor Accelerate wrote it."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -6,24 +6,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ckptdiff.checkpoint import Checkpoint, Config, is_optimizer
-from ckptdiff.checks import FIRST_VALUE_CHECK, checks, rules_of
+from ckptdiff.checks import FIRST_VALUE_CHECK, all_rules, checks, rules_of
+from ckptdiff.checks.resume_files import PARTIAL
 from ckptdiff.diagnosis import Case, Diagnosis, Options
 from ckptdiff.errors import CkptdiffError, NotACheckpoint
 from ckptdiff.expected import Unavailable, library_version
 from ckptdiff.expected.config_edits import without
-from ckptdiff.findings import SEVERITIES, Finding, Fix, errors_in
+from ckptdiff.findings import SEVERITIES, Finding, Fix, errors_in, passes
 from ckptdiff.loaders import open_folder
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
 from ckptdiff.names import listing
-from ckptdiff.results import LoadReport, Mismatch, VerifyResult
+from ckptdiff.preflight import Data, check_data
+from ckptdiff.results import LoadReport, Mismatch, Resume, VerifyResult
 
 _MOST_FULL_CHECKS_OF_SIBLINGS = 3
-_LOST_VALUES = (
-    "file-truncated", "file-missing", "file-unreadable", "non-finite", "constant-weights",
-    "tensor-missing", "shape-mismatch", "integer-weights", "untied-head-missing",
-    "ungathered-save", "adapter-empty", "save-unfinished",
-)  # fmt: skip
 
 
 @dataclass
@@ -115,11 +112,13 @@ def verify(
     options: Options,
     *,
     strict: bool = False,
+    data: Data | None = None,
 ) -> VerifyResult:
     case = open_case(checkpoint, reference, options, own_config_first=False)
     original = case.draft
     findings = Examination(case).check_structure().check_values().findings
-    if others := [name for name in checkpoint.parts if name != case.part_name]:
+    checked = (case.part_name, "optimizer" if case.part_name == "model" else None)
+    if others := [name for name in checkpoint.parts if name not in checked]:
         case.skip(f"the values of {listing(others)}", "choose a part with --part")
     unloadable = any(finding.rule == "container-mismatch" for finding in findings)
     if case.foreign_config:
@@ -136,9 +135,11 @@ def verify(
             load = LoadReport(view.load.missing, view.load.unexpected, mismatched)
     except Unavailable:
         pass  # the rules have said why
-    failing = ("error", "warning") if strict else ("error",)
+    resume = _resume(case, findings)
+    if data:
+        findings = by_severity([*findings, *check_data(case, data)])
     return VerifyResult(
-        ok=not any(finding.severity in failing for finding in findings),
+        ok=passes(findings, strict),
         findings=with_sound_copy(findings, case),
         skipped=case.skipped,
         notices=checkpoint.notices,
@@ -150,7 +151,18 @@ def verify(
         model_class=model_class,
         transformers_version=library_version("transformers"),
         load=load,
+        resume=resume,
     )
+
+
+def _resume(case: Case, findings: list[Finding]) -> Resume | None:
+    if case.training.writer is None or case.part_name != "model":
+        return None
+    if errors_in(findings):
+        return "no"
+    if "optimizer" not in case.checkpoint.parts:
+        return "weights-only"
+    return "partly" if any(finding.rule == PARTIAL.name for finding in findings) else "yes"
 
 
 def _own_config_faults(
@@ -172,10 +184,11 @@ def _own_config_faults(
 
 def with_sound_copy(findings: list[Finding], case: Case) -> list[Finding]:
     """Where values are lost for good, point to a checkpoint of the same run that has them."""
+    lost = {name for name, rule in all_rules().items() if rule.loses_values}
     hopeless = [
         finding
         for finding in errors_in(findings)
-        if finding.rule in _LOST_VALUES and finding.fix and finding.fix.kind == "advice"
+        if finding.rule in lost and finding.fix and finding.fix.kind == "advice"
     ]
     sound = _sound_sibling(case, hopeless) if hopeless else None
     if sound is None:

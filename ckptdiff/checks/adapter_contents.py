@@ -22,6 +22,7 @@ EMPTY = Rule(
     "PEFT loads it without an error, and the model behaves like its base.",
     "repair recovers it from ZeRO or FSDP partitions beside it. Otherwise verify names a sound "
     "checkpoint of the same run.",
+    loses_values=True,
 )
 NAMES = Rule(
     "adapter-names",

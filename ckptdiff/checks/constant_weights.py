@@ -15,6 +15,7 @@ CONSTANT = Rule(
     "model's own initialiser makes constant are not reported. Without a config to confirm that, it "
     "is a warning.",
     "None. If the layer was zeroed on purpose, pass `--ignore constant-weights`.",
+    loses_values=True,
 )
 
 _LEAST_TABLE_ROWS = 8  # token-type tables of one or two zero rows are common, and harmless

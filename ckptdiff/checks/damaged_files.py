@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptdiff.checkpoint import PARTITIONED, Damage, is_optimizer
-from ckptdiff.containers import read_file
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
 from ckptdiff.findings import Severity
 from ckptdiff.loaders.side_files import (
@@ -15,7 +14,7 @@ from ckptdiff.loaders.side_files import (
     TRAINER_STATE,
     read_json,
 )
-from ckptdiff.loaders.training_files import STATE_FILE
+from ckptdiff.loaders.training_files import STATE_FILE, state_file
 from ckptdiff.names import count, listing
 
 ORDER = 110
@@ -28,6 +27,7 @@ TRUNCATED = Rule(
     "safetensors the finding lists the tensors that were cut off.",
     "None: the bytes are gone. Padding the file would make it load with wrong values. verify "
     "names a sound checkpoint of the same run if there is one.",
+    loses_values=True,
 )
 LFS_POINTER = Rule(
     "lfs-pointer",
@@ -43,6 +43,7 @@ MISSING = Rule(
     "The index or the numbering of the other files shows that it was written. On several machines "
     "without shared storage, each holds only its own part.",
     "Collect the file from where it was saved. Its tensors are never filled in from a base model.",
+    loses_values=True,
 )
 UNREADABLE = Rule(
     "file-unreadable",
@@ -51,6 +52,7 @@ UNREADABLE = Rule(
     "For example a saved error page, a header that contradicts itself, or bytes after the last "
     "tensor. The message says which.",
     "Copy or download the file again.",
+    loses_values=True,
 )
 INVALID_JSON = Rule(
     "invalid-json",
@@ -85,7 +87,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     for kind in dict.fromkeys(damage.kind for damage in damages):
         yield _report([damage for damage in damages if damage.kind == kind])
     seen = {damage.file for damage in damages}
-    for name, source in checkpoint.folder.files.items():
+    for name in checkpoint.folder.files:
         if name in seen or not (checkpoint.owns_folder or name == CONFIG):
             continue
         if name == TRAINER_STATE or (name.endswith(".json") and MODEL_FILE.fullmatch(name)):
@@ -93,8 +95,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
             if checkpoint.owns_folder or case.reference is None:
                 yield from _check_json(case, name)
         elif STATE_FILE.fullmatch(name) and not checkpoint.folder.published:
-            damage = read_file(source).damage
-            if damage:
+            file = state_file(checkpoint, name)
+            if file and (damage := file.damage):
                 needed = name != "training_args.bin"
                 effect = " The weights do not depend on it" + (
                     ", but a resume does." if needed else "."

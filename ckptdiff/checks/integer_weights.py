@@ -14,6 +14,7 @@ INTEGER = Rule(
     "It was quantized and lost its scales, or was cast by mistake. transformers 5 converts the "
     "integers to floats as they are, without a word.",
     "None: the scale is not in the checkpoint.",
+    loses_values=True,
 )
 
 

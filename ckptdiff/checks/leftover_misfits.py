@@ -17,6 +17,7 @@ SHAPE = Rule(
     "The tensor was cut, transposed or taken from another model. "
     "`ignore_mismatched_sizes=True` would replace it with random values.",
     "None. verify names a sound checkpoint of the same run if there is one.",
+    loses_values=True,
 )
 MISSING = Rule(
     "tensor-missing",
@@ -26,6 +27,7 @@ MISSING = Rule(
     "not use the piece (a pooler, a masking embedding), or if a base model was published under a "
     "pre-training class whose head it never stored.",
     "None: filling it from the base model would hide lost training.",
+    loses_values=True,
 )
 UNEXPECTED = Rule(
     "tensor-unexpected",

@@ -19,6 +19,7 @@ NON_FINITE = Rule(
     "that are never loaded are a warning.",
     "None: zeros in their place would give a model that runs and is wrong. verify names the newest "
     "sound checkpoint of the same run.",
+    loses_values=True,
 )
 
 _DETAILED = 100

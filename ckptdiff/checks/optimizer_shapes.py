@@ -13,7 +13,7 @@ ORDER = 710
 MISMATCH = Rule(
     "optimizer-mismatch",
     "error",
-    "The optimizer has state for parameters of a shape that the weights do not have.",
+    "The optimizer has state for parameters that the weights do not have, by shape or by number.",
     "The weights were resized or replaced after the save. Trainer may resume with moments of the "
     "wrong size and say nothing. For Accelerate, whose optimizers may also train tensors that are "
     "not in a model, it is a warning.",
@@ -37,8 +37,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if not (case.has_model or case.is_adapter) or case.quantization or not case.draft.tensors:
         return
     state = case.draft.optimizers.get("optimizer") or checkpoint.part("optimizer").state or {}
-    shapes = {tensor.shape for tensor in case.draft.tensors.values()}
-    shapes |= set(map(tuple, case.view.found.values())) if case.has_model else set()
+    shapes = Counter(tensor.shape for tensor in case.draft.tensors.values())
+    if case.has_model:  # some tables are trained but not stored
+        shapes |= Counter(map(tuple, (case.blueprint.shapes | case.view.found).values()))
     entries = state.get("state", {}).values()
     known = ("exp_avg", "exp_avg_sq", "exp_avg_sq_row", "row_var", "momentum_buffer")
     # Low-rank and flattened optimizers keep moments in shapes of their own.
@@ -48,11 +49,11 @@ def check(case: Case) -> Iterator[Diagnosis]:
         if isinstance(s, dict) and any(k in s for k in known) and "projector" not in s
     ]
     found = Counter(shape for slots in usual if (shape := parameter_shape(slots)))
-    strays = {shape: number for shape, number in found.items() if shape not in shapes}
+    strays = found - shapes
     if strays and any(len(shape) > 1 for shape in found):
         yield MISMATCH.found(
             f"The optimizer has state for {count(sum(strays.values()), 'parameter')} of shape "
-            f"{listing([str(list(shape)) for shape in strays])}, and no weight has that shape. A "
+            f"{listing([str(list(shape)) for shape in strays])}, which the weights do not have. A "
             "resume fails, or goes on with the wrong moments.",
             advice("load the weights with from_pretrained, and train on with a fresh optimizer"),
             severity="error" if checkpoint.layout == "trainer" else "warning",

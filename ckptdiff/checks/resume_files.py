@@ -4,11 +4,8 @@ import re
 from collections.abc import Iterator
 
 from ckptdiff.checkpoint import PARTITIONED
-from ckptdiff.containers import read_file
-from ckptdiff.containers.inert import Record
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
 from ckptdiff.loaders.side_files import TRAINER_STATE
-from ckptdiff.loaders.training_files import writer_of
 from ckptdiff.names import brief, count, listing
 
 ORDER = 700
@@ -21,6 +18,7 @@ UNFINISHED = Rule(
     "still picks the folder, and fails.",
     "None: another step's state file would misdescribe these weights. verify names the newest "
     "sound checkpoint of the run.",
+    loses_values=True,
 )
 PARTIAL = Rule(
     "resume-loses-state",
@@ -33,11 +31,21 @@ PARTIAL = Rule(
     "resuming.",
 )
 
+_MAX_RANKS = 1 << 16
+
 
 def check(case: Case) -> Iterator[Diagnosis]:
     checkpoint = case.checkpoint
     folder = checkpoint.folder
-    if not checkpoint.owns_folder or folder.published or writer_of(folder) != "trainer":
+    if case.training.writer == "accelerate" and (
+        absent := _absent_ranks(case, "random_states", ".pkl")
+    ):
+        yield PARTIAL.found(
+            f"The folder lacks {listing(absent)}, which Accelerate writes last: the save may have "
+            "been interrupted. load_state goes on without the random state.",
+            about_files=absent,
+        )
+    if case.training.writer != "trainer":
         return
     has_optimizer = "optimizer" in checkpoint.parts
     if TRAINER_STATE not in folder.files:
@@ -55,9 +63,13 @@ def check(case: Case) -> Iterator[Diagnosis]:
         lost["scheduler.pt"] = "the learning-rate schedule"
     if not any(name.startswith("rng_state") for name in folder.files):
         lost["rng_state.pth"] = "the random state"
+    elif "rng_state.pth" not in folder.files and (
+        absent := _absent_ranks(case, "rng_state", ".pth")
+    ):
+        lost[listing(absent)] = "the random state of those ranks"
     # A run's final folder has the state file alone, by design.
     meant_to_resume = len(lost) < 3 or re.fullmatch(r"checkpoint-\d+", folder.name)
-    if lost and meant_to_resume and not _saves_only_the_model(case):
+    if lost and meant_to_resume and case.training.arguments.get("save_only_model") is not True:
         yield PARTIAL.found(
             f"The folder lacks {listing(list(lost))}. Trainer resumes all the same, and starts "
             f"{listing(list(lost.values()))} afresh.",
@@ -80,7 +92,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
             )
 
 
-def _saves_only_the_model(case: Case) -> bool:
-    source = case.checkpoint.folder.files.get("training_args.bin")
-    arguments = read_file(source).root if source else None
-    return isinstance(arguments, Record) and arguments.attributes.get("save_only_model") is True
+def _absent_ranks(case: Case, stem: str, ending: str) -> list[str]:
+    files = case.checkpoint.folder.files
+    pattern = re.compile(rf"{stem}_(\d{{1,5}})\{ending}")
+    ranks = {int(match[1]) for name in files if (match := pattern.fullmatch(name))}
+    total = min(max(max(ranks, default=0) + 1, case.training.processes or 1), _MAX_RANKS)
+    return [f"{stem}_{rank}{ending}" for rank in range(total) if rank not in ranks]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, lossy
 from ckptdiff.diagnosis.config_fix import config_fix
-from ckptdiff.diagnosis.resize import position_field, resized_for, stored_sizes
+from ckptdiff.diagnosis.positions import position_field
+from ckptdiff.diagnosis.resize import resized_for, stored_sizes
 from ckptdiff.names import brief, count
 
 ORDER = 420
@@ -27,7 +28,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     extend = FLAG in case.options.flags
     suspects = case.blueprint.embeddings if extend else case.mismatched
     tables = [name for name in suspects if re.search("pos|wpe", name) and name not in case.settled]
-    for field in dict.fromkeys(position_field(case, name) for name in tables):
+    for field in dict.fromkeys(position_field(case.view.model, name) for name in tables):
         if field is None:
             continue
         _, sizes = stored_sizes(case, field)

@@ -1,12 +1,12 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, lossless, lossy
 from ckptdiff.diagnosis.formula import Agreement, agreement
-from ckptdiff.diagnosis.resize import Resize, position_field, with_resized_moments
+from ckptdiff.diagnosis.positions import position_field, positional_tensors
+from ckptdiff.diagnosis.resize import Resize, with_resized_moments
 from ckptdiff.dtypes import FLOAT32, Array
 from ckptdiff.expected import Unavailable
 from ckptdiff.findings import Fix, Severity
@@ -58,7 +58,6 @@ ABSENT = Rule(
 )
 
 FLAG = "--rebuild-tables"
-_POSITIONAL = re.compile(r"pos|sinus|wpe|\.pe$")
 _LARGE_DRIFT = 0.25
 
 
@@ -70,13 +69,8 @@ class _Table:
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
-    view, blueprint = case.view, case.blueprint
-    layers = set(blueprint.matrices) - set(blueprint.embeddings)
-    candidates = {
-        name
-        for name, shape in (blueprint.shapes | blueprint.unsaved).items()
-        if len(shape) > 1 and _POSITIONAL.search(name) and name not in layers
-    }
+    view = case.view
+    candidates = positional_tensors(case.blueprint)
     if not candidates:
         return
     stored_as = {
@@ -172,7 +166,7 @@ def _drift_severity(match: Agreement) -> Severity:
 
 def _wrong_length(case: Case, table: _Table, rows: int, wanted: int) -> Diagnosis:
     model = case.view.model
-    field = position_field(case, table.name)
+    field = position_field(model, table.name)
     limit = case.blueprint.fields[field] if field else None
     length = model.growing_length(table.name, rows) if rows > wanted else None
     message = f"{table.stored} has {rows:,} rows; the config gives {wanted:,}."

@@ -28,6 +28,7 @@ NO_HEAD = Rule(
     "from_pretrained initialises the head at random, and the model talks nonsense.",
     "repair ties the head if MODEL, or another section of the config, says that it is tied. "
     "Otherwise that would invent a head, and is left to `--set tie_word_embeddings=true`.",
+    loses_values=True,
 )
 OMITTED = Rule(
     "tied-copy-omitted",

@@ -23,6 +23,7 @@ UNGATHERED = Rule(
     "repair takes the weights from the ZeRO or FSDP partitions in the same folder, once the "
     "tensors that survive show them to be of the same save. Otherwise verify names a sound "
     "checkpoint of the run. Holes are never filled from the base model.",
+    loses_values=True,
 )
 
 _MAX_RANKS = 4096

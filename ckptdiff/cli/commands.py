@@ -1,5 +1,6 @@
 """Each command's arguments. The work is done by the function of the same name in the API."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -38,8 +39,15 @@ def verify(
     checkpoint: opt.Ckpt,
     against: opt.Against = None,
     shapes_only: opt.ShapesOnly = False,
-    strict: Annotated[bool, flag("--strict", "Fail on warnings too.")] = False,
+    strict: opt.Strict = False,
     ignore: opt.Ignore = None,
+    data: Annotated[
+        str | None,
+        value("--data", "FILE", "Check this JSONL, CSV, Parquet or datasets folder too."),
+    ] = None,
+    columns: Annotated[
+        list[str] | None, value("--column", "NAME", "A column of ids or text. Repeatable.")
+    ] = None,
     part: opt.Part = None,
     model_class: opt.ModelClass = None,
     set_config: opt.Set = None,
@@ -59,6 +67,8 @@ def verify(
             against,
             shapes_only=shapes_only,
             strict=strict,
+            data=data,
+            columns=columns or (),
             ignore=ignore or (),
             part=part,
             model_class=model_class,
@@ -198,6 +208,66 @@ def compare(
     finish(result, as_json, lambda page: report.comparison(page, result, every_row))
 
 
+@app.command(epilog="Example: ckptdiff timeline out")
+def timeline(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A folder of numbered checkpoints.")],
+    against: Annotated[
+        str | None, value("--against", "MODEL", "The model, for checkpoints that have no config.")
+    ] = None,
+    shapes_only: opt.ShapesOnly = False,
+    strict: opt.Strict = False,
+    ignore: opt.Ignore = None,
+    model_class: opt.ModelClass = None,
+    jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
+    no_cache: opt.NoCache = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Show a run checkpoint by checkpoint, and name the last good one.
+
+    Exits 0 if no checkpoint has an error, 1 if one has, and 2 if it could not check.
+    """
+    with progress_bar():
+        result = ckptdiff.timeline(
+            run,
+            against,
+            shapes_only=shapes_only,
+            strict=strict,
+            ignore=ignore or (),
+            model_class=model_class,
+            jobs=opt.job_count(jobs),
+            scheduler=scheduler,
+            cache=not no_cache,
+        )
+    finish(result, as_json, lambda page: report.timeline(page, result))
+
+
+@app.command(epilog="Example: ckptdiff explain error.txt --against openai/whisper-tiny")
+def explain(
+    error_file: Annotated[
+        str,
+        typer.Argument(metavar="ERROR_FILE", help="A traceback or a log; - reads standard input."),
+    ],
+    against: Annotated[
+        str | None,
+        value("--against", "MODEL", "The model that failed: a hub id, folder or config."),
+    ] = None,
+    model_class: opt.ModelClass = None,
+    no_cache: opt.NoCache = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Name the cause of an error message.
+
+    Exits 0 if a cause was found, 1 if the error is not recognised, and 2 if it could not run.
+    """
+    from ckptdiff.explainer.text import decoded, read_text
+
+    text = decoded(sys.stdin.buffer.read()) if error_file == "-" else read_text(error_file)
+    # The line break keeps a text of one word from being taken for a path.
+    result = ckptdiff.explain(f"{text}\n", against, model_class=model_class, cache=not no_cache)
+    finish(result, as_json, lambda page: report.explanation(page, result))
+
+
 @app.command(epilog="Example: ckptdiff inspect out/checkpoint-500 --part optimizer")
 def inspect(
     checkpoint: opt.Ckpt,
@@ -215,6 +285,6 @@ def rules(
     rule: Annotated[str | None, typer.Argument(metavar="[RULE]", help="A rule to explain.")] = None,
     as_json: opt.Json = False,
 ) -> None:
-    """List the rules that verify applies, or explain one."""
+    """List the rules that verify, timeline and explain apply, or explain one."""
     result = ckptdiff.rules(rule)
     finish(result, as_json, lambda page: report.rule_list(page, result))

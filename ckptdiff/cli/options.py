@@ -31,6 +31,7 @@ Json = Annotated[bool, flag("--json", "Print one JSON object.")]
 Part = Annotated[
     str | None, value("--part", "NAME", "The optimizer, or another model: see inspect.")
 ]
+Strict = Annotated[bool, flag("--strict", "Fail on warnings too.")]
 ShapesOnly = Annotated[bool, flag("--shapes-only", "Read headers, and no values.")]
 Jobs = Annotated[str | None, value("--jobs", "N", "Threads that read. Default: one for each core.")]
 Scheduler = Annotated[

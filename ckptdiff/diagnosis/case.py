@@ -9,6 +9,7 @@ from typing import Any
 
 from ckptdiff.checkpoint import Checkpoint, Config
 from ckptdiff.diagnosis.draft import Draft
+from ckptdiff.diagnosis.training import Training
 from ckptdiff.diagnosis.view import View
 from ckptdiff.expected import Blueprint, Cache, ExpectedModel, Unavailable
 from ckptdiff.expected.config_edits import flat_fields
@@ -51,6 +52,7 @@ class Case:
         foreign_config: bool,
     ) -> None:
         self.checkpoint = checkpoint
+        self.training = Training(checkpoint)
         self.reference = reference
         self.options = options
         self.part_name = options.part or checkpoint.parts[0]
@@ -171,10 +173,9 @@ class Case:
             self._scans.update(zip(new, scans(new, self.options.workers), strict=True))
         return {name: self._scans[tensor] for name, tensor in floats.items()}
 
-    def know_scans(self, by_name: dict[str, Scan]) -> None:
-        """Take over results from a copy that has just streamed the same values."""
-        tensors = self.draft.tensors
-        self._scans.update({tensors[n]: scan for n, scan in by_name.items() if n in tensors})
+    def know_scans(self, scans: dict[Tensor, Scan]) -> None:
+        """Take over results from a pass that has just streamed the same values."""
+        self._scans.update(scans)
 
     @property
     def has_side_files(self) -> bool:

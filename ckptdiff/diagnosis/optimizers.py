@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from ckptdiff.diagnosis.adapter import base_model, base_of
 from ckptdiff.diagnosis.case import Case
-from ckptdiff.expected import Blueprint
+from ckptdiff.diagnosis.training import parameter_groups
+from ckptdiff.expected import Unavailable
+from ckptdiff.loaders.adapters import LORA, PREFIX
+from ckptdiff.names import brief, count, listing, parent
 from ckptdiff.tensors import Shape, Tensor
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
@@ -30,69 +36,124 @@ def parameter_shape(slots: Any) -> Shape | None:
 
 def optimized_parameters(case: Case) -> int:
     """How many parameters Trainer's optimizer was given; 0 if there is no such optimizer."""
-    checkpoint = case.checkpoint
-    if checkpoint.layout != "trainer" or "optimizer" not in checkpoint.parts:
-        return 0
-    groups = (checkpoint.part("optimizer").state or {}).get("param_groups", ())
-    return sum(len(group.get("params", ())) for group in groups if isinstance(group, dict))
+    groups = case.training.groups if case.checkpoint.layout == "trainer" else []
+    return sum(len(group["params"]) for group in groups)
 
 
 def parameter_names(case: Case, state: dict[str, Any]) -> dict[Any, str]:
-    """The entries whose parameter is certain, each with the model's name for it.
-
-    Indices follow the model's order within each group, but frozen parameters take none and are
-    recorded nowhere. A name is certain when every order-keeping match of shapes agrees on it.
-    """
-    blueprint = case.blueprint
-    groups = [g for g in state["param_groups"] if isinstance(g, dict) and "params" in g]
-    stated = {
-        key: name
-        for group in groups
-        for key, name in zip(
-            group["params"], group.get("param_names") or group["params"], strict=False
-        )
-        if isinstance(name, str)
-    }
-    if stated:
-        return {key: case.view.qualified(name) for key, name in stated.items()}
-    shape_of = _stored_shapes(case)
-    keys = [list(group["params"]) for group in groups]
-    shapes = [[parameter_shape(state["state"].get(key)) for key in group] for group in keys]
-    for candidates in _groupings(case, blueprint, len(groups)):
-        matches = [
-            _certain_matches(wanted, [shape_of[name] for name in names])
-            for wanted, names in zip(shapes, candidates, strict=True)
-        ]
-        if all(match is not None for match in matches):
-            return {
-                group[entry]: names[place]
-                for group, names, match in zip(keys, candidates, matches, strict=True)
-                for entry, place in (match or {}).items()
-            }
-    return _by_unique_shape(state, shape_of)
+    """The entries whose parameter is certain, each with the model's name for it."""
+    candidates = Entries(case, state).candidates
+    return {key: names[0] for key, names in candidates.items() if len(names) == 1}
 
 
-def _stored_shapes(case: Case) -> dict[str, Shape]:
-    blueprint, found = case.blueprint, case.view.found
-    shapes = {}
-    for name in blueprint.parameters:
-        stored = (found[alias] for alias in blueprint.tie_of.get(name, [name]) if alias in found)
-        shapes[name] = tuple(next(stored, blueprint.shapes[name]))
-    return shapes
+@dataclass(frozen=True)
+class Entries:
+    case: Case
+    state: dict[str, Any]
+
+    @cached_property
+    def candidates(self) -> dict[Any, list[str]]:
+        """The parameters that each entry may stand for.
+
+        Indices follow the model's order within each group, but frozen parameters take none and are
+        recorded nowhere. A name is certain when every order-keeping match of shapes agrees on it.
+        """
+        case, groups = self.case, parameter_groups(self.state)
+        stated = {key: key for key in self.state["state"] if isinstance(key, str)}
+        for group in groups:
+            names = group.get("param_names")
+            pairs = zip(
+                group["params"], names if isinstance(names, list) else group["params"], strict=False
+            )
+            stated |= {key: name for key, name in pairs if isinstance(name, str)}
+        if stated:
+            return {k: [case.view.qualified(n) if case.has_model else n] for k, n in stated.items()}
+
+        shape_of, norms = _parameters(case)
+        keys = [key for group in groups for key in group["params"]]
+        shapes = {key: parameter_shape(self.state["state"].get(key)) for key in keys}
+        for pools in _groupings(case, list(shape_of), norms, len(groups)):
+            matches = [
+                _matches([shapes[key] for key in group["params"]], pool, shape_of)
+                for group, pool in zip(groups, pools, strict=True)
+            ]
+            if all(match is not None for match in matches):
+                return dict(zip(keys, (n for match in matches for n in match or ()), strict=True))
+        owners: dict[Shape | None, list[str]] = {}
+        for name, shape in shape_of.items():
+            owners.setdefault(shape, []).append(name)
+        return {key: owners.get(shape, []) for key, shape in shapes.items()}
+
+    def names(self, keys: list[Any]) -> list[str]:
+        choices = (self.candidates.get(key, []) for key in keys)
+        return [names[0] for names in choices if len(names) == 1]
+
+    def described(self, keys: list[Any]) -> str:
+        certain = self.names(keys)
+        unsure = [key for key in keys if len(self.candidates.get(key, [])) != 1]
+        parts = [brief(certain)] if certain else []
+        if unsure:
+            among = {name for key in unsure for name in self.candidates.get(key, [])}
+            parts.append(
+                f"optimizer {'entries' if unsure[1:] else 'entry'} "
+                f"{listing(list(map(str, unsure)), 5)}"
+                + (
+                    f" (the name is uncertain; among {brief(among, 2)})"
+                    if among
+                    else " (name unknown)"
+                )
+            )
+        return f"{count(len(keys), 'parameter')}: {', and '.join(parts)}"
 
 
-def _groupings(case: Case, blueprint: Blueprint, groups: int) -> Iterator[list[list[str]]]:
+def _parameters(case: Case) -> tuple[dict[str, Shape], set[str] | None]:
+    """Stored shapes, and the parameters of LayerNorms; None if the model's order is unknown."""
+    tensors = case.draft.tensors
+    if case.has_model:
+        blueprint, found = case.blueprint, case.view.found
+        shapes = {}
+        for name in blueprint.parameters:
+            stored = (found[n] for n in blueprint.tie_of.get(name, [name]) if n in found)
+            shapes[name] = tuple(next(stored, blueprint.shapes[name]))
+        return shapes, set(blueprint.layer_norms)
+    order = _adapter_order(case) if case.is_adapter else None
+    return {name: tensors[name].shape for name in order or tensors}, set() if order else None
+
+
+def _adapter_order(case: Case) -> list[str] | None:
+    """PEFT puts its pieces inside the modules that they adapt: A, B, then the rest."""
+    try:
+        blueprint = base_model(case, base_of(case)).blueprint
+    except Unavailable:
+        return None
+    place = {parent(name): number for number, name in enumerate(blueprint.shapes)}
+    keys = {}
+    for name in case.draft.tensors:
+        match = LORA.fullmatch(name)
+        module = match["module"] if match else parent(name).removesuffix(".base_layer")
+        if module.removeprefix(PREFIX) not in place:
+            return None
+        keys[name] = (place[module.removeprefix(PREFIX)], name.endswith("bias"), name)
+    return sorted(keys, key=keys.__getitem__)
+
+
+def _groupings(
+    case: Case, names: list[str], norms: set[str] | None, groups: int
+) -> Iterator[list[list[str]]]:
     """The parameters that each group may have drawn from, the likeliest split first."""
-    names = blueprint.parameters
+    if norms is None:
+        return
     if groups == 2 and case.checkpoint.layout == "trainer":
-        norms = set(blueprint.layer_norms)
         exempt = {name for name in names if name in norms or _NO_DECAY.search(name.lower())}
         yield [[n for n in names if n not in exempt], [n for n in names if n in exempt]]
     yield [names] * groups
 
 
-def _certain_matches(wanted: list[Shape | None], shapes: list[Shape]) -> dict[int, int] | None:
-    """Where the earliest and the latest in-order match agree; None if there is no match."""
+def _matches(
+    wanted: list[Shape | None], pool: list[str], shape_of: dict[str, Shape]
+) -> list[list[str]] | None:
+    """For each entry, all from its earliest to its latest in-order match; None without a match."""
+    shapes = [shape_of[name] for name in pool]
 
     def earliest(entries: list[Shape | None], among: list[Shape]) -> list[int]:
         places = iter(enumerate(among))
@@ -103,12 +164,7 @@ def _certain_matches(wanted: list[Shape | None], shapes: list[Shape]) -> dict[in
     if -1 in first:
         return None
     last = [len(shapes) - 1 - place for place in reversed(earliest(wanted[::-1], shapes[::-1]))]
-    return {entry: a for entry, (a, b) in enumerate(zip(first, last, strict=True)) if a == b}
-
-
-def _by_unique_shape(state: dict[str, Any], shape_of: dict[str, Shape]) -> dict[Any, str]:
-    owners: dict[Shape | None, list[str]] = {}
-    for name, shape in shape_of.items():
-        owners.setdefault(shape, []).append(name)
-    shapes = {key: parameter_shape(slots) for key, slots in state["state"].items()}
-    return {key: owners[s][0] for key, s in shapes.items() if len(owners.get(s, ())) == 1}
+    return [
+        [pool[place] for place in range(a, b + 1) if shape in (None, shapes[place])]
+        for shape, a, b in zip(wanted, first, last, strict=True)
+    ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +14,8 @@ from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.optimizers import parameter_names, parameter_shape
 from ckptdiff.dtypes import Array
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.expected.config_edits import leaf
 from ckptdiff.tensors import Joined, Shape, Tensor, crop, repeat
 
-_POSITION_LIMIT = re.compile(r"positions|position_embeddings|n_ctx|_len$|_length$")
 _VALUES_AT_ONCE = 1 << 18
 
 
@@ -26,15 +23,6 @@ _VALUES_AT_ONCE = 1 << 18
 class Resize:
     axis: int
     size: int
-
-
-def position_field(case: Case, name: str) -> str | None:
-    """The config field that sets the length of this position table."""
-    for field, value in case.blueprint.fields.items():
-        is_limit = type(value) is int and _POSITION_LIMIT.search(leaf(field))
-        if is_limit and name in case.view.model.governed_axes(field):
-            return field
-    return None
 
 
 def stored_sizes(case: Case, field: str) -> tuple[dict[str, int], dict[str, int]]:

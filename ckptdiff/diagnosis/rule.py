@@ -33,6 +33,7 @@ class Rule:
     summary: str
     explanation: str
     fix: str
+    loses_values: bool = False  # so another checkpoint of the run is worth looking for
 
     def found(
         self,

@@ -25,9 +25,13 @@ def vocabulary_fields(blueprint: Blueprint) -> dict[str, int]:
 
 def token_table(case: Case) -> tuple[str, int] | None:
     """The embedding that token ids index, by the model's name, and the rows stored for it."""
-    blueprint, found = case.blueprint, case.view.found
+    tables = token_tables(case.blueprint, case.view.found)
+    return max(tables, key=lambda table: table[1], default=None)
+
+
+def token_tables(blueprint: Blueprint, found: dict[str, list[int]]) -> list[tuple[str, int]]:
     sizes = vocabulary_fields(blueprint).values()
-    tables = [
+    return [
         (alias, found[alias][0])
         for name in blueprint.embeddings
         if not re.search("pos|wpe", name)
@@ -35,7 +39,6 @@ def token_table(case: Case) -> tuple[str, int] | None:
         for alias in blueprint.tie_of.get(name, [name])
         if len(found.get(alias, ())) == 2
     ]
-    return max(tables, key=lambda table: table[1], default=None)
 
 
 def ids_beyond(fields: dict[str, Any], rows: int) -> dict[str, Any]:

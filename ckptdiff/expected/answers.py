@@ -41,6 +41,8 @@ class Blueprint:
     kept_in_float32: list[str]
     fields: dict[str, Any]  # the config with its defaults, nested fields under dotted names
     generates: bool
+    main_input: str
+    frozen: list[str]  # parameters that the model is built with requires_grad off
     # Why from_pretrained would refuse the config, though shapes can be derived from it.
     refusal: str | None
 
@@ -90,3 +92,21 @@ class Solution:
     explained: list[str]
     # The fields among them that set the size of most of the model, such as hidden_size.
     widths: list[str]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A parameter that is in neither `never` nor `from_length` got a gradient at every length."""
+
+    lengths: list[int]  # those that ran
+    never: list[str]
+    from_length: dict[str, int]  # the shortest input that uses it
+    inputs_left_out: list[str]  # such as the images of a model that was given text alone
+
+
+@dataclass(frozen=True)
+class Unbatched:
+    batch: int
+    leading: dict[str, int]  # parameter: the first dimension of its module's input
+    # An argument of forward, and the parameters that are batched once it is given for each sample.
+    cured_by: dict[str, list[str]]

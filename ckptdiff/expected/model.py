@@ -18,6 +18,8 @@ from ckptdiff.expected.answers import (
     Solution,
     Table,
     Unavailable,
+    Unbatched,
+    Usage,
 )
 from ckptdiff.expected.cache import Cache
 from ckptdiff.expected.config_edits import Edits, edited, without
@@ -67,6 +69,23 @@ class ExpectedModel:
         """The sequence length at which a forward pass regrows a table to `rows`, if any does."""
         length: int | None = self._ask("initial", "growing_length", name, rows)
         return length
+
+    def first_growth(self, name: str, rows: int) -> int | None:
+        """The shortest sequence that makes a forward pass regrow the table, if any does."""
+        length: int | None = self._ask("initial", "first_growth", name, rows)
+        return length
+
+    def longest_input(self, limit: int, name: str) -> int:
+        """How many tokens fit a learned table, whose first rows some models set aside."""
+        return int(self._ask("probes", "longest_input", limit, name))
+
+    def usage(self) -> Usage:
+        """Which parameters get a gradient, tried on a narrow copy over input lengths."""
+        return Usage(**self._ask("probes", "usage"))
+
+    def unbatched(self) -> Unbatched:
+        """The modules whose input lacks the batch dimension, tried on a narrow copy."""
+        return Unbatched(**self._ask("probes", "unbatched"))
 
     def born_constant(self, names: Collection[str]) -> list[str]:
         """Those of the named tensors that the model's initialiser fills with one value."""

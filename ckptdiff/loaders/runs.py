@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 
 from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.containers import read_file
 from ckptdiff.loaders.side_files import TRAINER_STATE, read_json
-from ckptdiff.loaders.training_files import STATE_FILE
+from ckptdiff.loaders.training_files import STATE_FILE, state_file
 from ckptdiff.storage import Folder
 
 _NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[-_]?(\d+)")
@@ -39,7 +38,7 @@ def unfinished(checkpoint: Checkpoint) -> str | None:
     elif checkpoint.layout == "accelerate" and "random_states_0.pkl" not in files:
         return "it has no random_states_0.pkl"
     damaged = list(checkpoint.part().damage)
-    for name, source in files.items():
-        if STATE_FILE.fullmatch(name) and (damage := read_file(source).damage):
-            damaged.append(damage)
+    for name in filter(STATE_FILE.fullmatch, files):
+        if (file := state_file(checkpoint, name)) and file.damage:
+            damaged.append(file.damage)
     return damaged[0].message if damaged else None

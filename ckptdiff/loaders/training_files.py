@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.loaders.side_files import (
     CONFIG,
@@ -16,7 +16,7 @@ from ckptdiff.loaders.side_files import (
     read_json,
 )
 from ckptdiff.loaders.state_dicts import optimizer_of
-from ckptdiff.storage import Folder, Source
+from ckptdiff.storage import Folder
 from ckptdiff.tensors import Tensor
 
 _OPTIMIZER_FILE = re.compile(r"(optimizer(?:_\d+)?)\.(?:pt|bin)")
@@ -42,25 +42,31 @@ def folder_checkpoint(
     folder: Folder, layout: str, openers: dict[str, Callable[[], Part]]
 ) -> Checkpoint:
     """These parts, with the config, the optimizers and the step that lie beside them."""
-    optimizers = {
-        match[1]: partial(_open_optimizer, source)
-        for name, source in folder.files.items()
-        if (match := _OPTIMIZER_FILE.fullmatch(name)) and match[1] not in openers
-    }
     config, _ = read_json(folder.files.get(CONFIG))
     checkpoint = Checkpoint(
         folder.path,
         layout,
         folder,
-        {**openers, **optimizers},
+        dict(openers),
         config=config if is_model_config(config) else None,
     )
+    for name in folder.files:
+        if match := _OPTIMIZER_FILE.fullmatch(name):
+            checkpoint.openers.setdefault(match[1], partial(_open_optimizer, checkpoint, name))
     checkpoint.find_step = partial(_step, checkpoint)
     return checkpoint
 
 
-def _open_optimizer(source: Source) -> Part:
-    return optimizer_of(read_file(source))
+def state_file(checkpoint: Checkpoint, name: str) -> WeightFile | None:
+    """Parsed once, however many rules ask."""
+    if name in checkpoint.folder.files and name not in checkpoint.state_files:
+        checkpoint.state_files[name] = read_file(checkpoint.folder.files[name])
+    return checkpoint.state_files.get(name)
+
+
+def _open_optimizer(checkpoint: Checkpoint, name: str) -> Part:
+    file = state_file(checkpoint, name)
+    return optimizer_of(file) if file else Part()
 
 
 def _step(checkpoint: Checkpoint) -> int | None:

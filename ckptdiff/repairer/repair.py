@@ -191,7 +191,7 @@ class _Repair:
         scans = self._early.finish(case.draft.tensors) if self._early else None
         if scans is None:
             scans = write_files(folder, self.weights.files, case.draft.tensors)
-        case.know_scans(scans)
+        _take_over(case, scans)
         write_files(folder, self._finish_plan(), {})
         self._verify(target, scans)
         if errors_in(self.remaining) and not self.applied:
@@ -212,7 +212,7 @@ class _Repair:
         if config is not None and (self.bare or part not in (None, "model")):
             copy.config = config
         check = open_case(copy, case.reference, self._plain_options(part), own_config_first=True)
-        check.know_scans(scans)
+        _take_over(check, scans)
         self.remaining = Examination(check).check_structure().check_values().findings
         # Copying can remove the evidence of a fault, but not the fault.
         seen = {finding.rule for finding in errors_in(self.remaining)}
@@ -239,3 +239,8 @@ class _Repair:
             for d in Examination(against).check_structure().found
             if d.finding.severity == "error" and d.finding.rule not in known and not d.about_files
         ]
+
+
+def _take_over(case: Case, scans: dict[str, Scan]) -> None:
+    tensors = case.draft.tensors
+    case.know_scans({tensors[name]: scan for name, scan in scans.items() if name in tensors})

@@ -25,7 +25,7 @@ def shape_text(shape: Sequence[int] | None) -> str:
 
 class Page:
     def __init__(self, width: int, colour: bool) -> None:
-        self._width = max(width, 40)
+        self.width = max(width, 40)
         self._colour = colour
         self._lines: list[str] = []
 
@@ -45,7 +45,7 @@ class Page:
 
     def _wrapped(self, text: str, indent: int) -> list[str]:
         return textwrap.wrap(
-            printable(text), self._width - indent, break_long_words=False, break_on_hyphens=False
+            printable(text), self.width - indent, break_long_words=False, break_on_hyphens=False
         )
 
     def paragraph(self, text: str, indent: int = 2) -> None:
@@ -57,6 +57,11 @@ class Page:
             for line in self._wrapped(text, _LABEL_WIDTH) if wrap else [printable(text)]:
                 self._lines.append(self._styled(label.ljust(_LABEL_WIDTH), "strong") + line)
                 label = ""
+
+    def plot(self, title: str, caption: str, lines: Sequence[str]) -> None:
+        if lines:
+            self.heading(title, caption)
+            self._lines += [printable(line).rstrip() for line in lines]
 
     def table(
         self, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: int = 0

@@ -25,6 +25,12 @@ LAYOUT_NAMES = {
     "dcp": "distributed checkpoint",
     "dtensor": "per-rank DTensors",
 }
+_RESUME = {
+    "yes": "training can go on from it",
+    "partly": "training can go on from it, with the losses named above",
+    "weights-only": "from the weights only: no optimizer was saved",
+    "no": "not as it is",
+}
 
 
 def description(layout: str, parts: Sequence[str], step: int | None) -> str:
@@ -39,6 +45,8 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
     kinds = {finding.fix.kind if finding.fix else "advice" for finding in errors}
     if not errors:
         verdict, style = ("OK, WITH WARNINGS", "warning") if warned else ("OK", "good")
+    elif all(finding.rule.startswith("data-") for finding in errors):
+        verdict, style = "THE DATA DOES NOT FIT", "error"
     elif kinds == {"lossless"}:
         verdict, style = "BROKEN, REPAIRABLE", "error"
     else:
@@ -48,9 +56,10 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
         )
     what = description(result.layout, result.parts, result.step)
     page.heading(verdict, f"{result.checkpoint} ({what})", style)
-    _findings(page, result)
+    findings(page, result)
     page.labelled("Next", _next_command(result, repeated), wrap=False)
-    _footer(page, result)
+    page.labelled("Resume", [_RESUME[result.resume]] if result.resume else [])
+    footer(page, result)
     if result.model_class:
         source = f" from {result.against}" if result.against else ""
         page.labelled(
@@ -103,13 +112,13 @@ def repairs(page: Page, result: RepairResult) -> None:
         page.paragraph(finding.message)
         if finding.fix:
             page.paragraph(f"{'To do' if result.dry_run else 'Done'}: {finding.fix.summary}.")
-    _findings(page, result)
+    findings(page, result)
     if result.not_carried:
         page.labelled("Left out", [listing(result.not_carried, 12)])
-    _footer(page, result)
+    footer(page, result)
 
 
-def _findings(page: Page, result: Result) -> None:
+def findings(page: Page, result: Result) -> None:
     for finding in result.findings:
         if finding.severity != "note":
             page.heading(finding.severity, finding.rule, finding.severity)
@@ -120,7 +129,7 @@ def _findings(page: Page, result: Result) -> None:
     page.gap()
 
 
-def _footer(page: Page, result: Result) -> None:
+def footer(page: Page, result: Result) -> None:
     notes = [finding for finding in result.findings if finding.severity == "note"]
     page.labelled("Asked", [f.message for f in notes if f.rule == "requested-change"])
     page.labelled("Harmless", [f.message for f in notes if f.rule != "requested-change"])

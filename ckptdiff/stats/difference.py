@@ -26,12 +26,15 @@ def differences(
     pairs: Sequence[tuple[Tensor, Tensor]], tolerance: Tolerance, workers: Workers
 ) -> list[Difference]:
     """One result for each pair; the two tensors of a pair have the same shape."""
-    compiled = sum(a.numel for a, _ in pairs) >= _WORTH_COMPILING
-    work = partial(range_difference, tolerance=tolerance, compiled=compiled)
+    work = partial(range_difference, tolerance=tolerance, compiled=worth_compiling(pairs))
     results = [Difference()] * len(pairs)
     for index, difference in workers.run(work, pairs, "comparing"):
         results[index] += difference
     return results
+
+
+def worth_compiling(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
+    return sum(a.numel for a, _ in pairs) >= _WORTH_COMPILING
 
 
 def equal_values(a: Tensor, b: Tensor, rounded: bool = False) -> bool:

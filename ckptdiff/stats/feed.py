@@ -60,7 +60,9 @@ def _in_files(part: Range, block: int, mappings: ExitStack) -> list[int] | None:
         if place is None:
             return None
         length = (part.stop - part.start) * size
-        if length >= _WORTH_MAPPING_BYTES and (at := mappings.enter_context(in_place(*place, length))):
+        if length >= _WORTH_MAPPING_BYTES and (
+            at := mappings.enter_context(in_place(*place, length))
+        ):
             sides += [_IN_MEMORY, 0, size, at]
         else:
             sides += [*place, size, jit.address(reused_buffer(slot, block * size))]

@@ -22,7 +22,10 @@ class Location:
 
 
 def locate(
-    where: str | os.PathLike[str], revision: str | None = None, bare_ids: bool = False
+    where: str | os.PathLike[str],
+    revision: str | None = None,
+    bare_ids: bool = False,
+    hub_ids: bool = True,
 ) -> Location:
     """`bare_ids` admits old hub ids such as gpt2, which on a command line are likelier a typo."""
     text = os.fspath(where)
@@ -40,9 +43,11 @@ def locate(
         from ckptdiff.storage.remote import open_url
 
         return Location(text, *open_url(text))
-    match = _HUB_ID.fullmatch(text) if isinstance(where, str) else None
+    match = _HUB_ID.fullmatch(text) if hub_ids and isinstance(where, str) else None
     if match is None or not (match["org"] or bare_ids) or text.endswith(_FILE_ENDINGS):
-        hint = " (a hub id is written org/name)" if re.fullmatch(r"[\w-]+", text) else ""
+        hint = (
+            " (a hub id is written org/name)" if hub_ids and re.fullmatch(r"[\w-]+", text) else ""
+        )
         raise CkptdiffError(f"no such file or folder: {text}{hint}")
 
     from ckptdiff.storage.hub import open_repo  # huggingface_hub is slow to import

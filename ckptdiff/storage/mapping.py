@@ -45,7 +45,9 @@ def _map(stack: ExitStack, descriptor: int, offset: int, size: int) -> int | Non
     if os.fstat(descriptor).st_size < offset + size or not _is_cached(descriptor, offset, size):
         return None
     lead = offset % _HUGE_PAGE
-    start = _libc().mmap(None, lead + size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset - lead)
+    start = _libc().mmap(
+        None, lead + size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset - lead
+    )
     if start == _FAILED:
         return None
     stack.callback(_libc().munmap, start, lead + size)

@@ -240,6 +240,8 @@ def blueprint(config: Config, class_name: str | None) -> Blueprint:
         ),
         fields=config_fields(config),
         generates=bool(model.can_generate()),
+        main_input=str(model.main_input_name),
+        frozen=[name for name, p in model.named_parameters() if not p.requires_grad],
         refusal=refusal,
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,24 +41,32 @@ def born_constant(config: Config, class_name: str | None, names: list[str]) -> l
 
 def growing_length(config: Config, class_name: str | None, name: str, rows: int) -> int | None:
     """Run the table's own module: once to learn its margin, once to confirm the length."""
-    initialiser = _Initialiser(config, class_name)
-    path, _, attribute = name.rpartition(".")
-
-    def rows_after(length: int) -> int | None:
-        for ids in _inputs(length):
-            # Its signature is unknown, and it may fail after growing: only the table matters.
-            with contextlib.suppress(Exception):
-                module = initialiser.constructed(path)
-                before = len(getattr(module, attribute))
-                with contextlib.suppress(Exception):
-                    module(ids)
-                if (after := len(getattr(module, attribute))) != before:
-                    return after
-        return None
-
+    rows_after = partial(_rows_after, _Initialiser(config, class_name), name)
     grown = rows_after(rows + 16)
     length = None if grown is None else rows - (grown - (rows + 16))
     return length if length and length > 0 and rows_after(length) == rows else None
+
+
+def first_growth(config: Config, class_name: str | None, name: str, rows: int) -> int | None:
+    """The shortest sequence that regrows a table of `rows`, which lies within its small margin."""
+    rows_after = partial(_rows_after, _Initialiser(config, class_name), name)
+    if rows_after(rows + 16) is None:
+        return None
+    return next(length for length in range(max(rows - 16, 1), rows + 17) if rows_after(length))
+
+
+def _rows_after(initialiser: _Initialiser, name: str, length: int) -> int | None:
+    path, _, attribute = name.rpartition(".")
+    for ids in _inputs(length):
+        # Its signature is unknown, and it may fail after growing: only the table matters.
+        with contextlib.suppress(Exception):
+            module = initialiser.constructed(path)
+            before = len(getattr(module, attribute))
+            with contextlib.suppress(Exception):
+                module(ids)
+            if (after := len(getattr(module, attribute))) != before:
+                return after
+    return None
 
 
 def _inputs(length: int) -> Iterator[torch.Tensor]:

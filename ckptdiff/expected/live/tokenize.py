@@ -1,0 +1,47 @@
+"""The model's real tokenizer, built from installed code alone."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import transformers
+
+from ckptdiff.checkpoint import Config
+from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.expected.config_edits import without
+from ckptdiff.expected.live.build import make_config
+from ckptdiff.expected.live.session import quiet_and_offline
+from ckptdiff.loaders.side_files import CONFIG, MODEL_FILE, json_object
+from ckptdiff.storage import Folder
+
+_SETTINGS = "tokenizer_config.json"
+
+
+def encoder(folder: Folder, config: Config) -> Callable[[list[str], bool], list[list[int]]]:
+    """A function from texts, and whether they are a decoder's targets, to their token ids."""
+    with tempfile.TemporaryDirectory() as copy:
+        for name, source in folder.files.items():
+            if name == _SETTINGS:
+                settings = json_object(source)
+                # These would name code to run, or files outside the folder.
+                outside = tuple(key for key in settings if key.endswith(("_file", "_files")))
+                Path(copy, name).write_text(json.dumps(without(settings, ("auto_map", *outside))))
+            elif MODEL_FILE.fullmatch(name) and not name.endswith(CONFIG):
+                Path(copy, name).write_bytes(source.read())
+        try:
+            with quiet_and_offline():
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    copy, config=make_config(config), trust_remote_code=False, local_files_only=True
+                )
+        except Exception as error:
+            message = f"the tokenizer in {folder.path} does not load: {one_line(error, 200)}"
+            raise CkptdiffError(message) from error
+
+    def encode(texts: list[str], targets: bool) -> list[list[int]]:
+        given = {"text_target" if targets else "text": texts}
+        return list(tokenizer(**given, verbose=False)["input_ids"])
+
+    return encode

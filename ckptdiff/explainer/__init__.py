@@ -1,0 +1,47 @@
+"""From a pasted error to its cause.
+
+Each module of `errors` has an `ORDER`, its `Rule`s and a generator `explain(question)`. It takes
+the numbers and names from the wording, and everything else from the model.
+"""
+
+from __future__ import annotations
+
+from ckptdiff.checks import rules_of
+from ckptdiff.diagnosis import Options, Rule
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.expected import Unavailable
+from ckptdiff.explainer.question import Question
+from ckptdiff.explainer.text import cleaned
+from ckptdiff.loaders.reference import Reference
+from ckptdiff.plugins import modules_in_order
+from ckptdiff.run_results import ExplainResult
+
+_KINDS = f"{__name__}.errors"
+
+
+def rules() -> list[Rule]:
+    return [rule for kind in modules_in_order(_KINDS) for rule in rules_of(kind)]
+
+
+def explain(text: str, reference: Reference | None, options: Options) -> ExplainResult:
+    question = Question(cleaned(text), reference, options)
+    if not question.text.strip():
+        raise CkptdiffError("the error text is empty")
+    findings, obstacle = [], None
+    for kind in modules_in_order(_KINDS):
+        try:
+            findings += kind.explain(question)
+        except Unavailable as reason:
+            obstacle = reason
+            question.skip("the model's part in it", str(reason))
+    found = any(finding.severity != "note" for finding in findings) or question.settled
+    if obstacle and not found:
+        raise CkptdiffError(f"this error can be explained only from the model, but {obstacle}")
+    return ExplainResult(
+        ok=found,
+        findings=findings,
+        skipped=question.skipped,
+        against=reference.name if reference else None,
+        observed=list(dict.fromkeys(question.observed)),
+        inferred=list(dict.fromkeys(question.inferred)),
+    )

@@ -1,0 +1,179 @@
+"""Rebuilds the checkpoint's header from the error, and lets verify's own rules judge it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.checks.adapter_contents import CONFIG as ADAPTER_CONFIG
+from ckptdiff.checks.wrapper_prefix import WRAPPER
+from ckptdiff.diagnosis import Case, advice
+from ckptdiff.dtypes import BY_NAME, FLOAT32
+from ckptdiff.expected import Blueprint, ExpectedModel
+from ckptdiff.explainer.load_report import LoadReport, parse_load_report
+from ckptdiff.explainer.question import Question
+from ckptdiff.findings import Finding
+from ckptdiff.loaders.adapters import LORA, PREFIX, saved_spelling
+from ckptdiff.names import brief, count, listing, pattern, unwrapped
+from ckptdiff.storage.memory import NoFolder
+from ckptdiff.tensors import Shape, Tensor
+from ckptdiff.verifier import Examination
+
+ORDER = 20
+
+
+def explain(question: Question) -> Iterator[Finding]:
+    report = parse_load_report(question.text)
+    if not report:
+        return
+    for verb, names in (("misses", report.missing), ("does not expect", report.unexpected)):
+        if names:
+            question.observed.append(
+                f"The load {verb} {count(len(names), 'tensor')}: {brief(names, 2)}."
+            )
+    for name, (stored, expected) in list(report.mismatched.items())[:1]:
+        more = f" {len(report.mismatched) - 1:,} more shapes differ." * (len(report.mismatched) > 1)
+        question.observed.append(
+            f"{name} is stored as {list(stored)}; the model has {list(expected)}.{more}"
+        )
+    yield from _adapter_rank(report)
+    report.mismatched = {n: s for n, s in report.mismatched.items() if not LORA.fullmatch(n)}
+    if not report:
+        return
+
+    model = question.model
+    loader_prefix = _in_model_names(report, model.blueprint)
+    named = (*report.missing, *report.mismatched)
+    if named and not any(name in _all_shapes(model.blueprint) for name in named):
+        question.observed.append(
+            f"{model.blueprint.class_name} has none of these names: is MODEL the right one?"
+        )
+        return
+    model = _as_in_the_error(question, model, report)
+    findings = _judge(question, model, report, _all_shapes(model.blueprint))
+    if any(f.rule == "shape-mismatch" for f in findings) and (whole := _whole_story(model, report)):
+        question.inferred.append("The text lists only some of the shapes that differ.")
+        findings = _judge(question, model, report, whole)
+    question.inferred.append(
+        "Tensors that the text does not mention are taken to fit, and no value was seen; "
+        "ckptdiff verify on the checkpoint settles both."
+    )
+    if loader_prefix and not any(f.severity == "error" for f in findings):
+        yield _wrapped_model(loader_prefix)
+    mentioned = {*named, *report.unexpected}
+    notes = [f for f in findings if f.severity == "note" and mentioned.intersection(f.tensors)]
+    question.settled |= bool(notes)
+    yield from (f for f in findings if f.severity != "note" or f in notes)
+
+
+def _wrapped_model(prefix: str) -> Finding:
+
+    return WRAPPER.found(
+        f"The model that was loading expects names that begin with {prefix!r}: it is wrapped, and "
+        "the checkpoint is of the plain model.",
+        advice("load the weights before wrapping the model, or into the model inside the wrapper"),
+    ).finding
+
+
+def _adapter_rank(report: LoadReport) -> Iterator[Finding]:
+    for name, (stored, expected) in report.mismatched.items():
+        match = LORA.fullmatch(name)
+        if match and match["piece"] == "lora_A" and len(stored) == len(expected) == 2:
+            ranks = stored[0] != expected[0]
+            yield ADAPTER_CONFIG.found(
+                f"The adapter has rank {stored[0]}; the config that loads it gives r {expected[0]}."
+                if ranks
+                else f"The adapter was trained on a layer of {stored[1]:,} inputs; "
+                f"this base has {expected[1]:,}.",
+                advice(f"set r to {stored[0]}" if ranks else "load it onto the base that it names"),
+                tensors=[name],
+            ).finding
+            return
+
+
+def _all_shapes(blueprint: Blueprint) -> dict[str, list[int]]:
+    """An older library may store, and so complain of, a table that this one leaves out."""
+    return blueprint.unsaved | blueprint.shapes
+
+
+def _in_model_names(report: LoadReport, blueprint: Blueprint) -> str:
+    """Respell the names that the loading model gave. Returns the wrapper's prefix, if any."""
+    shapes, base = _all_shapes(blueprint), f"{blueprint.base_prefix}."
+
+    def own(name: str) -> str:
+        plain = saved_spelling(unwrapped(name)).removeprefix(PREFIX)
+        plain = re.sub(r"\.(base_layer|original_module)\.", ".", plain)
+        spellings = (name, plain, base + plain, plain.removeprefix(base), plain.partition(".")[2])
+        return next((spelling for spelling in spellings if spelling in shapes), name)
+
+    mismatched: dict[str, tuple[Shape, Shape]] = {}
+    for name, pair in report.mismatched.items():
+        # transformers 4.5x loads one module at a time, and so names only `weight`.
+        alike = (
+            n for n, s in blueprint.shapes.items() if n.endswith(f".{name}") and tuple(s) == pair[1]
+        )
+        mismatched |= dict.fromkeys(list(alike) if "." not in name else [own(name)], pair)
+    report.mismatched = mismatched or report.mismatched
+    prefixes = {name.removesuffix(own(name)) for name in report.missing if name.endswith(own(name))}
+    report.missing = [own(name) for name in report.missing]
+    return prefixes.pop() if len(prefixes) == 1 else ""
+
+
+def _as_in_the_error(question: Question, model: ExpectedModel, report: LoadReport) -> ExpectedModel:
+    """MODEL may be the checkpoint's side of the mismatch, or neither side."""
+    shapes = _all_shapes(model.blueprint)
+    expected = {name: pair[1] for name, pair in report.mismatched.items() if name in shapes}
+    if all(tuple(shapes[name]) == shape for name, shape in expected.items()):
+        return model
+    edits = _edits_for(model, expected)
+    if edits:
+        settings = listing([f"{field} {value}" for field, value in edits.items()])
+        question.inferred.append(f"The model that was loading had {settings}, unlike MODEL.")
+    return model.with_edits(edits)
+
+
+def _edits_for(model: ExpectedModel, known: dict[str, Shape]) -> dict[str, object]:
+    found = {n: list(known[n]) if n in known else None for n in model.blueprint.shapes}
+    return next(iter(model.solve(found, [], []).options), {})
+
+
+def _whole_story(model: ExpectedModel, report: LoadReport) -> dict[str, list[int]] | None:
+    edits = _edits_for(model, {name: pair[0] for name, pair in report.mismatched.items()})
+    return _all_shapes(model.with_edits(edits).blueprint) if edits else None
+
+
+def _judge(
+    question: Question, model: ExpectedModel, report: LoadReport, shapes: dict[str, list[int]]
+) -> list[Finding]:
+    part = Part(_header(model.blueprint, report, shapes))
+    checkpoint = Checkpoint("the checkpoint", "torch", NoFolder(), {"model": lambda: part}, False)
+    config = {**model.config, "architectures": [model.blueprint.class_name]}
+    options = replace(question.options, shapes_only=True, model_class=None)
+    case = Case(checkpoint, config, None, options, foreign_config=False)
+    return Examination(case).check_structure().findings
+
+
+def _header(
+    blueprint: Blueprint, report: LoadReport, shapes: dict[str, list[int]]
+) -> dict[str, Tensor]:
+    absent = {alias for name in report.missing for alias in blueprint.tie_of.get(name, [name])}
+    absent &= {*report.missing, *(copy for group in blueprint.tied for copy in group[1:])}
+    stored = {
+        name: shapes[name] for name in blueprint.shapes if name in shapes and name not in absent
+    }
+    for name, (shape, _) in report.mismatched.items():
+        stored |= {alias: list(shape) for alias in blueprint.tie_of.get(name, [name])}
+    # The text gives no shape for a stranger. It has that of the tensor that it most resembles.
+    by_pattern = {pattern(name): shape for name, shape in shapes.items()}
+    by_ending = {n.partition(".")[2]: s for n, s in by_pattern.items()} | by_pattern
+    for name in report.unexpected:
+        steps = pattern(saved_spelling(unwrapped(name))).split(".")
+        endings = (".".join(steps[cut:]) for cut in range(len(steps) - 1))
+        stored[name] = next((by_ending[e] for e in endings if e in by_ending), [2, 2])
+    integers = tuple(blueprint.integers)
+    return {
+        name: Tensor(BY_NAME["int64"] if name.endswith((*integers, "_ids")) else FLOAT32, shape)
+        for name, shape in stored.items()
+    }

@@ -1,0 +1,152 @@
+"""Errors from opening a checkpoint's files. The wording gives the kind; verify gives the facts."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from ckptdiff.checks.damaged_files import INVALID_JSON, LFS_POINTER, TRUNCATED, UNREADABLE
+from ckptdiff.checks.format_metadata import METADATA
+from ckptdiff.checks.optimizer_shapes import MISMATCH
+from ckptdiff.checks.resume_files import UNFINISHED
+from ckptdiff.diagnosis import Rule, advice
+from ckptdiff.explainer.question import Question
+from ckptdiff.findings import Finding
+
+ORDER = 10
+
+REFUSED = Rule(
+    "pickle-refused",
+    "error",
+    "torch.load refused a class or function that is not on its list (`weights_only`).",
+    "That has been its default since torch 2.6. RNG files hold NumPy arrays, and hand-made "
+    "checkpoints often hold arguments.",
+    "`verify` reports calls that have no business in a checkpoint, without making them. repair "
+    "extracts the weights into a file that needs no pickle.",
+)
+
+_CUT = "the save, the copy or the download was interrupted, or the disk filled up"
+# The wording, the rule that verify would give, and the cause. The first that matches is taken.
+_KINDS = (
+    (
+        r"invalid load key, .v.|Unsupported operand 118",
+        LFS_POINTER,
+        "The file is a Git LFS pointer, and not the weights",
+    ),
+    (
+        r"invalid load key, .<.|Unsupported operand 60",
+        UNREADABLE,
+        "The file is a web page, most likely a download's error page",
+    ),
+    (
+        r"HeaderTooLarge|header too large",
+        UNREADABLE,
+        "The file is not safetensors: a Git LFS pointer, a web page, or a torch file under that "
+        "name",
+    ),
+    (
+        r"MetadataIncompleteBuffer|incomplete metadata, file not fully covered",
+        TRUNCATED,
+        f"The file is shorter than its header says: {_CUT}. More rarely, it has bytes to spare",
+    ),
+    (
+        r"HeaderTooSmall|header too small|InvalidHeaderLength|invalid header length",
+        TRUNCATED,
+        f"The file is empty or ends inside its header: {_CUT}",
+    ),
+    (
+        r"InvalidHeader\w*|Error while deserializing header[\w :]{0,60}",
+        UNREADABLE,
+        "The file's header is damaged, or was written from an empty state dict",
+    ),
+    (
+        r"failed finding central directory|failed reading zip archive|File is not a zip file",
+        TRUNCATED,
+        f"The zip archive lacks its directory, which is written last: {_CUT}",
+    ),
+    (
+        r"PytorchStreamReader failed [\w /.:]{1,100}|Bad CRC-32",
+        UNREADABLE,
+        "An entry of the zip archive is damaged",
+    ),
+    (
+        r"PytorchStreamWriter failed|unexpected pos \d+ vs \d+",
+        TRUNCATED,
+        "Saving failed part-way, most likely on a full disk, and left a file that is cut off",
+    ),
+    (
+        r"in load .{0,600}EOFError|Ran out of input|pickle data was truncated|unexpected EOF, expected \d+ more bytes",
+        TRUNCATED,
+        f"The file is empty or cut off: {_CUT}",
+    ),
+    (
+        r"invalid load key|Unsupported operand \d+|Invalid magic number",
+        UNREADABLE,
+        "The file is not one that torch.save wrote; a safetensors file gives this too",
+    ),
+    (
+        r"safetensors archive passed at.{1,400}?does not contain the valid metadata"
+        r"|Incompatible safetensors file",
+        METADATA,
+        "The file lacks the format entry in its metadata, which older loaders ask for",
+    ),
+    (
+        r"It looks like the config file at.{1,400}?is not a valid JSON",
+        INVALID_JSON,
+        "The config is not valid JSON, or was saved with a byte-order mark",
+    ),
+    (
+        r"(?:No such file|FileNotFoundError).{0,400}?trainer_state\.json",
+        UNFINISHED,
+        "The newest checkpoint was never finished; ckptdiff timeline RUN names the last good one",
+    ),
+    (
+        r"loaded state dict (?:contains a parameter group that"
+        r"|has a different number of parameter groups)",
+        MISMATCH,
+        "The optimizer was saved for other parameters: the model, its frozen layers or its adapter "
+        "have changed",
+    ),
+    (
+        r"exp_avg.{0,600}?size of tensor a \(\d+\) must match the size of tensor b \(\d+\)",
+        MISMATCH,
+        "The optimizer's moments have another size than the weights, which were resized after the "
+        "save",
+    ),
+)
+_GLOBAL = r"Unsupported (?:global: GLOBAL|class) ([\w.]{1,200})|Weights only load failed"
+_PATH = r"""['"`]([^'"`\n]{1,400}\.(?:safetensors|bin|pt|pth|ckpt))['"`]"""
+
+
+def explain(question: Question) -> Iterator[Finding]:
+    paths = re.findall(_PATH, question.text)
+    where = (
+        shlex.quote(f"./{paths[-1]}" if paths[-1].startswith("-") else paths[-1])
+        if paths
+        else "CKPT"
+    )
+    for wording, rule, cause in _KINDS:
+        if match := question.last(wording):
+            question.observed.append(f'The error says: "{match[0][-120:]}".')
+            question.inferred.append("The cause is read from the wording; the file was not opened.")
+            remedy = f"ckptdiff verify {where} settles it, and says what can be saved"
+            yield rule.found(f"{cause}.", advice(remedy), severity="error").finding
+            return
+    if question.last(_GLOBAL):
+        names = sorted(set(filter(None, re.findall(_GLOBAL, question.sentence))))
+        held = ", ".join(names) or "an object that is not a tensor"
+        question.observed.append(f"torch.load refused {held}.")
+        if any(name.startswith("numpy") for name in names):
+            question.inferred.append(
+                "In a resume, NumPy arrays come from the RNG file; newer transformers allows them."
+            )
+        yield REFUSED.found(
+            f"The file pickles {held}, which torch.load does not allow under weights_only. That "
+            "is no sign of damage.",
+            advice(
+                f"ckptdiff verify {where} reports any call that has no business in it, without "
+                f"running it; ckptdiff repair {where} -o weights.safetensors extracts the weights"
+            ),
+            refused=names,
+        ).finding

@@ -1,0 +1,60 @@
+"""What an explanation works with, and the record of what it saw and what it concluded."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ckptdiff.diagnosis import Options
+from ckptdiff.expected import ExpectedModel, Unavailable
+from ckptdiff.explainer.text import unwrapped_lines
+from ckptdiff.findings import Skipped
+from ckptdiff.loaders.reference import Reference
+
+NUMBER = r"(\d{1,12})"
+
+
+@dataclass
+class Question:
+    text: str
+    reference: Reference | None
+    options: Options
+    observed: list[str] = field(default_factory=list)
+    inferred: list[str] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    settled: bool = False  # explained, though as harmless
+
+    @cached_property
+    def sentence(self) -> str:
+        """The text on one line."""
+        return unwrapped_lines(self.text)
+
+    def last(self, pattern: str) -> re.Match[str] | None:
+        """In a log, the error that ended the run comes last."""
+        match = None
+        for match in re.finditer(pattern, self.sentence):  # noqa: B007
+            pass
+        return match
+
+    def skip(self, check: str, reason: str) -> None:
+        if Skipped(check, reason) not in self.skipped:
+            self.skipped.append(Skipped(check, reason))
+
+    @cached_property
+    def model(self) -> ExpectedModel:
+        """Under the class that was asked for, else the one that the text names, else its own."""
+        if self.reference is None:
+            raise Unavailable("none was given; name it with --against MODEL")
+        config, options = self.reference.config, self.options
+        model = ExpectedModel(config, options.model_class, options.cache)
+        named = re.findall(
+            r"(?:state_dict for|initializing|weights of) (\w{1,80})|(\w{1,80}) LOAD REPORT"
+            r"|(\w{1,80})\.forward\(",
+            self.sentence,
+        )
+        if options.model_class or not named:
+            return model
+        known = model.classes()
+        chosen = next((name for names in named for name in names if name in known), None)
+        return ExpectedModel(config, chosen, options.cache)

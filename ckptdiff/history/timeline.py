@@ -1,0 +1,144 @@
+"""Walks a run once, holding two checkpoints at a time."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+
+from ckptdiff.checks.damaged_files import UNREADABLE
+from ckptdiff.diagnosis import Case, Options
+from ckptdiff.errors import NotACheckpoint
+from ckptdiff.findings import Finding, Skipped, errors_in, passes
+from ckptdiff.history.logs import Logs, number_in
+from ckptdiff.history.movement import Movement
+from ckptdiff.history.series import Member, members
+from ckptdiff.loaders.reference import Reference
+from ckptdiff.run_results import TimelineResult, TimelineRow
+from ckptdiff.storage import Location
+from ckptdiff.verifier import Examination, by_severity, open_case
+
+
+def timeline(
+    run: Location, reference: Reference | None, options: Options, strict: bool
+) -> TimelineResult:
+    series = members(run)
+    walk = _Walk(reference, options)
+    walk.logs.read_events(run.folder)
+    rows = [walk.visit(member) for member in series]
+    walk.movement.finish(walk.last_good)
+    walk.logs.finish()
+    of_run = [
+        f for f in (*walk.logs.findings, *walk.movement.findings) if f.rule not in options.ignore
+    ]
+    marked = [(f.evidence.get("checkpoint"), f.rule) for f in of_run if f.severity != "note"]
+    rows = [replace(r, rules=r.rules + [rule for n, rule in marked if n == r.name]) for r in rows]
+    findings = by_severity([*of_run, *walk.first_findings()])
+    good = next((row for row in reversed(rows) if row.ok), None)
+    return TimelineResult(
+        ok=passes(findings, strict),
+        findings=findings,
+        skipped=[*walk.skipped, *walk.logs.skipped],
+        run=run.text,
+        layout=walk.layout,
+        checkpoints=rows,
+        last_good=good.name if good else None,
+        resume_with=_resume_call(walk.last_good, good.path) if good and walk.last_good else None,
+        losses=walk.logs.losses,
+        restarts=walk.logs.restarts,
+    )
+
+
+@dataclass
+class _Walk:
+    reference: Reference | None
+    options: Options
+    layout: str = "unknown"
+    last_good: Case | None = None
+    logs: Logs = field(default_factory=Logs)
+    movement: Movement = field(default_factory=Movement)
+    skipped: dict[Skipped, None] = field(default_factory=dict)
+    # For each kind of finding, its first instance and the checkpoints that have it.
+    _seen: dict[tuple[str, str], tuple[Finding, list[str]]] = field(default_factory=dict)
+
+    def visit(self, member: Member) -> TimelineRow:
+        row = TimelineRow(member.name, member.number, False, member.location.text)
+        try:
+            checkpoint = member.open()
+            case = open_case(checkpoint, self.reference, self.options, own_config_first=True)
+        except NotACheckpoint as error:
+            return self._judged(row, [UNREADABLE.found(f"{error}.").finding])
+        self.layout = checkpoint.layout
+        step = row.step if checkpoint.step is None else checkpoint.step
+        distance = self.movement.advance(member.name, step, case)
+        findings = Examination(case).check_structure().check_values().findings
+        self.skipped |= dict.fromkeys(case.skipped)
+        logged = self.logs.advance(member.name, step, case.training)
+        rates = [
+            number_in(entry, key)
+            for entry, key in (
+                (logged, "learning_rate"),
+                *((g, "lr") for g in case.training.groups[:1]),
+            )
+        ]
+        row = replace(
+            row,
+            step=step,
+            distance=distance,
+            loss=number_in(logged, "loss") if logged else _saved_loss(case),
+            learning_rate=next((rate for rate in rates if rate is not None), None),
+        )
+        if not errors_in(findings):
+            self.last_good = case
+        return self._judged(row, findings)
+
+    def _judged(self, row: TimelineRow, findings: list[Finding]) -> TimelineRow:
+        serious = [finding for finding in findings if finding.severity != "note"]
+        for finding in serious:
+            names = self._seen.setdefault((finding.rule, finding.severity), (finding, []))[1]
+            names += [] if names[-1:] == [row.name] else [row.name]
+        rules = list(dict.fromkeys(finding.rule for finding in serious))
+        return replace(row, ok=not errors_in(findings), rules=rules)
+
+    def first_findings(self) -> list[Finding]:
+        return [
+            replace(
+                finding,
+                message=f"{'First in' if names[1:] else 'In'} {names[0]}: {finding.message}",
+                evidence={**finding.evidence, "checkpoint": names[0], "checkpoints": names},
+            )
+            for finding, names in self._seen.values()
+        ]
+
+
+def _saved_loss(case: Case) -> float | None:
+    """A hand-written loop often saves its loss beside the weights."""
+    files = case.checkpoint.part(case.part_name).files
+    root = files[0].root if files else None
+    return number_in(root, "loss") if isinstance(root, dict) else None
+
+
+def _resume_call(case: Case, path: str) -> str:
+    checkpoint, writer = case.checkpoint, case.training.writer
+    if writer == "trainer" and "optimizer" in checkpoint.parts:
+        return f"trainer.train(resume_from_checkpoint={path!r})"
+    if writer == "accelerate":
+        return f"accelerator.load_state({path!r})"
+    if checkpoint.layout == "zero":
+        above, name = os.path.split(path)
+        tagged = name.startswith("global_step")
+        return (
+            f"engine.load_checkpoint({above!r}, {name!r})"
+            if tagged
+            else f"engine.load_checkpoint({path!r})"
+        )
+    if checkpoint.layout == "dcp":
+        return f"torch.distributed.checkpoint.load(state, checkpoint_id={path!r})"
+    if checkpoint.owns_folder:
+        loader = "AutoPeftModel" if case.is_adapter else "AutoModel"
+        loader = case.blueprint.class_name if case.has_model else loader
+        return f"{loader}.from_pretrained({path!r})"
+    calls = {
+        "lightning": "trainer.fit(model, ckpt_path={!r})",
+        "safetensors": "safetensors.torch.load_file({!r})",
+    }
+    return calls.get(checkpoint.layout, "torch.load({!r})").format(checkpoint.location)
