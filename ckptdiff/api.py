@@ -198,7 +198,15 @@ def timeline(
 
     workers = _workers(jobs, scheduler)
     options = _options(
-        ignore, None, model_class, None, None, workers, cache, shapes_only=shapes_only
+        ignore,
+        None,
+        model_class,
+        None,
+        None,
+        workers,
+        cache,
+        shapes_only=shapes_only,
+        reads_once=True,
     )
     return history.timeline(locate(run), _reference(against), options, strict)
 

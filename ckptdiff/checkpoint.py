@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import CkptdiffError, DamagedFile
 from ckptdiff.storage import Folder, Source
 from ckptdiff.tensors import Tensor
 
 Config = dict[str, Any]
 PARTITIONED = ("zero", "dcp", "dtensor")
 DamageKind = Literal[
-    "truncated", "lfs-pointer", "missing", "unreadable", "invalid-json", "encoding"
+    "truncated", "lfs-pointer", "missing", "unreadable", "invalid-json", "encoding", "limit"
 ]
 
 
@@ -26,6 +26,7 @@ class Damage:
     file: str
     message: str
     lost: tuple[str, ...] = ()
+    form: str | None = None  # finer than the kind, such as "empty" or "trailing-bytes"
 
 
 @dataclass
@@ -39,6 +40,9 @@ class WeightFile:
     damage: Damage | None = None
     # False if some object in it is shown only as its pieces, and could not be written back.
     rewritable: bool = True
+    # Each name that its pickles ask for, and whether they call it.
+    globals: dict[str, bool] = field(default_factory=dict)
+    repeated_keys: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -89,7 +93,10 @@ class Checkpoint:
 
     @cached_property
     def step(self) -> int | None:
-        return self.find_step()
+        try:
+            return self.find_step()
+        except DamagedFile:  # the rules report it
+            return None
 
     def replace_parts(self, openers: dict[str, Callable[[], Part]]) -> None:
         self.openers = {**openers, **{n: o for n, o in self.openers.items() if n not in openers}}

@@ -9,6 +9,21 @@ class NotACheckpoint(CkptdiffError):
     """The location exists but holds no weights in a known layout."""
 
 
+class BeyondLimit(CkptdiffError):
+    """A file asks for more than any real checkpoint does. The message lacks the file's name."""
+
+
+class DamagedFile(CkptdiffError):
+    """Damage that shows only when values are read."""
+
+    def __init__(self, file: str, problem: str) -> None:
+        super().__init__(file, problem)  # as they were given, so that it survives pickling
+        self.file = file
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
     """Another library's exception, short enough to quote in a message."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -54,6 +54,12 @@ class Tensor:
         """Fill the contiguous uint8 array `out` from byte `start`, a multiple of the item size."""
         raise NotImplementedError
 
+    def sources(self) -> Iterator[Source]:
+        """The files, or entries of an archive, that it draws on."""
+        base = getattr(self, "base", None)
+        for piece in (base,) if base else getattr(self, "pieces", ()):
+            yield from piece.sources()
+
     def file_position(self, start: int) -> tuple[int, int] | None:
         """Where byte `start` lies, if the tensor is one stretch of a local file."""
         return None
@@ -86,6 +92,9 @@ class Stored(Tensor):
 
     def identity(self) -> object:
         return (id(self.source), self.offset, self.shape, self.dtype.name)
+
+    def sources(self) -> Iterator[Source]:
+        yield self.source
 
     def read_into(self, start: int, out: Array) -> None:
         self.source.read_into(self.offset + start, out.data)

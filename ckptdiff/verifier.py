@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from ckptdiff.checkpoint import Checkpoint, Config, is_optimizer
 from ckptdiff.checks import FIRST_VALUE_CHECK, all_rules, checks, rules_of
+from ckptdiff.checks.damaged_files import found_while_reading
 from ckptdiff.checks.resume_files import PARTIAL
 from ckptdiff.diagnosis import Case, Diagnosis, Options
-from ckptdiff.errors import CkptdiffError, NotACheckpoint
+from ckptdiff.errors import CkptdiffError, DamagedFile, NotACheckpoint
 from ckptdiff.expected import Unavailable, library_version
 from ckptdiff.expected.config_edits import without
 from ckptdiff.findings import SEVERITIES, Finding, Fix, errors_in, passes
@@ -68,6 +69,10 @@ class Examination:
                     case.settled.update(diagnosis.settles)
                     case.draft = diagnosis.mended or case.draft
                     self.found.append(diagnosis)
+            except DamagedFile as damage:
+                case.skip(", ".join(sorted(names)), f"{damage.file} is damaged")
+                if not any(d.finding.evidence.get("file") == damage.file for d in self.found):
+                    self.found.append(found_while_reading(damage))
             except Unavailable as reason:
                 if case.has_model:
                     case.skip(", ".join(sorted(names)), str(reason))

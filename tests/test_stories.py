@@ -77,7 +77,10 @@ def test_whisper_labels():
 
 
 def test_whisper_labels_afresh():
-    model, audio = saved(tiny("WhisperForConditionalGeneration")), torch.zeros(2, 4, 20)
+    model, audio = (
+        saved(tiny("WhisperForConditionalGeneration", max_source_positions=10)),
+        torch.zeros(2, 4, 20),
+    )
     for argument in ("labels", "decoder_input_ids"):
         error = error_of(model, audio, **{argument: ids(31)})
         found = finding(ckptdiff.explain(error, "ckpt"), "sequence-too-long")

@@ -1,10 +1,12 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptdiff.checkpoint import PARTITIONED, Damage, is_optimizer
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
+from ckptdiff.errors import DamagedFile
 from ckptdiff.findings import Severity
 from ckptdiff.loaders.side_files import (
     ADAPTER_CONFIG,
@@ -15,7 +17,7 @@ from ckptdiff.loaders.side_files import (
     read_json,
 )
 from ckptdiff.loaders.training_files import STATE_FILE, state_file
-from ckptdiff.names import count, listing
+from ckptdiff.names import brief, count, listing
 
 ORDER = 110
 
@@ -64,7 +66,25 @@ INVALID_JSON = Rule(
     "config.json. Other files need correcting by hand.",
 )
 
+LIMIT = Rule(
+    "limit-exceeded",
+    "error",
+    "A file asks for more than any real checkpoint does, so it was not read.",
+    "Such as millions of tensors, nesting without end, or a small file that unpacks to a huge one. "
+    "docs/security.md lists the limits.",
+    "None. Do not load the file with anything else either.",
+)
+REPEATED = Rule(
+    "header-key-repeated",
+    "warning",
+    "A safetensors header lists a name twice.",
+    "The library takes the last entry, but another reader may take the first.",
+    "Write the file anew: repair does, to an output that ends in .safetensors.",
+)
+
+_OTHER_JSON = re.compile(r".*(config|_results)\.json")
 _RULES = {
+    "limit": (LIMIT, "do not load it; get the file from a source that you trust"),
     "truncated": (TRUNCATED, "copy the file again from where it was saved"),
     "lfs-pointer": (
         LFS_POINTER,
@@ -84,8 +104,16 @@ def check(case: Case) -> Iterator[Diagnosis]:
         if name != case.part_name and (not is_optimizer(name) or checkpoint.layout in PARTITIONED):
             damages += checkpoint.part(name).damage
     damages = list({damage.file: damage for damage in damages}.values())
-    for kind in dict.fromkeys(damage.kind for damage in damages):
-        yield _report([damage for damage in damages if damage.kind == kind])
+    for cause in dict.fromkeys((damage.kind, damage.form) for damage in damages):
+        yield _report([damage for damage in damages if (damage.kind, damage.form) == cause])
+    for file in case.draft.source.files:
+        if file.repeated_keys and not file.damage:
+            yield REPEATED.found(
+                f"{file.source.name} lists {brief(file.repeated_keys)} twice. The last entry is "
+                "what loads.",
+                tensors=file.repeated_keys,
+                about_files=[file.source.name],
+            )
     seen = {damage.file for damage in damages}
     for name in checkpoint.folder.files:
         if name in seen or not (checkpoint.owns_folder or name == CONFIG):
@@ -94,9 +122,13 @@ def check(case: Case) -> Iterator[Diagnosis]:
             # A lone file is not at fault for the config beside it, unless that config is in use.
             if checkpoint.owns_folder or case.reference is None:
                 yield from _check_json(case, name)
+        elif _OTHER_JSON.fullmatch(name) and not checkpoint.folder.published:
+            damage = read_json(checkpoint.folder.files[name])[1]
+            if damage and damage.kind == "invalid-json":
+                yield _report([damage], " The weights do not depend on it.", "warning")
         elif STATE_FILE.fullmatch(name) and not checkpoint.folder.published:
-            file = state_file(checkpoint, name)
-            if file and (damage := file.damage):
+            state = state_file(checkpoint, name)
+            if state and (damage := state.damage):
                 needed = name != "training_args.bin"
                 effect = " The weights do not depend on it" + (
                     ", but a resume does." if needed else "."
@@ -116,7 +148,13 @@ def _report(damages: list[Damage], effect: str = "", severity: Severity = "error
         about_files=files,
         # Nothing may replace settings that cannot be read.
         blocks_repair=files[0] in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG),
+        damage=damages[0].form or damages[0].kind,
     )
+
+
+def found_while_reading(damage: DamagedFile) -> Diagnosis:
+    remedy = advice(_RULES["unreadable"][1])
+    return UNREADABLE.found(f"{damage}.", remedy, blocks_repair=True, file=damage.file)
 
 
 def _check_json(case: Case, name: str) -> Iterator[Diagnosis]:
@@ -128,7 +166,7 @@ def _check_json(case: Case, name: str) -> Iterator[Diagnosis]:
     elif (
         name == CONFIG
         and case.reference
-        and (damage.kind == "lfs-pointer" or "empty" in damage.message)
+        and (damage.kind == "lfs-pointer" or damage.form == "empty")
     ):
         fix, mended = f"take the config of {case.reference.name}", replace(case.draft)
     else:

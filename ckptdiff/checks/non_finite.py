@@ -8,7 +8,7 @@ from ckptdiff.names import brief, count, listing
 from ckptdiff.results import NonFiniteValues
 from ckptdiff.stats import NonFinite
 
-ORDER = 900
+ORDER = 905
 
 NON_FINITE = Rule(
     "non-finite",

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ckptdiff.containers.walk import flatten
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
 from ckptdiff.diagnosis.optimizers import Entries
 from ckptdiff.findings import Severity
-from ckptdiff.loaders.state_dicts import flatten
 from ckptdiff.names import count, ranges
 from ckptdiff.stats import Scan, scans
 
@@ -51,7 +51,10 @@ _STEPS_BEFORE_LORA_A = 3
 
 def check(case: Case) -> Iterator[Diagnosis]:
     part = case.training.optimizer
-    if part.state is None or case.part_name != "model":
+    wanted = case.checkpoint.keeps_layout or not case.options.repairing
+    if part.state is None or case.part_name != "model" or not wanted:
+        return
+    if not case.unreadable.isdisjoint(part.tensors.values()):
         return
     slots = {
         (key, slot): tensor

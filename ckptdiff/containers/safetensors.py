@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from ckptdiff.checkpoint import Damage, WeightFile
+from ckptdiff.containers.walk import MAX_TENSORS, too_many
 from ckptdiff.dtypes import BY_SAFETENSORS
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.names import count
+from ckptdiff.names import brief, count
 from ckptdiff.storage import Source
 from ckptdiff.tensors import Stored, Tensor
 
@@ -22,15 +24,17 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class _Malformed(Exception):
-    pass
+    def __init__(self, problem: str, form: str = "malformed-header") -> None:
+        super().__init__(problem)
+        self.form = form
 
 
 def recognises(head: bytes) -> bool:
     return len(head) > 8 and head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{")
 
 
-def read(source: Source) -> WeightFile:
-    file = WeightFile(source, "safetensors")
+def read(file: WeightFile) -> None:
+    source = file.source
     length = int.from_bytes(source.read(0, 8), "little")
     try:
         if length > MAX_HEADER_BYTES:
@@ -40,9 +44,9 @@ def read(source: Source) -> WeightFile:
                 f"{source.name} ends after {source.size:,} bytes, inside its header of "
                 f"{length:,}; no tensor survives"
             )
-            file.damage = Damage("truncated", source.name, message)
-            return file
-        header = _parse_header(source.read(8, length))
+            file.damage = Damage("truncated", source.name, message, form="header-cut")
+            return
+        header, file.repeated_keys = _parse_header(source.read(8, length))
         file.metadata = _metadata(header.pop("__metadata__", None))
         tensors = [
             (name, _tensor(name, entry, source, 8 + length)) for name, entry in header.items()
@@ -51,18 +55,30 @@ def read(source: Source) -> WeightFile:
         file.damage = _check_extent(tensors, source, 8 + length)
     except _Malformed as problem:
         file.root = None
-        file.damage = Damage("unreadable", source.name, f"{source.name} {problem}")
-    return file
+        if file.repeated_keys:
+            problem = _Malformed(
+                f"lists {brief(file.repeated_keys)} twice, and so {problem}", "duplicate-keys"
+            )
+        file.damage = Damage(
+            "unreadable", source.name, f"{source.name} {problem}", form=problem.form
+        )
 
 
-def _parse_header(raw: bytes) -> dict[str, Any]:
+def _parse_header(raw: bytes) -> tuple[dict[str, Any], list[str]]:
+    """Its entries, and the names that it has more than once. The last of each counts."""
+    # Counted before parsing, which takes many times the header's size in memory.
+    if raw.count(b"{") + raw.count(b"[") > 3 * MAX_TENSORS:
+        raise too_many()
     try:
         header = json.loads(raw.decode())
+        if not isinstance(header, dict):
+            raise _Malformed("has a header that is not a JSON object")
+        if raw.count(b'"data_offsets"') == len(header) - ("__metadata__" in header):
+            return header, []
+        listed = Counter(name for name, _ in json.loads(raw.decode(), object_pairs_hook=list))
     except (ValueError, RecursionError) as error:
         raise _Malformed(f"has a header that is not valid JSON ({error})") from error
-    if not isinstance(header, dict):
-        raise _Malformed("has a header that is not a JSON object")
-    return header
+    return header, [name for name, times in listed.items() if times > 1]
 
 
 def _metadata(value: Any) -> dict[str, str] | None:
@@ -80,6 +96,8 @@ def _tensor(name: str, entry: Any, source: Source, data_start: int) -> Stored:
         valid = False
     if not valid or len(shape) > 64:
         raise _Malformed(f"has a malformed header entry for {name}")
+    if math.prod(filter(None, shape)) >= 2**63:
+        raise _Malformed(f"gives {name} an impossible shape")
     if dtype is None:
         raise _Malformed(f"gives {name} the unknown dtype {code}")
     if math.prod(shape) * dtype.bits != (end - begin) * 8:
@@ -92,7 +110,8 @@ def _check_extent(tensors: list[tuple[str, Stored]], source: Source, end: int) -
     for offset, size, name in sorted((t.offset, t.nbytes, name) for name, t in tensors):
         if offset != end:
             relation = "overlaps the tensor before it" if offset < end else "follows a gap"
-            raise _Malformed(f"has inconsistent offsets: {name} {relation}")
+            form = "overlapping-offsets" if offset < end else "gap"
+            raise _Malformed(f"has inconsistent offsets: {name} {relation}", form)
         end += size
         if end > source.size:
             lost.append(name)
@@ -100,14 +119,19 @@ def _check_extent(tensors: list[tuple[str, Stored]], source: Source, end: int) -
         message = (
             f"{source.name} ends after {source.size:,} of its {end:,} bytes: "
             f"{count(len(lost), 'tensor')} cut off, {len(tensors) - len(lost):,} intact"
+            + (
+                f" ({brief(intact)})"
+                if (intact := {name for name, _ in tensors} - set(lost))
+                else ""
+            )
         )
-        return Damage("truncated", source.name, message, tuple(lost))
+        return Damage("truncated", source.name, message, tuple(lost), "data-cut")
     if end < source.size:
         message = (
             f"{source.name} has {count(source.size - end, 'byte')} after its last tensor, "
             "so safetensors refuses it"
         )
-        return Damage("unreadable", source.name, message)
+        return Damage("unreadable", source.name, message, form="trailing-bytes")
     return None
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import pickle
-
 from ckptdiff.checkpoint import Damage, WeightFile
-from ckptdiff.containers.inert import InertUnpickler
-from ckptdiff.containers.torch_pickle import PICKLE_ERRORS, TorchPickle
+from ckptdiff.containers.inert import PICKLE_ERRORS, InertUnpickler
+from ckptdiff.containers.torch_pickle import TorchPickle, storage_key
 from ckptdiff.errors import one_line
 from ckptdiff.storage import Source
 
@@ -33,35 +31,37 @@ def recognises(head: bytes) -> bool:
     return head.startswith(b"\x80") and _MAGIC in head[:32]
 
 
-def read(source: Source) -> WeightFile:
-    file = WeightFile(source, "torch")
+def read(file: WeightFile) -> None:
+    source = file.source
     storages: dict[str, _Storage] = {}
-    main = TorchPickle(lambda key, size: storages.setdefault(key, _Storage(source, size)))
+    main = TorchPickle(
+        lambda key, size: storages.setdefault(key, _Storage(source, size)), file.globals
+    )
     try:
         with source.open() as stream:
             for _magic_version_and_system in range(3):
-                InertUnpickler(stream).load()
+                InertUnpickler(stream, file.globals).load()
             root = main.load(stream)
-            keys = InertUnpickler(stream).load()
+            keys = InertUnpickler(stream, file.globals).load()
             end = stream.tell()
         for key in keys:
-            storage = storages[str(key)]
+            storage = storages[storage_key(key)]
             storage.start = end + 8  # after its element count
             end = storage.start + storage.size
         if any(storage.start < 0 for storage in storages.values()):
             raise ValueError("it omits a storage that a tensor uses")
     except PICKLE_ERRORS as error:
-        cut = isinstance(error, (EOFError, pickle.UnpicklingError)) and (
-            isinstance(error, EOFError) or "truncated" in str(error)
-        )
+        cut = isinstance(error, EOFError)
         problem = "ends inside its list of tensors" if cut else f"is damaged: {one_line(error)}"
         file.damage = Damage(
-            "truncated" if cut else "unreadable", source.name, f"{source.name} {problem}"
+            "truncated" if cut else "unreadable",
+            source.name,
+            f"{source.name} {problem}",
+            form="header-cut" if cut else None,
         )
-        return file
+        return
     if end > source.size:
         message = f"{source.name} ends after {source.size:,} of its {end:,} bytes"
-        file.damage = Damage("truncated", source.name, message)
+        file.damage = Damage("truncated", source.name, message, form="data-cut")
     else:
         file.root, file.rewritable = root, main.rewritable
-    return file

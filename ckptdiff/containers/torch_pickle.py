@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import pickle
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
-from ckptdiff.containers.inert import InertUnpickler, Record, origin_of
+from ckptdiff.containers.inert import Globals, InertUnpickler
+from ckptdiff.containers.records import Record, origin_of
 from ckptdiff.dtypes import BY_NAME, BY_TORCH_STORAGE, UINT8, DType
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.storage import Source
 from ckptdiff.tensors import InMemory, Stored, Tensor, Window, view
 
-# Unpickling damaged bytes can raise nearly anything; these are the kinds that mean "bad file".
-PICKLE_ERRORS = (
-    ValueError, TypeError, LookupError, AttributeError, EOFError, ArithmeticError,
-    RecursionError, MemoryError, pickle.PickleError,
-)  # fmt: skip
+_MOST_PIECES = 64
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,8 @@ class Wrapped(Window):
 
     def __init__(self, full_shape: tuple[int, ...], attributes: dict[str, Any]) -> None:
         local = attributes["_local_tensor"]
+        if not isinstance(local, Tensor) or isinstance(local, Wrapped):
+            raise TypeError("a DTensor holds no plain tensor")
         super().__init__(local, local.shape, 0)
         self.full_shape = full_shape
         self.attributes = attributes
@@ -46,13 +45,14 @@ class Wrapped(Window):
 class TorchPickle:
     """Reads one pickle. `find_storage(key, nbytes)` says where a storage's bytes are."""
 
-    def __init__(self, find_storage: Callable[[str, int], Source]) -> None:
+    def __init__(self, find_storage: Callable[[str, int], Source], seen: Globals) -> None:
+        self._seen = seen
         self._find_storage = find_storage
         self.rewritable = True
 
     def load(self, stream: IO[bytes]) -> Any:
         builders: dict[str, Callable[..., Any]] = {
-            "torch.Size": _sizes,
+            "torch.Size": sizes,
             "torch._tensor._rebuild_from_type": self._from_type,
             "torch._tensor._rebuild_from_type_v2": self._from_type,
             "torch._utils._rebuild_tensor": _tensor,
@@ -64,23 +64,26 @@ class TorchPickle:
             "torch._utils._rebuild_qtensor": self._quantized,
             "torch._utils._rebuild_sparse_tensor": self._sparse,
         }
-        return InertUnpickler(stream, builders, self._storage).load()
+        self._unpickler = InertUnpickler(stream, self._seen, builders, self._storage)
+        return self._unpickler.load()
 
     def _storage(self, reference: Any) -> Any:
         if reference[0] == "module":  # legacy files embed a class's source text beside it
             return reference[1]
-        _, kind, key, _device, numel, *_ = reference
+        _, kind, key, _device, numel = reference[:5]
         dtype = BY_TORCH_STORAGE.get(origin_of(kind).rpartition(".")[2], UINT8)
-        (numel,) = _sizes([numel])
-        return Storage(dtype, self._find_storage(str(key), numel * dtype.itemsize))
+        (numel,) = sizes([numel])
+        return Storage(dtype, self._find_storage(storage_key(key), numel * dtype.itemsize))
 
     def _from_type(self, rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
-        inner = rebuild(*args)  # `rebuild` came from find_class, so it is one of ours
+        inner = self._unpickler.call(rebuild, args)
         if isinstance(inner, Record) and inner.origin.endswith("_rebuild_wrapper_subclass"):
             self.rewritable = False
             inner.state = state
+            if len(inner.attributes) > _MOST_PIECES:
+                raise ValueError("a tensor subclass has too many attributes")
             if "_local_tensor" in inner.attributes:
-                return Wrapped(_sizes(inner.args[2]), inner.attributes)
+                return Wrapped(sizes(inner.args[2]), inner.attributes)
             return {k: v for k, v in inner.attributes.items() if isinstance(v, (Tensor, dict))}
         if origin_of(kind).endswith("ShardedTensor"):
             raise CkptdiffError("ckptdiff does not read FSDP1's ShardedTensors in per-rank files")
@@ -88,7 +91,7 @@ class TorchPickle:
 
     def _quantized(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
         self.rewritable = False
-        _scheme, scale, zero_point, *_ = rest[0]
+        _scheme, scale, zero_point = rest[0][:3]
         if storage.dtype.name in ("quint4x2", "quint2x4"):  # several values in each byte
             offset, shape, strides = 0, (storage.source.size,), (1,)
         return {
@@ -99,7 +102,15 @@ class TorchPickle:
 
     def _sparse(self, _layout: Any, pieces: Any) -> Any:
         self.rewritable = False
-        return {f"sparse_{i}": p for i, p in enumerate(pieces) if isinstance(p, Tensor)}
+        return {
+            f"sparse_{i}": p for i, p in enumerate(pieces[:_MOST_PIECES]) if isinstance(p, Tensor)
+        }
+
+
+def storage_key(key: Any) -> str:
+    if not isinstance(key, (str, int)):
+        raise TypeError("a storage has an invalid key")
+    return str(key)
 
 
 def _first(value: Any, *_: Any) -> Any:
@@ -107,20 +118,21 @@ def _first(value: Any, *_: Any) -> Any:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else InMemory(np.array(value, np.float64))
+    return value if isinstance(value, Tensor) else InMemory(np.array(float(value)))
 
 
-def _sizes(values: Any) -> tuple[int, ...]:
-    sizes = tuple(values)
-    if len(sizes) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in sizes):
+def sizes(values: Any) -> tuple[int, ...]:
+    if len(values) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in values):
         raise ValueError("a tensor has an invalid shape, stride or offset")
-    return sizes
+    return tuple(values)
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Tensor:
     if not isinstance(storage, Storage):
         raise TypeError("a tensor has no storage")
-    (offset,), shape, strides = _sizes([offset]), _sizes(shape), _sizes(strides)
+    (offset,), shape, strides = sizes([offset]), sizes(shape), sizes(strides)
+    if math.prod(filter(None, shape)) >= 2**63:
+        raise ValueError("a tensor has an impossible shape")
     capacity = storage.source.size // storage.dtype.itemsize
     last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     if 0 not in shape and last >= capacity:

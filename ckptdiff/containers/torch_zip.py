@@ -9,12 +9,14 @@ import zlib
 from functools import cached_property
 
 from ckptdiff.checkpoint import Damage, WeightFile
-from ckptdiff.containers.torch_pickle import PICKLE_ERRORS, TorchPickle
-from ckptdiff.errors import CkptdiffError, NotACheckpoint, one_line
+from ckptdiff.containers.inert import MAX_PICKLE_BYTES, PICKLE_ERRORS, too_large
+from ckptdiff.containers.torch_pickle import TorchPickle
+from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile, NotACheckpoint, one_line
 from ckptdiff.storage import Source
 from ckptdiff.storage.base import Seeking, with_handle
 
-MAX_PICKLE_BYTES = 1 << 30
+_MOST_PICKLE_INFLATION = 100
+_ALWAYS_INFLATED_BYTES = 1 << 20
 _ENTRY_MAGIC = b"PK\x03\x04"
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, RuntimeError, OSError, EOFError, struct.error)
 
@@ -23,35 +25,44 @@ def recognises(head: bytes) -> bool:
     return head.startswith(_ENTRY_MAGIC)
 
 
-def read(source: Source) -> WeightFile:
-    file = WeightFile(source, "torch")
+def read(file: WeightFile) -> None:
+    source = file.source
     try:
         archive = zipfile.ZipFile(source.open())
-    except (*_ZIP_ERRORS, ValueError):
+    except (*_ZIP_ERRORS, ValueError, ArithmeticError):
         message = (
             f"{source.name} is a zip archive without its directory: it ends after "
             f"{source.size:,} bytes, before the save or the copy was finished"
         )
-        file.damage = Damage("truncated", source.name, message)
-        return file
+        file.damage = Damage("truncated", source.name, message, form="no-zip-directory")
+        return
     try:
         _read_archive(archive, file)
-    except (*_ZIP_ERRORS, *PICKLE_ERRORS) as error:
+    except (*_ZIP_ERRORS, *PICKLE_ERRORS, DamagedFile) as error:
         message = f"{source.name} is a damaged PyTorch archive: {one_line(error)}"
         file.damage = Damage("unreadable", source.name, message)
-    return file
 
 
 def _read_archive(archive: zipfile.ZipFile, file: WeightFile) -> None:
     entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in entries:
         raise ValueError("it has no data.pkl, so torch.save did not write it")
+    if any(
+        i.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for i in entries.values()
+    ):
+        raise ValueError("it is compressed by a method that torch.load does not read")
     if "constants.pkl" in entries:
         raise NotACheckpoint(f"{file.source.name} is a TorchScript program; save its state_dict()")
-    if "byteorder" in entries and archive.open(entries["byteorder"]).read(3) == b"big":
+    if "byteorder" in entries and _entry(file.source, entries["byteorder"]).read(0, 3) == b"big":
         raise CkptdiffError(f"{file.source.name} is big-endian, which ckptdiff does not read")
-    if entries["data.pkl"].file_size > MAX_PICKLE_BYTES:
-        raise ValueError(f"its pickle is larger than the limit of {MAX_PICKLE_BYTES:,} bytes")
+    size = entries["data.pkl"].file_size
+    if size > MAX_PICKLE_BYTES:
+        raise too_large()
+    if size > max(_MOST_PICKLE_INFLATION * file.source.size, _ALWAYS_INFLATED_BYTES):
+        raise BeyondLimit(
+            f"has a pickle compressed beyond the limit of {_MOST_PICKLE_INFLATION} to 1"
+        )
+
     members: dict[str, Source] = {}
 
     def find_storage(key: str, nbytes: int) -> Source:
@@ -59,33 +70,55 @@ def _read_archive(archive: zipfile.ZipFile, file: WeightFile) -> None:
             info = entries.get(f"data/{key}")
             if info is None or info.file_size < nbytes:
                 raise ValueError(f"storage {key} is absent or too short")
-            if info.header_offset + info.compress_size > file.source.size:
-                raise ValueError(f"storage {key} lies beyond the end of the file")
-            stored = info.compress_type == zipfile.ZIP_STORED
-            members[key] = Member(file.source, info) if stored else _Deflated(file.source, info)
+            members[key] = _entry(file.source, info)
         return members[key]
 
-    pickle = TorchPickle(find_storage)
-    file.root = pickle.load(io.BytesIO(archive.read(entries["data.pkl"])))
+    pickle = TorchPickle(find_storage, file.globals)
+    listing = _entry(file.source, entries["data.pkl"])
+    content = listing.read()
+    # Not left to zipfile, which refuses an archive that was saved without checksums.
+    if listing.crc not in (0, zlib.crc32(content)):
+        raise ValueError("its list of tensors, data.pkl, fails its CRC check")
+    file.root = pickle.load(io.BytesIO(content))
     file.rewritable = pickle.rewritable
 
 
-class Member(Source):
+def _entry(archive: Source, info: zipfile.ZipInfo) -> Entry:
+    if not 0 <= info.header_offset <= archive.size - info.compress_size:
+        raise ValueError(f"{info.filename} lies beyond the end of the file")
+    return (Member if info.compress_type == zipfile.ZIP_STORED else _Deflated)(archive, info)
+
+
+class Entry(Source):
+    crc = 0  # as the directory gives it; 0 if there is none to check
+
+    def check_header(self) -> None:
+        """Raise DamagedFile if its bytes cannot be found."""
+
+
+class Member(Entry):
     """An uncompressed entry. Finding its data takes a read, which a mere listing never pays."""
 
     def __init__(self, archive: Source, info: zipfile.ZipInfo) -> None:
         self.name = archive.name
         self.size = min(info.file_size, info.compress_size)
         self.archive = archive
+        self.crc = info.CRC
         self._header_offset = info.header_offset
 
     @cached_property
     def start(self) -> int:
         header = self.archive.read(self._header_offset, 30)
         if len(header) < 30 or not header.startswith(_ENTRY_MAGIC):
-            raise CkptdiffError(f"{self.name} is damaged at byte {self._header_offset:,}")
+            raise DamagedFile(self.name, f"is damaged at byte {self._header_offset:,}")
         name_length, extra_length = struct.unpack("<HH", header[26:])
-        return int(self._header_offset + 30 + name_length + extra_length)
+        start = int(self._header_offset + 30 + name_length + extra_length)
+        if start + self.size > self.archive.size:
+            raise DamagedFile(self.name, f"is damaged at byte {self._header_offset:,}")
+        return start
+
+    def check_header(self) -> None:
+        _ = self.start
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.archive.read_into(self.start + offset, out)
@@ -94,7 +127,7 @@ class Member(Source):
         return self.archive.file_position(self.start + offset)
 
 
-class _Deflated(Source):
+class _Deflated(Entry):
     """torch.save never compresses, but torch.load accepts an archive that was zipped again."""
 
     def __init__(self, archive: Source, info: zipfile.ZipInfo) -> None:
@@ -102,6 +135,7 @@ class _Deflated(Source):
         self.size = info.file_size
         self._archive = archive
         self._info = info
+        self.crc = info.CRC
 
     def _open(self) -> Seeking:
         return Seeking(zipfile.ZipFile(self._archive.open()).open(self._info))
@@ -109,7 +143,7 @@ class _Deflated(Source):
     def read_into(self, offset: int, out: memoryview) -> None:
         try:
             done = with_handle(self, self._open, offset, out)
-        except _ZIP_ERRORS as error:
-            raise CkptdiffError(f"{self.name} is damaged: {one_line(error)}") from error
+        except (*_ZIP_ERRORS, ValueError) as error:
+            raise DamagedFile(self.name, f"is damaged: {one_line(error)}") from error
         if done < len(out):
-            raise CkptdiffError(f"{self.name} is damaged: {self._info.filename} ends early")
+            raise DamagedFile(self.name, f"is damaged: {self._info.filename} ends early")

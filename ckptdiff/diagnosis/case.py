@@ -34,6 +34,7 @@ class Options:
     renames: dict[str, str] = field(default_factory=dict)
     shapes_only: bool = False
     repairing: bool = False
+    reads_once: bool = False  # leave out what takes a second pass over the weights
     ignore: frozenset[str] = frozenset()
     flags: frozenset[str] = frozenset()  # the lossy fixes allowed, as their command-line flags
     workers: Workers = field(default_factory=Workers)
@@ -153,10 +154,11 @@ class Case:
 
     def readable(self, name: str) -> bool:
         """Whether this stored tensor's values may be, and can be, read."""
-        return not self.options.shapes_only and self.draft.tensors[name] not in self._lost
+        return not self.options.shapes_only and self.draft.tensors[name] not in self.unreadable
 
     @cached_property
-    def _lost(self) -> set[Tensor]:
+    def unreadable(self) -> set[Tensor]:
+        """Rules add to it as they find damage."""
         part = self.checkpoint.part(self.part_name)
         return {part.tensors[n] for d in part.damage for n in d.lost if n in part.tensors}
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from ckptdiff.diagnosis.adapter import base_model, base_of
 from ckptdiff.diagnosis.case import Case
-from ckptdiff.diagnosis.training import parameter_groups
 from ckptdiff.expected import Unavailable
 from ckptdiff.loaders.adapters import LORA, PREFIX
+from ckptdiff.loaders.state_dicts import parameter_groups
 from ckptdiff.names import brief, count, listing, parent
 from ckptdiff.tensors import Shape, Tensor
 

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from ckptdiff.checkpoint import Checkpoint, Part
-from ckptdiff.containers.inert import Record
+from ckptdiff.containers.records import Record
 from ckptdiff.loaders.side_files import TRAINER_STATE, json_object
+from ckptdiff.loaders.state_dicts import parameter_groups
 from ckptdiff.loaders.training_files import parameter_steps, state_file, writer_of
 
 ARGUMENTS = "training_args.bin"
@@ -117,12 +118,3 @@ def _ladder(start: int, floor: int, factor: float) -> list[int]:
 
 def whole_number(value: Any) -> int | None:
     return value if type(value) is int and 0 <= value < 2**53 else None
-
-
-def parameter_groups(state: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
-        group
-        for group in state.get("param_groups", ())
-        if isinstance(group, dict) and isinstance(group.get("params"), list)
-        if all(isinstance(key, (int, str)) for key in group["params"])
-    ]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ckptdiff.checks.damaged_files import UNREADABLE
 from ckptdiff.diagnosis import Case, Options
-from ckptdiff.errors import NotACheckpoint
+from ckptdiff.errors import DamagedFile, NotACheckpoint
 from ckptdiff.findings import Finding, Skipped, errors_in, passes
 from ckptdiff.history.logs import Logs, number_in
 from ckptdiff.history.movement import Movement
@@ -69,7 +70,9 @@ class _Walk:
             return self._judged(row, [UNREADABLE.found(f"{error}.").finding])
         self.layout = checkpoint.layout
         step = row.step if checkpoint.step is None else checkpoint.step
-        distance = self.movement.advance(member.name, step, case)
+        distance = None
+        with suppress(DamagedFile):  # the rules report it
+            distance = self.movement.advance(member.name, step, case)
         findings = Examination(case).check_structure().check_values().findings
         self.skipped |= dict.fromkeys(case.skipped)
         logged = self.logs.advance(member.name, step, case.training)

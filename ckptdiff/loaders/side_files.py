@@ -42,8 +42,8 @@ def read_json(source: Source | None) -> Parsed:
 
 
 def _parse(source: Source) -> Parsed:
-    def invalid(problem: str) -> tuple[None, Damage]:
-        return None, Damage("invalid-json", source.name, f"{source.name} {problem}")
+    def invalid(problem: str, form: str | None = None) -> tuple[None, Damage]:
+        return None, Damage("invalid-json", source.name, f"{source.name} {problem}", form=form)
 
     if source.size > MAX_JSON_BYTES:
         return invalid(f"is larger than the limit of {MAX_JSON_BYTES:,} bytes")
@@ -51,7 +51,7 @@ def _parse(source: Source) -> Parsed:
     if raw.startswith(b"version https://git-lfs"):
         return None, Damage("lfs-pointer", source.name, f"{source.name} is a Git LFS pointer")
     if not raw.strip():
-        return invalid("is empty")
+        return invalid("is empty", "empty")
     try:
         content = json.loads(raw)
     except json.JSONDecodeError as error:

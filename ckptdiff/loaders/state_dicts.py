@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from ckptdiff.checkpoint import Part, WeightFile
-from ckptdiff.containers.inert import Record
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.containers.walk import contents, flatten
 from ckptdiff.names import natural_sorted
 from ckptdiff.tensors import Tensor
 
@@ -16,8 +14,6 @@ _MODEL_KEYS = (
     "app", "net", "network", "weights", "params",
 )  # fmt: skip
 STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
-_MAX_DEPTH = 64
-_MAX_VISITS = 20_000_000
 
 
 def parts_of(file: WeightFile) -> dict[str, Part]:
@@ -46,7 +42,7 @@ def optimizer_of(file: WeightFile) -> Part:
 def step_in(root: Any) -> int | None:
     if isinstance(root, dict):
         for key in STEP_KEYS:
-            if type(root.get(key)) is int:
+            if type(root.get(key)) is int and abs(root[key]) < 2**63:
                 return int(root[key])
     return None
 
@@ -59,11 +55,24 @@ def is_optimizer_state(value: Any) -> bool:
     )
 
 
+def parameter_groups(state: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        group
+        for group in state.get("param_groups", ())
+        if isinstance(group, dict) and isinstance(group.get("params"), list)
+        if all(
+            isinstance(key, str) or (type(key) is int and abs(key) < 2**64)
+            for key in group["params"]
+        )
+    ]
+
+
 def optimizer_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
     names: dict[Any, Any] = {}
-    for group in state["param_groups"]:
-        if isinstance(group, dict) and isinstance(group.get("param_names"), list):
-            names.update(zip(group.get("params", ()), group["param_names"], strict=False))
+    for group in parameter_groups(state):
+        if isinstance(group.get("param_names"), list):
+            pairs = zip(group["params"], group["param_names"], strict=False)
+            names.update((key, name) for key, name in pairs if isinstance(name, str))
     return {
         f"{names.get(key, key)}::{slot}": tensor
         for key, slots in state["state"].items()
@@ -74,8 +83,7 @@ def optimizer_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
 def _split(root: Any, depth: int = 0) -> tuple[dict[str, dict[str, Tensor]], list[dict[str, Any]]]:
     if is_optimizer_state(root):
         return {}, [root]
-    if isinstance(root, Record) and not _is_module(root):
-        root = root.items or root.attributes  # a dict subclass, or a plain holder
+    root = contents(root)
     if isinstance(root, (list, tuple)):
         root = {str(index): value for index, value in enumerate(root)}
     if not isinstance(root, dict):
@@ -113,48 +121,3 @@ def _split(root: Any, depth: int = 0) -> tuple[dict[str, dict[str, Tensor]], lis
     # A stray loss or best score is not worth a part.
     others = {k: v for k, v in nested.items() if any(tensor.shape for tensor in v.values())}
     return {"model": model, **others}, optimizers
-
-
-def _is_module(value: Any) -> bool:
-    return isinstance(value, Record) and "_modules" in value.attributes
-
-
-def flatten(root: Any) -> dict[str, Tensor]:
-    """The tensors below an object, under dotted names; a module gives its `state_dict()`."""
-    tensors: dict[str, Tensor] = {}
-    visits = 0
-
-    def visit(name: str, value: Any, ancestors: tuple[int, ...]) -> None:
-        nonlocal visits
-        visits += 1
-        if isinstance(value, Tensor):
-            tensors[name or "tensor"] = value
-        elif isinstance(value, (dict, list, tuple, Record)) and id(value) not in ancestors:
-            if len(ancestors) > _MAX_DEPTH or visits > _MAX_VISITS:
-                raise CkptdiffError("the saved object is nested beyond ckptdiff's limits")
-            for key, child in _children(value):
-                visit(f"{name}.{key}" if name else str(key), child, (*ancestors, id(value)))
-
-    visit("", root, ())
-    return tensors
-
-
-def _children(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        yield from value.items()
-    elif not isinstance(value, Record):
-        yield from enumerate(value)
-    elif _is_module(value):
-        fields = value.attributes
-        unsaved = _set_members(fields.get("_non_persistent_buffers_set"))
-        for kind in ("_parameters", "_buffers", "_modules"):
-            if isinstance(fields.get(kind), dict):
-                yield from ((k, v) for k, v in fields[kind].items() if k not in unsaved)
-    else:
-        yield from value.items.items()
-
-
-def _set_members(value: Any) -> list[Any]:
-    if isinstance(value, Record):  # protocol 2 has no opcode for sets
-        value = value.args[0] if value.args else ()
-    return list(value) if isinstance(value, (set, list, tuple)) else []

@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
+from ckptdiff.checkpoint import Checkpoint, Damage, Part, WeightFile
 from ckptdiff.containers import read_file
+from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.side_files import (
     CONFIG,
     TRAINER_STATE,
@@ -60,7 +61,12 @@ def folder_checkpoint(
 def state_file(checkpoint: Checkpoint, name: str) -> WeightFile | None:
     """Parsed once, however many rules ask."""
     if name in checkpoint.folder.files and name not in checkpoint.state_files:
-        checkpoint.state_files[name] = read_file(checkpoint.folder.files[name])
+        source = checkpoint.folder.files[name]
+        try:
+            file = read_file(source)
+        except CkptdiffError as error:  # it must not hide what there is to say of the weights
+            file = WeightFile(source, "unknown", damage=Damage("unreadable", name, str(error)))
+        checkpoint.state_files[name] = file
     return checkpoint.state_files.get(name)
 
 
@@ -71,7 +77,7 @@ def _open_optimizer(checkpoint: Checkpoint, name: str) -> Part:
 
 def _step(checkpoint: Checkpoint) -> int | None:
     step = json_object(checkpoint.folder.files.get(TRAINER_STATE)).get("global_step")
-    return step if type(step) is int else optimizer_step(checkpoint)
+    return step if type(step) is int and abs(step) < 2**63 else optimizer_step(checkpoint)
 
 
 def optimizer_step(checkpoint: Checkpoint) -> int | None:

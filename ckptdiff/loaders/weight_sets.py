@@ -72,14 +72,18 @@ def weight_map(index: dict[str, object] | None) -> dict[str, str]:
     return {name: file for name, file in listed.items() if isinstance(file, str)}
 
 
+def absence(name: str) -> str:
+    """Why a file that an index names was not found. Nothing outside the folder is ever opened."""
+    return "outside the folder" if name.startswith("/") or ".." in name.split("/") else "missing"
+
+
 def _read_files(folder: Folder, names: list[str], listed: dict[str, str]) -> Part:
     whole = Part()
     for name in names:
         source = folder.find(name)
         if source is None:
             lost = tuple(tensor for tensor, file in listed.items() if file == name)
-            outside = name.startswith("/") or ".." in name.split("/")
-            message = f"{name} is {'outside the folder' if outside else 'missing'}"
+            message = f"{name} is {absence(name)}"
             message += f"; the index puts {count(len(lost), 'tensor')} in it" if lost else ""
             whole.damage.append(Damage("missing", name, message, lost))
             continue

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptdiff.checkpoint import PARTITIONED, Checkpoint, is_optimizer
 from ckptdiff.diagnosis import Case, Options
 from ckptdiff.diagnosis.adapter import adapter_config
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import CkptdiffError, DamagedFile
 from ckptdiff.expected import library_version
 from ckptdiff.findings import Finding, errors_in
 from ckptdiff.loaders import open_checkpoint
@@ -49,17 +49,21 @@ def repair(
             job.start_early(output)
         job.examination.check_structure()
         written = False
-        blocked = any(diagnosis.blocks_repair for diagnosis in job.examination.unmended)
-        if given_up := bool(blocked or case.draft.source.damage):
+        if job.blocked:
             job.give_up()
         elif dry_run or output is None:
             job.rehearse()
         else:
             job.prepare()
             announce([finding.fix.summary for finding in job.examination.mended if finding.fix])
-            written = job.write(output)
+            try:
+                written = job.write(output)
+            except DamagedFile:
+                job.give_up()
+                if not job.blocked:
+                    raise
     return RepairResult(
-        ok=not given_up and not errors_in(job.remaining),
+        ok=not job.blocked and not errors_in(job.remaining),
         findings=with_sound_copy(by_severity(job.remaining), case),
         skipped=case.skipped,
         notices=[*checkpoint.notices, *job.notices],
@@ -107,6 +111,11 @@ class _Repair:
     def consolidates(self) -> bool:
         checkpoint = self.case.checkpoint
         return checkpoint.layout in PARTITIONED and "partitions" not in checkpoint.parts
+
+    @property
+    def blocked(self) -> bool:
+        unmended = self.examination.unmended
+        return bool(self.case.draft.source.damage) or any(d.blocks_repair for d in unmended)
 
     def _staged(self, output: Path) -> Path:
         self._target = self._target or self._stack.enter_context(staged(output))
@@ -194,10 +203,11 @@ class _Repair:
         _take_over(case, scans)
         write_files(folder, self._finish_plan(), {})
         self._verify(target, scans)
-        if errors_in(self.remaining) and not self.applied:
-            self.not_carried = []
+        if self.blocked or (errors_in(self.remaining) and not self.applied):
+            self.applied, self.not_carried = [], []
             return False
-        for source in case.checkpoint.folder.files.values():
+        read = (file.source for file in case.draft.source.files)
+        for source in (*case.checkpoint.folder.files.values(), *read):
             if isinstance(source, LocalFile):
                 source.check_unchanged()
         publish(target, output)

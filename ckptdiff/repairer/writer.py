@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from ckptdiff.containers.torch_writer import write_torch
-from ckptdiff.loaders.state_dicts import flatten
+from ckptdiff.containers.walk import flatten
 from ckptdiff.progress import Progress
 from ckptdiff.repairer.contents import Content, Pickled
 from ckptdiff.stats import Scan

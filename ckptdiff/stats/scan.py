@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import numpy as np
@@ -16,8 +16,12 @@ from ckptdiff.stats.jobs import Range, Workers
 from ckptdiff.tensors import Shape, Tensor
 
 _POSITIONS_KEPT = 5
+ZERO_BLOCK_BYTES = 1024
+_ZERO_RUNS_KEPT = 16
 _GLANCE = 64  # values
 _WORTH_COMPILING_BYTES = 2 << 30  # numpy is nearly as quick here, and has no start-up
+
+Runs = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Scan:
     non_finite: NonFinite = NonFinite()
     max_abs: float = 0.0  # among the finite values
     constant: float | None = None  # the value, if there is only one
+    # The longest stretches of zero bytes, as flat positions, rounded inwards to whole blocks.
+    zero_runs: Runs = field(default=(), compare=False)
 
     def __add__(self, later: Scan) -> Scan:
         if not self.count:
@@ -63,7 +69,31 @@ class Scan:
             self.non_finite + later.non_finite,
             max(self.max_abs, later.max_abs),
             self.constant if self.constant == later.constant else None,
+            _joined(self.zero_runs, later.zero_runs),
         )
+
+
+def _joined(runs: Runs, later: Runs) -> Runs:
+    if runs and later and runs[-1][1] == later[0][0]:
+        runs, later = runs[:-1], ((runs[-1][0], later[0][1]), *later[1:])
+    joined = runs + later
+    if len(joined) <= _ZERO_RUNS_KEPT:
+        return joined
+    # The first and the last may yet grow.
+    longest = sorted(joined[1:-1], key=lambda run: run[0] - run[1])[: _ZERO_RUNS_KEPT - 2]
+    return (joined[0], *sorted(longest), joined[-1])
+
+
+def _zero_runs(raw: Array, start: int) -> Runs:
+    length = ZERO_BLOCK_BYTES // raw.itemsize
+    blocks = raw[: raw.size - raw.size % length].view(np.uint8).reshape(-1, ZERO_BLOCK_BYTES)
+    words = blocks.view(np.uint64)
+    zero = words[:, 0] == 0
+    if not zero.any():
+        return ()
+    zero[zero] = ~words[zero].any(axis=1)
+    edges = start + length * np.flatnonzero(np.diff(zero, prepend=False, append=False))
+    return tuple(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))
 
 
 def scans(tensors: Sequence[Tensor], workers: Workers) -> list[Scan]:
@@ -92,6 +122,7 @@ class Scanner:
         self._limit = _largest_finite_bits(dtype)
         self._kernel = jit.kernel("magnitude", (dtype,)) if compiled and self._limit else None
         self._closely = Scan()
+        self._zero_runs: Runs = ()
         self._sums = (ctypes.c_double * 3)(0, 0, self._limit)  # as the kernel has them
 
     def add_range(self, part: Range) -> None:
@@ -103,6 +134,7 @@ class Scanner:
             self.add(raw, start)
 
     def add(self, raw: Array, start: int) -> None:
+        self._zero_runs = _joined(self._zero_runs, _zero_runs(raw, start))
         # Once two values differ, all that is left to learn is the largest magnitude.
         varies = self._limit and (
             self._sums[0]
@@ -113,8 +145,9 @@ class Scanner:
             self._closely += reference_scan(self._dtype, raw, start)
 
     def _add_bits(self, raw: Array) -> bool:
-        if self._kernel and not raw.size % self._kernel.step:
-            return bool(self._kernel.call(jit.address(raw), None, raw.size, self._sums))
+        kernel = None if not self._kernel or raw.size % self._kernel.step else self._kernel
+        if kernel and kernel.call(jit.address(raw), None, raw.size, self._sums):
+            return True
         # As signed integers the maximum is the largest positive value, as unsigned ones the most
         # negative. Beyond the limit lie Inf and NaN.
         positive, negative = (int(raw.view(f"{kind}{raw.itemsize}").max()) for kind in "iu")
@@ -125,11 +158,11 @@ class Scanner:
 
     def result(self) -> Scan:
         count, bits = map(int, self._sums[:2])
-        if not count:
-            return self._closely
-        dtype = self._dtype
-        largest = dtype.decode(np.array([bits], f"u{dtype.itemsize}").view(dtype.numpy))
-        return self._closely + Scan(count, max_abs=float(largest[0]))
+        scan, dtype = self._closely, self._dtype
+        if count:
+            largest = dtype.decode(np.array([bits], f"u{dtype.itemsize}").view(dtype.numpy))
+            scan += Scan(count, max_abs=float(largest[0]))
+        return replace(scan, zero_runs=self._zero_runs)
 
 
 def _varies(values: Array) -> bool:

@@ -89,7 +89,7 @@ class Folder:
 
     def find(self, relative: str) -> Source | None:
         """The file at a path below this folder. Only listed names resolve, so none escapes."""
-        *steps, name = (step for step in relative.split("/") if step != "." or relative == ".")
+        *steps, name = [step for step in relative.split("/") if step != "."] or ["."]
         folder: Folder | None = self
         for step in steps:
             folder = folder.folders.get(step) if folder else None

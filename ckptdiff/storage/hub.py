@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import time
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants, utils
@@ -14,6 +16,9 @@ from ckptdiff.errors import CkptdiffError, one_line
 from ckptdiff.storage.base import Folder, Source
 from ckptdiff.storage.local import LocalFile, LocalFolder
 
+Result = TypeVar("Result")
+
+_FIRST_WAIT_SECONDS = 0.5
 _BLOCK = 100_000  # most headers fit in the first request
 _TEXT_FILES = (".json", ".txt", ".jinja")
 _ATTEMPTS = 4
@@ -23,7 +28,8 @@ _TRANSIENT = (429, 500, 502, 503, 504)
 def open_repo(repo: str, revision: str | None) -> Folder:
     label = f"{repo}@{revision}" if revision else repo
     try:
-        info = hub.HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=30)
+        ask = partial(hub.HfApi().model_info, repo, revision=revision, files_metadata=True)
+        info = _retrying(partial(ask, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT), _TRANSIENT)
     except Exception as error:  # the HTTP library, and so its exceptions, differ between releases
         snapshot = _cached_snapshot(repo, revision)
         if snapshot is None:
@@ -33,8 +39,21 @@ def open_repo(repo: str, revision: str | None) -> Folder:
     sources: dict[str, Source] = {
         sibling.rfilename: HubFile(repo, revision, info.sha, sibling.rfilename, sibling.size)
         for sibling in info.siblings or ()
+        if not {"", ".", ".."}.intersection(re.split(r"[/\\]", sibling.rfilename))
     }
     return HubFolder(label, sources)
+
+
+def _retrying(request: Callable[[], Result], statuses: tuple[int | None, ...]) -> Result:
+    """None among the statuses stands for no answer at all."""
+    for attempt in range(_ATTEMPTS - 1):
+        try:
+            return request()
+        except Exception as error:
+            if isinstance(error, CkptdiffError) or _status(error) not in statuses:
+                raise
+            time.sleep(_FIRST_WAIT_SECONDS * 2**attempt)
+    return request()
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> LocalFolder | None:
@@ -61,10 +80,12 @@ def _status(error: BaseException | None) -> int | None:
 def _explain(error: Exception) -> str:
     if constants.HF_HUB_OFFLINE:
         return "the hub cache lacks it while offline mode is on (HF_HUB_OFFLINE)"
-    if isinstance(error, hub.errors.GatedRepoError):
+    if any(isinstance(e, hub.errors.GatedRepoError) for e in (error, error.__cause__)):
         return "the repository is gated: accept its terms on the hub, then run `hf auth login`"
     if isinstance(error, hub.errors.RevisionNotFoundError):
         return "the hub repository has no such revision"
+    if isinstance(error, hub.errors.DisabledRepoError):
+        return "the hub has disabled the repository"
     status = _status(error)
     if status in (401, 403, 404):
         return (
@@ -155,17 +176,12 @@ class HubFile(Source):
         return self._local.file_position(offset) if self._local else None
 
     def _request(self, start: int, stop: int) -> bytes:
-        attempt = 0
-        while True:
-            try:
-                return self._get_range(start, stop)
-            except CkptdiffError:
-                raise
-            except Exception as error:
-                attempt += 1
-                if attempt == _ATTEMPTS or _status(error) not in (None, *_TRANSIENT):
-                    raise self._failure(error) from error
-                time.sleep(2**attempt / 4)
+        try:
+            return _retrying(partial(self._get_range, start, stop), (None, *_TRANSIENT))
+        except CkptdiffError:
+            raise
+        except Exception as error:
+            raise self._failure(error) from error
 
     def _get_range(self, start: int, stop: int) -> bytes:
         headers = {

@@ -1,16 +1,33 @@
-"""The folder of a checkpoint that is in no folder."""
+"""Files and folders that exist only in memory."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from ckptdiff.errors import CkptdiffError
 from ckptdiff.storage.base import Folder, Source
 
 
-class NoFolder(Folder):
-    path = ""
+class MemoryFile(Source):
+    def __init__(self, name: str, content: bytes) -> None:
+        self.name = name
+        self.size = len(content)
+        self._content = content
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if not 0 <= offset <= self.size - len(out):
+            raise CkptdiffError(f"{self.name} has no byte {offset + len(out):,}")
+        out[:] = self._content[offset : offset + len(out)]
+
+
+class MemoryFolder(Folder):
+    def __init__(self, path: str = "", contents: Mapping[str, bytes] | None = None) -> None:
+        self.path = path
+        self._files: dict[str, Source] = {n: MemoryFile(n, c) for n, c in (contents or {}).items()}
 
     @property
     def files(self) -> dict[str, Source]:
-        return {}
+        return self._files
 
     @property
     def folders(self) -> dict[str, Folder]:

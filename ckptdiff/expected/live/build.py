@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,8 +30,14 @@ _NEVER_OBEYED = (
     "kernel_config", "use_kernels", "use_pretrained_backbone", "quantization_config",
     "transformers_weights",
 )  # fmt: skip
-MAX_LAYERS = 10_000
-MAX_MODULES = 1_000_000
+# Model code loops over these, or computes tables of this size outside the meta device.
+_LIMITS = (
+    (r"(^n|^num)_.*(layer|block|expert|head|stage|codebook)s?$|layers$|depths?$|experts$", 10_000),
+    (r"labels$", 1_000_000),
+    (r"positions$|position_embeddings$", 1 << 28),
+    (r"(vocab|hidden|intermediate|embedding|image)_size$|_dim$|^d_model$|^n_embd$", 1 << 28),
+)
+MAX_MODULES = 500_000
 _MATRIX_LAYERS = (nn.Linear, nn.Embedding, Conv1D, nn.modules.conv._ConvNd)
 
 
@@ -59,10 +66,10 @@ def _declared(config: Config) -> list[Any]:
 def make_config(config: Config) -> Any:
     config_class = _config_class(config)
     for field, value in flat_fields(config).items():
-        counts_modules = leaf(field).endswith(("layer", "layers", "depth", "labels"))
-        limit = MAX_MODULES if field.endswith("labels") else MAX_LAYERS
-        if counts_modules and type(value) is int and value > limit:
-            raise InvalidConfig(f"{field} is {value:,}, beyond ckptdiff's limit of {limit:,}")
+        limit = next((n for wording, n in _LIMITS if re.search(wording, leaf(field))), None)
+        for number in value if isinstance(value, list) else [value]:
+            if limit and type(number) is int and number > limit:
+                raise InvalidConfig(f"{field} is {number:,}, beyond ckptdiff's limit of {limit:,}")
     with refusals():
         plain = without(config, _NEVER_OBEYED)
         if decode := getattr(config_class, "_decode_special_floats", None):

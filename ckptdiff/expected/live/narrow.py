@@ -108,7 +108,9 @@ def inputs_for(model: Any, batch: int, length: int) -> dict[str, Any]:
         bins = fields.get("input_feat_per_channel") or fields["feature_projection_input_dim"]
         inputs[main] = torch.randn(batch, 4 * length, bins)
     elif main == "input_values":
-        inputs[main] = torch.randn(batch, math.prod(fields.get("conv_stride") or [320]) * (length + 1))
+        inputs[main] = torch.randn(
+            batch, math.prod(fields.get("conv_stride") or [320]) * (length + 1)
+        )
     else:
         inputs["input_ids"] = ids
     if fields.get("is_encoder_decoder") and accepts(model, "decoder_input_ids"):

@@ -17,7 +17,7 @@ from ckptdiff.explainer.question import Question
 from ckptdiff.findings import Finding
 from ckptdiff.loaders.adapters import LORA, PREFIX, saved_spelling
 from ckptdiff.names import brief, count, listing, pattern, unwrapped
-from ckptdiff.storage.memory import NoFolder
+from ckptdiff.storage.memory import MemoryFolder
 from ckptdiff.tensors import Shape, Tensor
 from ckptdiff.verifier import Examination
 
@@ -148,7 +148,9 @@ def _judge(
     question: Question, model: ExpectedModel, report: LoadReport, shapes: dict[str, list[int]]
 ) -> list[Finding]:
     part = Part(_header(model.blueprint, report, shapes))
-    checkpoint = Checkpoint("the checkpoint", "torch", NoFolder(), {"model": lambda: part}, False)
+    checkpoint = Checkpoint(
+        "the checkpoint", "torch", MemoryFolder(), {"model": lambda: part}, False
+    )
     config = {**model.config, "architectures": [model.blueprint.class_name]}
     options = replace(question.options, shapes_only=True, model_class=None)
     case = Case(checkpoint, config, None, options, foreign_config=False)

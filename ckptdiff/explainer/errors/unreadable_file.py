@@ -76,7 +76,8 @@ _KINDS = (
         "Saving failed part-way, most likely on a full disk, and left a file that is cut off",
     ),
     (
-        r"in load .{0,600}EOFError|Ran out of input|pickle data was truncated|unexpected EOF, expected \d+ more bytes",
+        r"in load .{0,600}EOFError|Ran out of input|pickle data was truncated"
+        r"|unexpected EOF, expected \d+ more bytes",
         TRUNCATED,
         f"The file is empty or cut off: {_CUT}",
     ),

@@ -29,7 +29,10 @@ def structure_of(name: str, part: Part) -> Iterator[None]:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         part.tensors = {}
-        message = f"{name} does not have the structure that its writer gives it ({error!r})"
+        # Not the error's own text, which may quote a pickled object of any size.
+        detail = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+        cause = f"{type(error).__name__}: {detail[:200]}"
+        message = f"{name} does not have the structure that its writer gives it ({cause})"
         part.damage.append(Damage("unreadable", name, message))
 
 

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from ckptdiff.checkpoint import Damage, Part, WeightFile
 from ckptdiff.containers import read_file
-from ckptdiff.containers.inert import InertUnpickler, Record, origin_of
-from ckptdiff.containers.torch_pickle import PICKLE_ERRORS
+from ckptdiff.containers.inert import PICKLE_ERRORS, InertUnpickler
+from ckptdiff.containers.records import Record, origin_of
+from ckptdiff.containers.torch_pickle import sizes
+from ckptdiff.containers.walk import check_extent
 from ckptdiff.dtypes import BY_NAME, Array, DType
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile
 from ckptdiff.loaders.partitions.common import Partitions, Tile, assemble, holes, structure_of
 from ckptdiff.loaders.state_dicts import STEP_KEYS, parts_of
+from ckptdiff.loaders.weight_sets import absence
 from ckptdiff.names import natural_sorted
 from ckptdiff.storage import Folder, Slice, Source
+from ckptdiff.storage.memory import MemoryFile
 from ckptdiff.tensors import Shape, Tensor
 
 METADATA = ".metadata"
+_SMALL_CHUNK_BYTES = 4096  # held whole: in an object store, parsing it in place takes ten requests
 _SUBFOLDER = re.compile(r"(?:pytorch_(model)_fsdp|(optimizer))_(\d+)")
 
 
@@ -47,6 +52,12 @@ def _is_dcp(folder: Folder) -> bool:
     return metadata is not None and b"torch.distributed.checkpoint" in metadata.read(0, 256)
 
 
+def _text(name: Any) -> str:
+    if not isinstance(name, (str, int)):
+        raise TypeError("a name is not text")
+    return str(name)
+
+
 class _Chunk(Tensor):
     """One rank's block: a whole torch file inside a .distcp, parsed when it is first read."""
 
@@ -57,16 +68,25 @@ class _Chunk(Tensor):
         self._source = source
         self._parsed: Tensor | None = None
 
-    def read_into(self, start: int, out: Array) -> None:
+    def _stored(self) -> Tensor:
         if self._parsed is None:
-            found = read_file(self._source).root
+            source = self._source
+            if source.size <= _SMALL_CHUNK_BYTES:
+                source = MemoryFile(source.name, source.read())
+            found = read_file(source).root
             fits = isinstance(found, Tensor) and found.dtype == self.dtype
             if not fits or found.shape != self.shape:
-                raise CkptdiffError(
-                    f"{self._source.name} is damaged, or from another save than {METADATA}"
+                raise DamagedFile(
+                    self._source.name, f"is damaged, or from another save than {METADATA}"
                 )
             self._parsed = found
-        self._parsed.read_into(start, out)
+        return self._parsed
+
+    def read_into(self, start: int, out: Array) -> None:
+        self._stored().read_into(start, out)
+
+    def sources(self) -> Iterator[Source]:
+        return self._stored().sources()
 
 
 class _Save:
@@ -88,28 +108,36 @@ class _Save:
                 "files hold. It is a hidden file, which rank 0 writes last"
             )
             return {"model": Part(damage=[Damage("missing", METADATA, message)])}
+        listing = WeightFile(source, "torch")
+        whole.files.append(listing)
         try:
-            metadata = InertUnpickler(source.open(), {"torch.Size": tuple}).load()
+            builders = {"torch.Size": sizes}
+            metadata = InertUnpickler(source.open(), listing.globals, builders).load()
+            with structure_of(METADATA, whole):
+                listing.root = self._tree(metadata.attributes, whole)
+                if not whole.damage:
+                    check_extent(listing.root, sum(file.source.size for file in whole.files))
+                    parts = parts_of(listing) or {"model": whole}
+                    return {name: replace(part, files=whole.files) for name, part in parts.items()}
+        except BeyondLimit as limit:
+            whole.damage = [Damage("limit", METADATA, f"{self.folder.name}/{METADATA} {limit}")]
         except PICKLE_ERRORS:
             message = f"{self.folder.name}/{METADATA} is cut off or damaged"
-            return {"model": Part(damage=[Damage("unreadable", METADATA, message)])}
-        with structure_of(METADATA, whole):
-            root = self._tree(metadata.attributes, whole)
-            if not whole.damage:
-                parts = parts_of(WeightFile(source, "torch", root))
-                return {name: replace(part, files=whole.files) for name, part in parts.items()}
+            whole.damage = [Damage("unreadable", METADATA, message)]
         return {"model": whole}
 
     def _tree(self, metadata: dict[str, Any], whole: Part) -> dict[Any, Any]:
         """The state dict that was saved, nested as it was."""
         for index, place in metadata["storage_data"].items():
             fields = index.attributes
-            self._places[fields["fqn"], fields.get("offset")] = place.attributes
+            corner = fields.get("offset")
+            self._places[_text(fields["fqn"]), corner and sizes(corner)] = place.attributes
         self._check_files(whole)
         root: dict[Any, Any] = {}
         incomplete = []
         for name, entry in {} if whole.damage else metadata["state_dict_metadata"].items():
             *path, key = (metadata.get("planner_data") or {}).get(name) or (name,)
+            path, key = [_text(step) for step in path], _text(key)
             section = root
             for step in path:
                 if step == "param_groups":
@@ -131,12 +159,13 @@ class _Save:
                 raise CkptdiffError(
                     f"{self.folder.path} is compressed or encrypted; ckptdiff cannot read it"
                 )
-            name = place["relative_path"]
+            name = _text(place["relative_path"])
+            sizes([place["offset"], place["length"]])
             ends[name] = max(ends.get(name, 0), place["offset"] + place["length"])
         for name in natural_sorted(ends):
             source, label = self.folder.find(name), f"{self.folder.name}/{name}"
             if source is None:
-                whole.damage.append(Damage("missing", name, f"{label} is missing"))
+                whole.damage.append(Damage("missing", name, f"{label} is {absence(name)}"))
                 continue
             file = WeightFile(source, "torch")
             if source.read(8, 1) == b"{":
@@ -157,7 +186,7 @@ class _Save:
         dtype = BY_NAME[origin_of(kind).removeprefix("torch.")]
         tiles: list[Tile] = []
         for chunk in entry["chunks"]:
-            corner, shape = chunk.attributes["offsets"], chunk.attributes["sizes"]
+            corner, shape = sizes(chunk.attributes["offsets"]), sizes(chunk.attributes["sizes"])
             if 0 in shape:  # a rank with no rows may share its corner with the next
                 tiles.append((corner, Tensor(dtype, shape)))
                 continue
@@ -166,7 +195,7 @@ class _Save:
             tiles.append(
                 (corner, file.root[name] if file else _Chunk(dtype, shape, self._bytes(place)))
             )
-        return assemble(entry["size"], tiles)
+        return assemble(sizes(entry["size"]), tiles)
 
     def _bytes(self, place: dict[str, Any]) -> Source:
         source = self.folder.find(place["relative_path"])

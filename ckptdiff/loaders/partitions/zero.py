@@ -10,10 +10,11 @@ from typing import Any
 
 from ckptdiff.checkpoint import Damage, Part, WeightFile
 from ckptdiff.containers import read_file
-from ckptdiff.containers.inert import Record
+from ckptdiff.containers.records import Record
+from ckptdiff.containers.walk import flatten
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.partitions.common import Partitions, structure_of
-from ckptdiff.loaders.state_dicts import flatten, optimizer_tensors
+from ckptdiff.loaders.state_dicts import optimizer_tensors
 from ckptdiff.names import natural_sorted
 from ckptdiff.storage import Folder
 from ckptdiff.tensors import Joined, Tensor, view

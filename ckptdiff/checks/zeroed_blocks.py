@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.names import brief, count
+from ckptdiff.stats.scan import ZERO_BLOCK_BYTES
+from ckptdiff.tensors import Stored, Tensor
+from ckptdiff.units import size_text
+
+ORDER = 907
+
+ZEROED = Rule(
+    "zeroed-blocks",
+    "error",
+    "A stretch of a file is zeros where it should hold weights.",
+    "A copy or a parallel download was interrupted after the file had got its full size, so it "
+    "loads. The stretch is at least 4 kB long, borders on ordinary values, and ignores the "
+    "matrix's rows or keeps to the disk's blocks. Padding rows, pruned weights and masks do not.",
+    "None: the values are gone. Copy the file again.",
+    loses_values=True,
+)
+
+_DISK_BLOCK = 4096
+_NEIGHBOURS = 16
+_CHANCE_ZEROS = 4  # a row next to rows of zeros may itself begin or end with a few
+
+
+def check(case: Case) -> Iterator[Diagnosis]:
+    tensors, scans = case.draft.tensors, case.scans()
+    holes = {
+        name: size
+        for name, scan in scans.items()
+        if scan.constant is None and len(tensors[name].shape) > 1
+        if (size := sum(_hole(tensors[name], *run) for run in scan.zero_runs))
+    }
+    if not holes:
+        return
+    files = {source for name in holes for source in tensors[name].sources()}
+    blank = [
+        name
+        for name, scan in scans.items()
+        if scan.constant == 0 and len(tensors[name].shape) > 1 and "lora_" not in name
+        if files.intersection(tensors[name].sources())
+    ]
+    case.values_explained.update(blank)
+    total = sum(holes.values()) + sum(tensors[name].nbytes for name in blank)
+    yield ZEROED.found(
+        f"{size_text(total)} of {brief({file.name for file in files})} are zeros, across "
+        f"{count(len(holes) + len(blank), 'tensor')}: {brief([*holes, *blank])}. The file loads, "
+        "with holes in its weights; a copy of it was probably interrupted.",
+        advice("copy or download the file again"),
+        tensors=[*holes, *blank],
+        bytes=total,
+    )
+
+
+def _hole(tensor: Tensor, start: int, stop: int) -> int:
+    """The run's size in bytes if it looks like damage, else 0. The scan gives it only roughly."""
+    size, row = tensor.dtype.itemsize, tensor.numel // tensor.shape[0]
+    row = tensor.shape[-1] if tensor.shape[-1] > _NEIGHBOURS else row  # not a kernel's width
+    reach = ZERO_BLOCK_BYTES // size + _NEIGHBOURS
+    before = np.trim_zeros(tensor.values(max(start - reach, 0), start), "b")
+    after = np.trim_zeros(tensor.values(stop, stop + reach), "f")
+    start = max(start - reach, 0) + before.size
+    stop = min(stop + reach, tensor.numel) - after.size
+    ends = [
+        position
+        for position, beside in ((start, before[-_NEIGHBOURS:]), (stop, after[:_NEIGHBOURS]))
+        if beside.size and beside.all() and 2 * np.unique(beside).size >= beside.size
+    ]
+    whole_rows = stop - start >= 2 * row
+    mid_row = any(_CHANCE_ZEROS < position % row < row - _CHANCE_ZEROS for position in ends)
+    on_blocks = isinstance(tensor, Stored) and [
+        position for position in ends if (tensor.offset + position * size) % _DISK_BLOCK == 0
+    ]
+    # One row of zeros is a padding row, wherever it lies.
+    by_blocks = on_blocks == ends == [start, stop] and (whole_rows or mid_row)
+    damaged = (whole_rows and mid_row) or by_blocks or (on_blocks and mid_row)
+    return (stop - start) * size if damaged and (stop - start) * size >= _DISK_BLOCK else 0

@@ -1,0 +1,32 @@
+"""python -m fuzz TARGET [libFuzzer's flags]. The corpus and any crash go to build/fuzz/TARGET."""
+
+import os
+import sys
+from pathlib import Path
+
+import atheris
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # an adapter's config may name any base
+
+with atheris.instrument_imports(include=["ckptdiff"]):
+    import ckptdiff
+    from fuzz.targets import TARGETS
+
+    ckptdiff.rules()  # imports every check
+
+name, *flags = sys.argv[1:] or [""]
+if name not in TARGETS:
+    sys.exit(f"choose a target: {', '.join(TARGETS)}")
+target, seeds = TARGETS[name]
+corpus = Path("build/fuzz", name, "corpus")
+corpus.mkdir(parents=True, exist_ok=True)
+for number, seed in enumerate(seeds()):
+    (corpus / f"seed-{number}").write_bytes(seed)
+limits = [
+    "-max_total_time=600",
+    "-timeout=25",
+    "-rss_limit_mb=1500",
+    f"-artifact_prefix={corpus.parent}/",
+]
+atheris.Setup([sys.argv[0], *limits, *flags, str(corpus)], target)
+atheris.Fuzz()

@@ -1,0 +1,172 @@
+"""Harmless payloads, which leave a marker if anything runs them, in every place that is read."""
+
+import datetime
+import enum
+import functools
+import io
+import json
+import os
+import pickle
+import shutil
+import socket
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ckptdiff
+from fixtures.writers import tiny, tokenizer
+from tests.support import FIXTURES, assert_healthy, cli, edit_config, edit_json, finding, saved
+
+pytestmark = pytest.mark.core
+
+MARKER = Path("executed")
+
+
+class Call:
+    def __init__(self, function, *arguments):
+        self.reduced = function, arguments
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def payload():
+    return Call(os.mkdir, str(MARKER.absolute()))
+
+
+def plant(path):
+    """Put the call before the file's own pickle, so that what it loads stays as it was."""
+    call = pickle.dumps(payload(), 2).removesuffix(pickle.STOP) + pickle.POP
+    pickle.loads(call + pickle.NONE + pickle.STOP)
+    MARKER.rmdir()  # the payload works
+    content = path.read_bytes()
+    if not zipfile.is_zipfile(path):
+        path.write_bytes(
+            pickle.GLOBAL + b"os\nmkdir\n(V" + bytes(MARKER.absolute()) + b"\ntR0" + content
+        )
+        return
+    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, call * name.endswith("data.pkl") + old.read(name))
+
+
+def every_command(checkpoint):
+    commands = (["inspect"], ["compare", checkpoint], ["repair", "-o", "out"], ["verify"])
+    for command in commands:
+        cli(*command, checkpoint)
+    cli("timeline", Path(checkpoint).parent)
+    assert not MARKER.exists()
+
+
+@pytest.mark.parametrize(
+    ("fixture", "file"),
+    [
+        ("layouts/trainer-4.44-bin/ckpt", "pytorch_model.bin"),
+        ("ddp/trainer/checkpoint-2", "optimizer.pt"),
+        ("ddp/trainer/checkpoint-2", "scheduler.pt"),
+        ("ddp/trainer/checkpoint-2", "training_args.bin"),
+        ("ddp/trainer/checkpoint-2", "rng_state_1.pth"),
+        ("ddp/accelerate", "random_states_0.pkl"),
+        ("partitions/fsdp/dcp", ".metadata"),
+        ("partitions/fsdp/ranks", "model_rank1.pt"),
+        ("partitions/zero3/ckpt", "*rank_2*optim_states.pt"),
+    ],
+)
+def test_a_call_in_any_pickle_is_reported_and_never_made(fixture, file):
+    folder = Path(shutil.copytree(FIXTURES / fixture, "run/checkpoint-2"))
+    assert "pickled-call" not in [found.rule for found in ckptdiff.verify(folder).findings]
+    (path,) = folder.rglob(file)
+    plant(path)
+    every_command(folder)
+    found = finding(ckptdiff.verify(folder), "pickled-call")
+    assert found.severity == "error" and "mkdir" in found.message and path.name in found.message
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+@pytest.mark.parametrize(
+    "call",
+    [
+        payload,
+        lambda: Call(eval, "open('executed', 'w')"),
+        lambda: Call(Path.touch, MARKER),
+        lambda: Call(MARKER.touch),
+        lambda: Call(functools.partial(os.mkdir), "executed"),
+    ],
+)
+def test_each_way_to_call_in_a_bare_pickle(call, protocol):
+    Path("model.bin").write_bytes(pickle.dumps(call(), protocol))
+    every_command("model.bin")
+    assert finding(ckptdiff.verify("model.bin"), "pickled-call").severity == "error"
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+def test_ordinary_contents_are_not_reported():
+    extras = [Mode.FAST, Path("a"), datetime.datetime(2020, 1, 1), np.ones(2), np.float32(1), {1}]
+    extras += [
+        np.random.default_rng(0),
+        torch.nn.functional.gelu,
+        functools.partial(torch.optim.SGD, lr=1),
+    ]
+    torch.save({"model": tiny(), "extras": extras}, "whole.pt")
+    assert_healthy("whole.pt", ignore=["shapes-unchecked"])
+    torch.save({"model": tiny().state_dict(), "x": Call(np.save, "executed", 1)}, "odd.pt")
+    assert finding(ckptdiff.verify("odd.pt"), "pickled-call").severity == "warning"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "own"])
+def test_a_config_can_neither_run_code_nor_fetch_any(model_type, monkeypatch):
+    saved()
+    tokenizer().save_pretrained("ckpt")
+    Path("ckpt/own.py").write_text(f"open({str(MARKER.absolute())!r}, 'w')")
+    auto_map = dict.fromkeys(("AutoConfig", "AutoModel", "AutoModelForCausalLM"), "own.Own")
+    kernel = "kernels-community/flash-attn3"
+    edit_config(
+        model_type=model_type,
+        auto_map=auto_map,
+        attn_implementation=kernel,
+        _attn_implementation_internal=kernel,
+        use_kernels=True,
+    )
+    edit_json(
+        "ckpt/tokenizer_config.json",
+        auto_map={"AutoTokenizer": ["own.Own", None]},
+        tokenizer_class="Own",
+    )
+    Path("data.jsonl").write_text(json.dumps({"text": "w5"}))
+    Path("error.txt").write_text("Parameter indices which did not receive grad for rank 0: 1")
+    attempts = []
+
+    def refuse(*arguments, **_):
+        attempts.append(arguments)
+        raise OSError
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    cli("verify", "ckpt", "--data", "data.jsonl", "--no-cache")
+    explained = cli("explain", "error.txt", "--against", "ckpt", "--no-cache")[0]
+    every_command("ckpt")
+    assert not attempts and explained == (0 if model_type == "llama" else 2)
+
+
+def test_metadata_cannot_point_outside_its_folder():
+    shutil.copytree(FIXTURES / "partitions/fsdp/dcp", "ckpt")
+    shutil.move("ckpt/__1_0.distcp", "_0.distcp")
+    metadata = Path("ckpt/.metadata")
+    metadata.write_bytes(metadata.read_bytes().replace(b"__1_0.distcp", b"../_0.distcp"))
+    assert "outside the folder" in finding(ckptdiff.verify("ckpt"), "file-missing").message
+
+
+def test_the_hub_caches_links_keep_working():
+    saved(folder="blobs", max_shard_size="20KB")
+    Path("snapshots/main").mkdir(parents=True)
+    for path in Path("blobs").iterdir():
+        Path("snapshots/main", path.name).symlink_to(f"../../{path}")
+    assert_healthy("snapshots/main")
+    assert ckptdiff.repair("snapshots/main", "out").ok
+    assert not any(path.is_symlink() for path in Path("out").iterdir())
