@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BIN_V4 := .venv-v4/bin
 
-.PHONY: demo test test-v4 lint docs sweep bench
+.PHONY: demo test test-v4 test-wheel lint docs sweep bench fuzz
 
 demo: .venv/ready
 	$(BIN)/ckptdiff verify fixtures/gpt2-run || test $$? -eq 1
@@ -10,13 +9,16 @@ demo: .venv/ready
 	$(BIN)/ckptdiff repair fixtures/gpt2-run -o build/demo
 	$(BIN)/ckptdiff compare build/demo fixtures/gpt2-base || test $$? -eq 1
 
-# Without a network: make test PYTEST='-m "not hub"'
+# Without a network or Chromium: make test PYTEST='-m "not hub and not browser"'
 test: .venv/ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST)
 
 test-v4: .venv-v4/ready
-	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core \
-		--ignore tests/test_adapters.py --ignore tests/test_remote.py
+	PYTHONPATH=$(CURDIR)/.venv-v4 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m core \
+		--ignore tests/test_adapters.py --ignore tests/test_remote.py -p no:huggingface_hub
+
+test-wheel: .venv/ready
+	$(BIN)/python -m tests.wheel
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -34,13 +36,17 @@ sweep: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m benchmarks $(BENCH)
 
+fuzz: .venv/ready
+	$(BIN)/pip install -q atheris==3.0.0
+	$(BIN)/python -m fuzz $(TARGET)
+
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt transformers==5.27.1 -e .
 	touch $@
 
-.venv-v4/ready: pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv-v4
-	$(BIN_V4)/pip install -q transformers==4.57.6 -e . \
-		$$(grep -E '^(torch|accelerate|safetensors|hypothesis|pytest)' requirements-dev.txt)
+# Only what differs, to be put in front of .venv: a second torch would take minutes to install.
+.venv-v4/ready: .venv/ready
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv-v4 \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@

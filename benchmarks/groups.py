@@ -169,3 +169,17 @@ def consolidate(bench):
         first = [sys.executable, "-m", "ckptdiff", *command, "--no-cache"]
         bench.in_turns({rival: (theirs, 0), f"repair {label}, no cache": (first, 0)}, **options)
         bench.ckptdiff(f"repair {label}, cached", *command, **options)
+
+
+@group
+def timeline(bench):
+    """Links to two files in turn stand in for a long run, which would not fit the page cache."""
+    config, headers = data.llama(30, 576, 1536, 49152, 9, 3)
+    sides = [folder for folder, _ in pair(bench, config, headers)]
+    for length in (10, 100):
+        run = bench.folder / f"run-{length}"
+        run.mkdir()
+        for step in range(length):
+            (run / f"step_{step}").symlink_to(sides[step % 2])
+        bench.ckptdiff("(filling the cache)", "verify", sides[0], runs=1)
+        bench.ckptdiff(f"timeline of {length} checkpoints of 0.3 GB", "timeline", run, runs=3)

@@ -9,6 +9,8 @@ from ckptdiff.errors import CkptdiffError
 
 if TYPE_CHECKING:
     from ckptdiff.api import compare, explain, inspect, repair, rules, timeline, verify
+    from ckptdiff.assertions import assert_same_weights
+    from ckptdiff.callback import VerifyCallback, verify_saved
     from ckptdiff.findings import Finding, Fix, Skipped
     from ckptdiff.results import (
         CompareResult,
@@ -35,7 +37,9 @@ __all__ = [
     "Skipped",
     "TensorDiff",
     "TimelineResult",
+    "VerifyCallback",
     "VerifyResult",
+    "assert_same_weights",
     "compare",
     "explain",
     "inspect",
@@ -43,9 +47,12 @@ __all__ = [
     "rules",
     "timeline",
     "verify",
+    "verify_saved",
 ]
 _HOMES = dict.fromkeys(("Finding", "Fix", "Skipped"), "findings")
 _HOMES |= dict.fromkeys(("ExplainResult", "TimelineResult"), "run_results")
+_HOMES |= dict.fromkeys(("VerifyCallback", "verify_saved"), "callback")
+_HOMES["assert_same_weights"] = "assertions"
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ckptdiff.checkpoint import Checkpoint, Part, is_optimizer
 from ckptdiff.dtypes import BY_NAME
@@ -34,12 +34,23 @@ if TYPE_CHECKING:
     from ckptdiff.run_results import ExplainResult, TimelineResult
     from ckptdiff.stats import Workers
 
+
+class _Module(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+class _ConfigObject(Protocol):
+    def to_json_string(self) -> str: ...
+
+
 Where = str | os.PathLike[str]
+Weights = Where | _Module | Mapping[str, Any]
+Model = Where | _Module | _ConfigObject
 
 
-def inspect(checkpoint: Where, *, part: str | None = None) -> InspectResult:
+def inspect(checkpoint: Weights, *, part: str | None = None) -> InspectResult:
     """List what a checkpoint holds, without reading its values."""
-    opened = open_checkpoint(checkpoint)
+    opened = _open(checkpoint)
     chosen = opened.part(part)
     damage = chosen.damage
     if damage and not chosen.tensors:
@@ -67,8 +78,8 @@ def inspect(checkpoint: Where, *, part: str | None = None) -> InspectResult:
 
 
 def compare(
-    a: Where,
-    b: Where,
+    a: Weights,
+    b: Weights,
     *,
     atol: float = 0.0,
     rtol: float = 0.0,
@@ -89,15 +100,15 @@ def compare(
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CkptdiffError("atol and rtol must be finite and not negative")
-    first, place_b = open_checkpoint(a), locate(b)
+    first, place_b = _open(a), locate(b) if isinstance(b, (str, os.PathLike)) else None
     answers, notices = Cache(on_disk=cache), list(first.notices)
-    if _is_config(place_b):
+    if place_b and _is_config(place_b):
         shapes_only = ignore_dtype = True
         own = Side(_sound_part(first, part).tensors)
         side_a, side_b = against_config(own, open_reference(place_b), answers)
         name_b = place_b.text
     else:
-        second = open_checkpoint(place_b)
+        second = open_checkpoint(place_b) if place_b else _open(b)
         # A side with a single part, such as an exported file, stands for whichever is asked for.
         lone = [
             len(c.parts) == 1 and part in o.parts for c, o in ((first, second), (second, first))
@@ -144,8 +155,8 @@ def compare(
 
 
 def verify(
-    checkpoint: Where,
-    against: Where | None = None,
+    checkpoint: Weights,
+    against: Model | None = None,
     *,
     shapes_only: bool = False,
     strict: bool = False,
@@ -177,13 +188,13 @@ def verify(
     if (columns := _strings(columns)) and data is None:
         raise CkptdiffError("--column needs --data")
     rows = None if data is None else Data(locate(data, hub_ids=False), columns)
-    opened = open_checkpoint(checkpoint)
+    opened = _open(checkpoint)
     return verifier.verify(opened, _reference(against), options, strict=strict, data=rows)
 
 
 def timeline(
     run: Where,
-    against: Where | None = None,
+    against: Model | None = None,
     *,
     shapes_only: bool = False,
     strict: bool = False,
@@ -213,7 +224,7 @@ def timeline(
 
 def explain(
     error: Where | BaseException,
-    against: Where | None = None,
+    against: Model | None = None,
     *,
     model_class: str | None = None,
     cache: bool = True,
@@ -227,9 +238,9 @@ def explain(
 
 
 def repair(
-    checkpoint: Where,
+    checkpoint: Weights,
     output: Where | None = None,
-    against: Where | None = None,
+    against: Model | None = None,
     *,
     dry_run: bool = False,
     truncate_embeddings: bool = False,
@@ -276,7 +287,7 @@ def repair(
     )
     shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
     return repairer.repair(
-        open_checkpoint(checkpoint),
+        _open(checkpoint),
         None if output is None else os.fspath(output),
         _reference(against),
         options,
@@ -288,7 +299,7 @@ def repair(
 def rules(name: str | None = None) -> RulesResult:
     """Describe every rule, or the named one."""
     known = _all_rules()
-    chosen = (known[each] for each in (_rule_names([name]) if name else known))
+    chosen = (known[each] for each in (rule_names([name]) if name else known))
     described = [RuleInfo(r.name, r.severity, r.summary, r.explanation, r.fix) for r in chosen]
     return RulesResult(ok=True, rules=described)
 
@@ -327,15 +338,15 @@ def _options(
         model_class=model_class,
         config_edits=config_edits,
         renames=dict(rename or {}),
-        ignore=frozenset(_rule_names(ignore)),
+        ignore=frozenset(rule_names(ignore)),
         workers=workers,
         cache=Cache(on_disk=cache),
         **more,
     )
 
 
-def _rule_names(names: list[str]) -> list[str]:
-    for name in names:
+def rule_names(given: Iterable[str]) -> list[str]:
+    for name in (names := _strings(given)):
         if name not in _all_rules():
             from difflib import get_close_matches
 
@@ -357,8 +368,25 @@ def _strings(values: Iterable[str]) -> list[str]:
     return [values] if isinstance(values, str) else list(values)
 
 
-def _reference(against: Where | None) -> Reference | None:
-    return None if against is None else open_reference(against)
+def _open(weights: Weights) -> Checkpoint:
+    if isinstance(weights, (str, os.PathLike)):
+        return open_checkpoint(weights)
+    from ckptdiff.expected.live.objects import open_object
+
+    return open_object(weights)
+
+
+def _reference(against: Model | None) -> Reference | None:
+    if against is None or isinstance(against, (str, os.PathLike)):
+        return None if against is None else open_reference(against)
+    from ckptdiff.expected.live.objects import config_of
+
+    if (config := config_of(against)) is None:
+        raise CkptdiffError(
+            f"against takes a path, a transformers model or its config, not a "
+            f"{type(against).__name__}"
+        )
+    return Reference(f"<{type(against).__name__}>", config, None)
 
 
 def _is_config(location: Location) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, ClassVar, Literal
@@ -30,6 +31,17 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} ok={self.ok}>"
+
+    def __str__(self) -> str:
+        """The report, as the command prints it."""
+        return self._rendered("as_text")
+
+    def _repr_html_(self) -> str:
+        return self._rendered("as_notebook_html")
+
+    def _rendered(self, form: str) -> str:
+        # By name, as reports are built on results and not the other way round.
+        return str(getattr(importlib.import_module("ckptdiff.report"), form)(self))
 
 
 def _strict(value: Any) -> Any:

@@ -40,6 +40,8 @@ class TimelineResult(Result):
     losses: list[tuple[int, float]]
     """Steps and losses in the order in which they were logged, thinned if there are many."""
     restarts: list[Restart]
+    moved: dict[str, float]
+    """For each tensor, its relative distances from checkpoint to checkpoint, added up."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -1,10 +1,14 @@
 """python -m fuzz TARGET [libFuzzer's flags]. The corpus and any crash go to build/fuzz/TARGET."""
 
+import contextlib
 import os
+import random
 import sys
 from pathlib import Path
 
 import atheris
+
+from fuzz.mutators import STRUCTURED
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # an adapter's config may name any base
 
@@ -28,5 +32,15 @@ limits = [
     "-rss_limit_mb=1500",
     f"-artifact_prefix={corpus.parent}/",
 ]
-atheris.Setup([sys.argv[0], *limits, *flags, str(corpus)], target)
+
+
+def mutate(data, most, seed):
+    chance = random.Random(seed)
+    if name in STRUCTURED and chance.random() < 0.75:
+        with contextlib.suppress(ValueError, IndexError, RecursionError):  # no longer well-formed
+            return STRUCTURED[name](data, chance)[:most]
+    return atheris.Mutate(data, most)
+
+
+atheris.Setup([sys.argv[0], *limits, *flags, str(corpus)], target, custom_mutator=mutate)
 atheris.Fuzz()

@@ -12,7 +12,7 @@ import zipfile
 from functools import cache
 from pathlib import Path
 
-from ckptdiff import explainer, report, verifier
+from ckptdiff import explainer, verifier
 from ckptdiff.diagnosis import Options
 from ckptdiff.diagnosis.training import Training
 from ckptdiff.errors import CkptdiffError
@@ -23,7 +23,6 @@ from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.datasets import rows_of
 from ckptdiff.loaders.tokenizer import read_vocabulary
 from ckptdiff.preflight import Data
-from ckptdiff.report.page import Page
 from ckptdiff.stats import Workers
 from ckptdiff.storage import Location
 from ckptdiff.storage.memory import MemoryFolder
@@ -70,9 +69,7 @@ def _verify(files, name=None):
         checkpoint = open_checkpoint(Location("input", folder, name and folder.files[name]))
         result = verifier.verify(checkpoint, None, OPTIONS)
         json.dumps(result.to_dict(), allow_nan=False)
-        page = Page(100, colour=False)
-        report.verification(page, result)
-        assert page.text().replace("\n", "").isprintable()
+        assert str(result).replace("\n", "").isprintable()
         return checkpoint
 
 

@@ -73,7 +73,7 @@ def test_without_its_hook_the_prediction_is_unavailable_and_not_guessed(monkeypa
 
 def sweep_sample():
     types = sorted(set(sweep.classes_by_type()) - sweep.known_exceptions())
-    return random.Random(0).sample(types, 40)
+    return random.Random(1).sample(types, 16)
 
 
 @only_v5

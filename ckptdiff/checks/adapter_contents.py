@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
-from ckptdiff.diagnosis.adapter import adapter_config, layers_of
+from ckptdiff.diagnosis.adapter import adapter_config, layers_of, mistyped_fields
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.adapters import PREFIX, adapter_names, saved_spelling
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS
-from ckptdiff.names import WRAPPERS, brief, count, without_segments
+from ckptdiff.names import WRAPPERS, brief, count, listing, without_segments
 
 ORDER = 195
 
@@ -112,6 +112,10 @@ def _config(case: Case) -> Iterator[Diagnosis]:
         return CONFIG.found(message, fix, mended=case.draft.with_files(files), edits=edits)
 
     if config["peft_type"] != "LORA":
+        return
+    if mistyped := mistyped_fields(config):
+        message = f"{ADAPTER_CONFIG} holds the wrong kind of value in {listing(mistyped)}."
+        yield CONFIG.found(message, advice("correct it with repair --set FIELD=VALUE"))
         return
     if config.get("lora_alpha") == 0 and not any((config.get("alpha_pattern") or {}).values()):
         yield CONFIG.found(

@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 import ckptdiff
-from ckptdiff import report
 from ckptdiff.cli import options as opt
 from ckptdiff.cli.options import flag, value
-from ckptdiff.cli.output import finish, progress_bar
+from ckptdiff.cli.output import Output, progress_bar
 
 app = typer.Typer(
     rich_markup_mode=None,
@@ -55,12 +54,15 @@ def verify(
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
     no_cache: opt.NoCache = False,
+    html: opt.Html = None,
+    markdown: opt.Markdown = False,
     as_json: opt.Json = False,
 ) -> None:
     """Name the root cause of what is wrong with a checkpoint.
 
     Exits 0 if there is no error, 1 if there is, and 2 if it could not check.
     """
+    out = Output(as_json, markdown, html)
     with progress_bar():
         result = ckptdiff.verify(
             checkpoint,
@@ -88,7 +90,7 @@ def verify(
     repeated = [
         word for name, words in given.items() for w in words or () if w for word in (name, w)
     ]
-    finish(result, as_json, lambda page: report.verification(page, result, repeated))
+    out.finish(result, repeated=repeated)
 
 
 @app.command(epilog="Example: ckptdiff repair out/checkpoint-500 -o checkpoint-500-fixed")
@@ -134,12 +136,14 @@ def repair(
     rename: opt.Rename = None,
     jobs: opt.Jobs = None,
     no_cache: opt.NoCache = False,
+    markdown: opt.Markdown = False,
     as_json: opt.Json = False,
 ) -> None:
     """Write a mended copy. Without a flag, nothing learned is lost.
 
     Exits 0 if OUT verifies, 1 if errors remain, and 2 if it could not run.
     """
+    out = Output(as_json, markdown)
 
     with progress_bar(show_plan=not as_json):
         result = ckptdiff.repair(
@@ -162,7 +166,7 @@ def repair(
             jobs=opt.job_count(jobs),
             cache=not no_cache,
         )
-    finish(result, as_json, lambda page: report.repairs(page, result))
+    out.finish(result)
 
 
 @app.command(epilog="Example: ckptdiff compare out/checkpoint-500 distilbert/distilgpt2")
@@ -184,12 +188,15 @@ def compare(
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
     no_cache: opt.NoCache = False,
+    html: opt.Html = None,
+    markdown: opt.Markdown = False,
     as_json: opt.Json = False,
 ) -> None:
     """Show how two checkpoints' weights differ.
 
     Exits 0 if they are the same, 1 if they differ, and 2 if it could not compare.
     """
+    out = Output(as_json, markdown, html)
     with progress_bar():
         result = ckptdiff.compare(
             a,
@@ -205,7 +212,7 @@ def compare(
             scheduler=scheduler,
             cache=not no_cache,
         )
-    finish(result, as_json, lambda page: report.comparison(page, result, every_row))
+    out.finish(result, every_row=every_row)
 
 
 @app.command(epilog="Example: ckptdiff timeline out")
@@ -221,12 +228,15 @@ def timeline(
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
     no_cache: opt.NoCache = False,
+    html: opt.Html = None,
+    markdown: opt.Markdown = False,
     as_json: opt.Json = False,
 ) -> None:
     """Show a run checkpoint by checkpoint, and name the last good one.
 
     Exits 0 if no checkpoint has an error, 1 if one has, and 2 if it could not check.
     """
+    out = Output(as_json, markdown, html)
     with progress_bar():
         result = ckptdiff.timeline(
             run,
@@ -239,7 +249,7 @@ def timeline(
             scheduler=scheduler,
             cache=not no_cache,
         )
-    finish(result, as_json, lambda page: report.timeline(page, result))
+    out.finish(result)
 
 
 @app.command(epilog="Example: ckptdiff explain error.txt --against openai/whisper-tiny")
@@ -254,18 +264,20 @@ def explain(
     ] = None,
     model_class: opt.ModelClass = None,
     no_cache: opt.NoCache = False,
+    markdown: opt.Markdown = False,
     as_json: opt.Json = False,
 ) -> None:
     """Name the cause of an error message.
 
     Exits 0 if a cause was found, 1 if the error is not recognised, and 2 if it could not run.
     """
+    out = Output(as_json, markdown)
     from ckptdiff.explainer.text import decoded, read_text
 
     text = decoded(sys.stdin.buffer.read()) if error_file == "-" else read_text(error_file)
     # The line break keeps a text of one word from being taken for a path.
     result = ckptdiff.explain(f"{text}\n", against, model_class=model_class, cache=not no_cache)
-    finish(result, as_json, lambda page: report.explanation(page, result))
+    out.finish(result)
 
 
 @app.command(epilog="Example: ckptdiff inspect out/checkpoint-500 --part optimizer")
@@ -273,18 +285,22 @@ def inspect(
     checkpoint: opt.Ckpt,
     every_row: Annotated[bool, flag("--all", "Do not fold repeated layers.")] = False,
     part: opt.Part = None,
+    markdown: opt.Markdown = False,
     as_json: opt.Json = False,
 ) -> None:
     """List a checkpoint's layout, parts and tensors."""
+    out = Output(as_json, markdown)
     result = ckptdiff.inspect(checkpoint, part=part)
-    finish(result, as_json, lambda page: report.inspection(page, result, every_row))
+    out.finish(result, every_row=every_row)
 
 
 @app.command(epilog="Example: ckptdiff rules embedding-mismatch")
 def rules(
     rule: Annotated[str | None, typer.Argument(metavar="[RULE]", help="A rule to explain.")] = None,
+    markdown: opt.Markdown = False,
     as_json: opt.Json = False,
 ) -> None:
     """List the rules that verify, timeline and explain apply, or explain one."""
+    out = Output(as_json, markdown)
     result = ckptdiff.rules(rule)
-    finish(result, as_json, lambda page: report.rule_list(page, result))
+    out.finish(result)

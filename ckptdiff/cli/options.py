@@ -28,6 +28,8 @@ Against = Annotated[
     value("--against", "MODEL", "A hub id, model folder or config.json. Default: its own config."),
 ]
 Json = Annotated[bool, flag("--json", "Print one JSON object.")]
+Markdown = Annotated[bool, flag("--markdown", "Print the report for a forum or a pull request.")]
+Html = Annotated[str | None, value("--html", "FILE", "Also write a self-contained page.")]
 Part = Annotated[
     str | None, value("--part", "NAME", "The optimizer, or another model: see inspect.")
 ]

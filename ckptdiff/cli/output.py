@@ -7,13 +7,17 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from time import monotonic
 from typing import Any, TextIO
 
 import typer
 
+from ckptdiff import report
+from ckptdiff.errors import CkptdiffError
 from ckptdiff.progress import watched_by
 from ckptdiff.report.page import Page, printable
 from ckptdiff.results import SCHEMA, Result
@@ -25,7 +29,7 @@ def page_for(stream: TextIO) -> Page:
     if not stream.isatty():
         return Page(width=100, colour=False)
     colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return Page(width=min(shutil.get_terminal_size().columns, 120), colour=colour)
+    return Page(width=min(shutil.get_terminal_size().columns, 120), colour=colour, fitted=True)
 
 
 def write(stream: TextIO, text: str) -> None:
@@ -38,20 +42,49 @@ def write(stream: TextIO, text: str) -> None:
         raise typer.Exit(141) from None
 
 
-def finish(result: Result, as_json: bool, render: Callable[[Page], None]) -> None:
-    if as_json:
-        write(sys.stdout, json.dumps(result.to_dict(), allow_nan=False))
-    else:
-        page = page_for(sys.stdout)
-        render(page)
-        write(sys.stdout, page.text())
-    raise typer.Exit(0 if result.ok else 1)
+@dataclass(frozen=True)
+class Output:
+    """Made before the work begins, so that a bad flag costs no waiting."""
+
+    as_json: bool
+    markdown: bool = False
+    html: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.as_json and self.markdown:
+            raise CkptdiffError("--json and --markdown both print the result; choose one")
+        if self.html is not None:
+            path = Path(self.html).expanduser()
+            if path.is_dir() or not path.parent.is_dir():
+                raise CkptdiffError(f"--html takes a file in a folder that exists, not {self.html}")
+            # A slip such as `--html model.safetensors` must not cost the weights.
+            if (
+                path.is_file()
+                and path.stat().st_size
+                and path.resolve().suffix not in (".html", ".htm")
+            ):
+                raise CkptdiffError(f"{self.html} exists, and --html replaces only .html files")
+
+    def finish(self, result: Result, **options: Any) -> None:
+        if self.html is not None:
+            try:
+                Path(self.html).expanduser().write_text(report.as_html(result, **options), "utf-8")
+            except OSError as error:
+                raise CkptdiffError(f"cannot write {self.html}: {error.strerror}") from error
+        if self.as_json:
+            text = json.dumps(result.to_dict(), allow_nan=False)
+        elif self.markdown:
+            text = report.as_markdown(result, **options)
+        else:
+            text = report.as_text(result, page_for(sys.stdout), **options)
+        write(sys.stdout, text)
+        raise typer.Exit(0 if result.ok else 1)
 
 
 def fail(command: str | None, cause: str, as_json: bool) -> int:
     if as_json:
-        report = {"schema": SCHEMA, "command": command, "ok": False, "error": cause}
-        print(json.dumps({**report, "findings": [], "skipped": []}))
+        failure = {"schema": SCHEMA, "command": command, "ok": False, "error": cause}
+        print(json.dumps({**failure, "findings": [], "skipped": []}))
     write(sys.stderr, f"ckptdiff: {printable(cause)}")
     return 2
 

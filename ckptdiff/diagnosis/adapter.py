@@ -15,6 +15,14 @@ from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.storage.locate import locate
 from ckptdiff.tensors import Tensor
 
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    "r": (int,),
+    "lora_alpha": (int, float),
+    "alpha_pattern": (dict,),
+    "rank_pattern": (dict,),
+    "target_modules": (str, list),
+    "target_parameters": (list,),
+}
 _TASK_CLASSES = {
     "CAUSAL_LM": "CausalLM|LMHeadModel",
     "SEQ_2_SEQ_LM": "ConditionalGeneration|MTModel",
@@ -34,6 +42,16 @@ class Layer:
 
 def adapter_config(case: Case) -> dict[str, Any]:
     return case.side_json(ADAPTER_CONFIG) or {}
+
+
+def mistyped_fields(config: dict[str, Any]) -> list[str]:
+    """Those that the rules read, and that hold something PEFT would not have written."""
+
+    def fits(value: Any, kinds: tuple[type, ...]) -> bool:
+        words = not isinstance(value, list) or all(isinstance(item, str) for item in value)
+        return value is None or (isinstance(value, kinds) and words)
+
+    return [field for field, kinds in _FIELD_TYPES.items() if not fits(config.get(field), kinds)]
 
 
 def layers_of(tensors: dict[str, Tensor]) -> dict[str, Layer]:

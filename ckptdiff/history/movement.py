@@ -1,4 +1,4 @@
-"""How the weights moved between checkpoints. It remembers one number for each tensor."""
+"""How the weights moved between checkpoints. It remembers a few numbers for each tensor."""
 
 from __future__ import annotations
 
@@ -55,6 +55,7 @@ class _Interval:
 @dataclass
 class Movement:
     findings: list[Finding] = field(default_factory=list)
+    moved: dict[str, float] = field(default_factory=dict)
     _last: tuple[str, int | None, dict[str, Tensor]] | None = None
     _intervals: list[_Interval] = field(default_factory=list)
     _farthest: dict[str, tuple[float, int]] = field(default_factory=dict)  # distance, in steps
@@ -91,6 +92,9 @@ class Movement:
         case.know_scans({t: scans[t.identity()] for t in tensors.values() if t.identity() in scans})
         moves = {n: move for n, (move, _) in zip(names, results, strict=True)}
 
+        for key, move in moves.items():
+            if move.measured:
+                self.moved[key] = self.moved.get(key, 0.0) + move.l2 / (move.norm_b or move.l2 or 1)
         norm = math.hypot(*(move.norm_b for move in moves.values()))
         measured = norm and all(move.measured for move in moves.values())
         distance = math.hypot(*(move.l2 for move in moves.values())) / norm if measured else None

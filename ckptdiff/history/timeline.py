@@ -46,6 +46,7 @@ def timeline(
         resume_with=_resume_call(walk.last_good, good.path) if good and walk.last_good else None,
         losses=walk.logs.losses,
         restarts=walk.logs.restarts,
+        moved=walk.movement.moved,
     )
 
 

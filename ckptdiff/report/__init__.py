@@ -1,18 +1,57 @@
-"""Results as text: the verdict first, then one cause at a time, then what to do next."""
+"""Results for people: the verdict first, then one cause at a time, then what to do next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 from ckptdiff.report.comparison import comparison
 from ckptdiff.report.explanation import explanation
 from ckptdiff.report.history import timeline
 from ckptdiff.report.inspection import inspection
+from ckptdiff.report.page import Page
 from ckptdiff.report.rules import rule_list
 from ckptdiff.report.verdicts import repairs, verification
+from ckptdiff.results import Result
 
-__all__ = [
-    "comparison",
-    "explanation",
-    "inspection",
-    "repairs",
-    "rule_list",
-    "timeline",
-    "verification",
-]
+_REPORTS: dict[str, Callable[..., None]] = {
+    "compare": comparison,
+    "explain": explanation,
+    "inspect": inspection,
+    "repair": repairs,
+    "rules": rule_list,
+    "timeline": timeline,
+    "verify": verification,
+}
+
+
+def as_text(result: Result, page: Page | None = None, **options: Any) -> str:
+    page = page or Page(width=100, colour=False)
+    _REPORTS[result.command](page, result, **options)
+    return page.text()
+
+
+def as_markdown(result: Result, **options: Any) -> str:
+    from ckptdiff.report.markdown import markdown
+
+    return markdown(_blocks(result, **options))
+
+
+def as_html(result: Result, **options: Any) -> str:
+    from ckptdiff.report.html import html
+
+    options.pop("every_row", None)  # the page has a table of them anyway
+    return html(_blocks(result, **options), result)
+
+
+def as_notebook_html(result: Result) -> str:
+    from ckptdiff.report.html import fragment
+
+    return fragment(_blocks(result))
+
+
+def _blocks(result: Result, **options: Any) -> Any:
+    from ckptdiff.report.outline import Outline
+
+    as_text(result, outline := Outline(), **options)
+    return outline.blocks

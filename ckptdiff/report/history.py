@@ -23,7 +23,7 @@ def timeline(page: Page, result: TimelineResult) -> None:
     warned = any(finding.severity == "warning" for finding in result.findings)
     verdict, style = ("OK, WITH WARNINGS", "warning") if warned else ("OK", "good")
     if errors_in(result.findings):
-        verdict, style = f"{sum(not row.ok for row in rows):,} BROKEN", "error"
+        verdict, style = f"{sum(not row.ok for row in rows):,} OF {len(rows):,} BROKEN", "error"
     layout = LAYOUT_NAMES.get(result.layout, result.layout)
     page.heading(verdict, f"{result.run} ({layout}, {count(len(rows), 'checkpoint')})", style)
     findings(page, result)

@@ -24,7 +24,9 @@ def shape_text(shape: Sequence[int] | None) -> str:
 
 
 class Page:
-    def __init__(self, width: int, colour: bool) -> None:
+    def __init__(self, width: int, colour: bool, fitted: bool = False) -> None:
+        """`fitted` is for a terminal; in a pipe, a row or a heading stays one line for grep."""
+        self._fitted = fitted
         self.width = max(width, 40)
         self._colour = colour
         self._lines: list[str] = []
@@ -41,7 +43,13 @@ class Page:
 
     def heading(self, word: str, rest: str = "", style: str = "strong") -> None:
         self.gap()
-        self._lines.append(f"{self._styled(printable(word), style)}  {printable(rest)}".rstrip())
+        if self._fitted and len(word) + 2 + len(rest) > self.width:
+            self._lines.append(self._styled(printable(word), style))
+            self.paragraph(rest)
+        else:
+            self._lines.append(
+                f"{self._styled(printable(word), style)}  {printable(rest)}".rstrip()
+            )
 
     def _wrapped(self, text: str, indent: int) -> list[str]:
         return textwrap.wrap(
@@ -74,4 +82,11 @@ class Page:
             align = ["left"] * (len(headers) - numeric) + ["right"] * numeric
             text = tabulate(cells, headers, "plain", disable_numparse=True, colalign=align)
             head, *body = (f"  {line}".rstrip() for line in text.split("\n"))
-            self._lines += [self._styled(head, "faint"), *body]
+            if not self._fitted or max(map(len, (head, *body))) <= self.width:
+                self._lines += [self._styled(head, "faint"), *body]
+                return
+        for name, *others in cells:  # too wide: each row becomes a short paragraph
+            self.paragraph(name)
+            self.paragraph(
+                ", ".join(map(": ".join, zip(headers[1:], others, strict=True))), indent=4
+            )

@@ -24,8 +24,8 @@ def rules_markdown(result: RulesResult) -> str:
         "",
         "Generated from the rules themselves by `make docs`; `ckptdiff rules RULE` prints the "
         "same.",
-        "Rules run in this order. The severity is the usual one; a rule's text says when it is "
-        "another.",
+        "verify's rules come first, in the order in which they run. The severity is the usual one; "
+        "a rule's text says when it is another.",
     ]
     for rule in result.rules:
         lines += ["", f"## {rule.name}", "", f"*{rule.severity}*: {rule.summary}", ""]

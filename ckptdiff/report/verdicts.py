@@ -23,6 +23,7 @@ LAYOUT_NAMES = {
     "peft": "PEFT adapter",
     "zero": "DeepSpeed ZeRO",
     "dcp": "distributed checkpoint",
+    "memory": "in memory",
     "dtensor": "per-rank DTensors",
 }
 _RESUME = {
@@ -75,7 +76,7 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
         if finding.fix and finding.fix.kind != "advice" and finding.severity != "note"
         if finding.fix.kind == "lossless" or finding.severity == "error"
     ]
-    if not fixes:
+    if not fixes or result.layout == "memory":
         return []
     flags = list(dict.fromkeys(flag for fix in fixes for flag in fix.flags))
     name = os.path.basename(os.path.abspath(result.checkpoint))

@@ -1,0 +1,125 @@
+"""The geometry of the HTML report's heat map and curves."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ckptdiff.names import indices, natural_sorted, pattern
+from ckptdiff.report.page import number, printable
+
+if TYPE_CHECKING:
+    from ckptdiff.run_results import TimelineResult
+
+WIDTH, HEIGHT = 800, 160
+_MOST_MODULES, _MOST_LAYERS = 80, 256
+_DECADES = 3  # the most that the colours span
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    heat: float  # from 0 to 1
+    kind: str = ""  # "odd" where there is no distance to show: a NaN, another shape, no partner
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    layers: list[int | None]  # None is the column of what belongs to no layer
+    rows: list[tuple[str, list[Cell | None]]]
+    low: str
+    high: str
+    left_out: int
+
+
+def heat_map(values: Iterable[tuple[str, float | str]]) -> HeatMap | None:
+    """Each tensor has a distance, or a word for what is wrong with it. A cell shows its worst."""
+    worst: dict[tuple[str, int | None], float | str] = {}
+    for name, value in values:
+        place = pattern(name).removesuffix(".weight"), next(iter(indices(name)), None)
+        known = worst.get(place, -1.0)
+        if not isinstance(known, str) and (isinstance(value, str) or value > known):
+            worst[place] = value
+    if not worst:
+        return None
+    modules = Counter(module for module, _ in worst)
+    shown = natural_sorted(module for module, _ in modules.most_common(_MOST_MODULES))
+    layers = sorted({layer for _, layer in worst}, key=lambda n: -1 if n is None else n)[
+        :_MOST_LAYERS
+    ]
+    sizes = [value for value in worst.values() if not isinstance(value, str) and value > 0]
+    high = max(sizes, default=0.0)
+    low = max(min(sizes, default=0.0), high / 10**_DECADES)
+
+    def cell(value: float | str | None) -> Cell | None:
+        if value is None or isinstance(value, str):
+            return None if value is None else Cell(value, 1, "odd")
+        if value == 0:
+            return Cell("unchanged", 0)
+        share = math.log(max(value, low) / low) / math.log(high / low) if high > low > 0 else 1
+        return Cell(number(value), round(0.2 + 0.8 * share, 2))
+
+    rows = [(printable(m), [cell(worst.get((m, layer))) for layer in layers]) for m in shown]
+    bounds = (number(low), number(high)) if sizes else ("", "")
+    return HeatMap(layers, rows, *bounds, len(modules) - len(shown))
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    kind: str  # "restart", "bad" or "good"
+    text: str
+
+
+@dataclass
+class Curve:
+    title: str
+    low: str = ""
+    high: str = ""
+    points: list[tuple[float, float]] = field(default_factory=list)
+    marks: Sequence[Mark] = ()
+    ticks: Sequence[tuple[float, int]] = ()
+
+
+def curves(result: TimelineResult) -> list[Curve]:
+    """Steps that were taken again follow the first attempt, instead of being drawn over it."""
+    rows = result.checkpoints
+    steps = [n if row.step is None else row.step for n, row in enumerate(rows)]
+    logged = result.losses or [
+        (s, r.loss) for s, r in zip(steps, rows, strict=True) if r.loss is not None
+    ]
+    losses, restarts, offset, last = [], [], 0, None
+    for step, loss in logged:
+        if last is not None and step < last:
+            restarts.append((offset + last, f"restart after step {last:,}"))
+            offset += last - step + 1
+        losses.append((offset + step, loss))
+        last = step
+    places = [offset + step for step in steps]
+    every = [*places, *(place for place, _ in losses)]
+
+    def x(place: float) -> float:
+        return round(WIDTH * (place - min(every)) / (max(every) - min(every) or 1), 1)
+
+    marks = [Mark(x(place), "restart", text) for place, text in restarts]
+    marks += [
+        Mark(x(p), "good" if r.ok else "bad", printable(r.name))
+        for p, r in zip(places, rows, strict=True)
+    ]
+    ticks = [(x(offset + step), step) for step in steps[:: -(-len(steps) // 10)]]
+    drift = [(p, r.distance) for p, r in zip(places, rows, strict=True) if r.distance is not None]
+    made = []
+    for title, series in (
+        ("Loss", losses),
+        ("Drift from the checkpoint before (relative L2)", drift),
+    ):
+        if finite := [(place, value) for place, value in series if math.isfinite(value)]:
+            low, high = min(v for _, v in finite), max(v for _, v in finite)
+            low = 0 if series is drift else low
+            span = high / 2 - low / 2 or 1
+            points = [(x(p), round(HEIGHT * (high / 2 - v / 2) / span, 1)) for p, v in finite]
+            made.append(Curve(title, number(low), number(high), points, marks, ticks))
+    return made
