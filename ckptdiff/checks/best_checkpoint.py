@@ -42,7 +42,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
 
 
 def _best_survivor(training: Training, names: list[str]) -> str | None:
-    metric = str(training.arguments.get("metric_for_best_model") or "loss").removeprefix("eval_")
+    metric = training.arguments.get("metric_for_best_model")
+    metric = metric.removeprefix("eval_") if isinstance(metric, str) else "loss"
     scores = {
         name: entry[f"eval_{metric}"]
         for entry in training.history

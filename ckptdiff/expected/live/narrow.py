@@ -96,10 +96,12 @@ def inputs_for(model: Any, batch: int, length: int) -> dict[str, Any]:
 
     inputs: dict[str, Any] = {}
     main = model.main_input_name
-    if main == "pixel_values":
+    # A model that matches texts with images needs both; one that generates can do without.
+    if main == "pixel_values" or (accepts(model, "pixel_values") and not model.can_generate()):
         size = fields.get("image_size") or 64
         height, width = size if isinstance(size, (list, tuple)) else (size, size)
-        inputs[main] = torch.randn(batch, fields.get("num_channels") or 3, height, width)
+        inputs["pixel_values"] = torch.randn(batch, fields.get("num_channels") or 3, height, width)
+        inputs |= {"input_ids": ids} if accepts(model, "input_ids") else {}
     elif main == "input_features" and "num_mel_bins" in fields:
         inputs[main] = torch.randn(
             batch, fields["num_mel_bins"], 2 * fields["max_source_positions"]
@@ -115,4 +117,6 @@ def inputs_for(model: Any, batch: int, length: int) -> dict[str, Any]:
         inputs["input_ids"] = ids
     if fields.get("is_encoder_decoder") and accepts(model, "decoder_input_ids"):
         inputs["decoder_input_ids"] = ids
+    elif accepts(model, "decoder_input_values") and "num_mel_bins" in fields:
+        inputs["decoder_input_values"] = torch.randn(batch, length, fields["num_mel_bins"])
     return inputs

@@ -16,16 +16,18 @@ from ckptdiff.expected.live.narrow import accepts, inputs_for, narrow_model
 _LENGTHS = (1, 2, 4, 8, 16, 32, 64)
 _FURTHER_LENGTHS = (128, 256, 512)  # only for text, and while some parameter has yet to be used
 _LONGEST_TRIAL = 4200
-_OTHER_INPUTS = ("pixel_values", "input_features", "input_values")
+_OTHER_INPUTS = ("pixel_values", "input_features", "input_values", "global_attention_mask")
 
 
 def usage(config: Config, class_name: str | None) -> Usage:
     model = narrow_model(config, class_name)
     unused_at = cache(partial(_unused, model))
-    ran = {n: unused for n in _LENGTHS if (unused := unused_at(n)) is not None}
+    given = inputs_for(model, 1, 1)
+    lengths = _LENGTHS[:1] if list(given) == ["pixel_values"] else _LENGTHS
+    ran = {n: unused for n in lengths if (unused := unused_at(n)) is not None}
     if not ran:
         raise Unavailable("a narrow copy of the model fails in its backward pass")
-    left_out = [n for n in _OTHER_INPUTS if accepts(model, n) and n != model.main_input_name]
+    left_out = [n for n in _OTHER_INPUTS if accepts(model, n) and n not in given]
     for length in _FURTHER_LENGTHS if model.main_input_name == "input_ids" else ():
         if left_out or not ran[max(ran)] or (unused := unused_at(length)) is None:
             break

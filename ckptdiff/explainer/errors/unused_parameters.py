@@ -108,9 +108,13 @@ def _causes(question: Question, usage: Usage, names: list[str]) -> Iterator[Find
         without = f" in a batch without {listing(usage.inputs_left_out)}" * bool(
             usage.inputs_left_out
         )
+        always = ", or give every batch that input" * bool(usage.inputs_left_out)
         yield UNUSED.found(
             f"{brief(never)} is never used{without}: it does not reach the model's output.",
-            advice(f"freeze it with requires_grad_(False) before DDP wraps the model; {_OR_FLAG}"),
+            advice(
+                f"freeze it with requires_grad_(False) before DDP wraps the model{always}; "
+                f"{_OR_FLAG}"
+            ),
             tensors=never,
             used="never",
         ).finding

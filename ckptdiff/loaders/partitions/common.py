@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from ckptdiff.checkpoint import Damage, Part
 from ckptdiff.names import count
@@ -34,6 +35,12 @@ def structure_of(name: str, part: Part) -> Iterator[None]:
         cause = f"{type(error).__name__}: {detail[:200]}"
         message = f"{name} does not have the structure that its writer gives it ({cause})"
         part.damage.append(Damage("unreadable", name, message))
+
+
+def as_name(name: Any) -> str:
+    if not isinstance(name, (str, int)):
+        raise TypeError("a name is not text")
+    return str(name)
 
 
 def assemble(shape: Shape, tiles: Sequence[Tile], axis: int = 0) -> Tensor | None:

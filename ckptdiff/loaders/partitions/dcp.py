@@ -16,7 +16,14 @@ from ckptdiff.containers.torch_pickle import sizes
 from ckptdiff.containers.walk import check_extent
 from ckptdiff.dtypes import BY_NAME, Array, DType
 from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile
-from ckptdiff.loaders.partitions.common import Partitions, Tile, assemble, holes, structure_of
+from ckptdiff.loaders.partitions.common import (
+    Partitions,
+    Tile,
+    as_name,
+    assemble,
+    holes,
+    structure_of,
+)
 from ckptdiff.loaders.state_dicts import STEP_KEYS, parts_of
 from ckptdiff.loaders.weight_sets import absence
 from ckptdiff.names import natural_sorted
@@ -50,12 +57,6 @@ def _is_dcp(folder: Folder) -> bool:
         return True
     metadata = folder.files.get(METADATA)
     return metadata is not None and b"torch.distributed.checkpoint" in metadata.read(0, 256)
-
-
-def _text(name: Any) -> str:
-    if not isinstance(name, (str, int)):
-        raise TypeError("a name is not text")
-    return str(name)
 
 
 class _Chunk(Tensor):
@@ -131,13 +132,13 @@ class _Save:
         for index, place in metadata["storage_data"].items():
             fields = index.attributes
             corner = fields.get("offset")
-            self._places[_text(fields["fqn"]), corner and sizes(corner)] = place.attributes
+            self._places[as_name(fields["fqn"]), corner and sizes(corner)] = place.attributes
         self._check_files(whole)
         root: dict[Any, Any] = {}
         incomplete = []
         for name, entry in {} if whole.damage else metadata["state_dict_metadata"].items():
             *path, key = (metadata.get("planner_data") or {}).get(name) or (name,)
-            path, key = [_text(step) for step in path], _text(key)
+            path, key = [as_name(step) for step in path], as_name(key)
             section = root
             for step in path:
                 if step == "param_groups":
@@ -159,7 +160,7 @@ class _Save:
                 raise CkptdiffError(
                     f"{self.folder.path} is compressed or encrypted; ckptdiff cannot read it"
                 )
-            name = _text(place["relative_path"])
+            name = as_name(place["relative_path"])
             sizes([place["offset"], place["length"]])
             ends[name] = max(ends.get(name, 0), place["offset"] + place["length"])
         for name in natural_sorted(ends):

@@ -11,7 +11,7 @@ from typing import Any
 
 from ckptdiff.checkpoint import Damage, Part
 from ckptdiff.containers import read_file
-from ckptdiff.containers.torch_pickle import Wrapped
+from ckptdiff.containers.torch_pickle import Wrapped, sizes
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.partitions.common import Partitions, Tile, assemble, holes, structure_of
 from ckptdiff.loaders.state_dicts import model_of, optimizer_of
@@ -107,8 +107,8 @@ def _tile(tensor: Any, rank: int) -> Tile:
 
 def _shard_axis(placement: Any) -> int:
     state = placement.attributes.get("dim", placement.state or placement.args)
-    while isinstance(state, (tuple, list)):
-        state = state[0]
+    for _ in range(3):  # releases wrap it to different depths
+        state = state[0] if isinstance(state, (tuple, list)) else state
     return int(state)
 
 
@@ -116,13 +116,13 @@ def _mesh_shape(mesh: dict[str, Any]) -> tuple[int, ...]:
     if isinstance(mesh.get("mesh"), Tensor):
         return tuple(mesh["mesh"].shape)
     layout = mesh["_layout"].attributes
-    sizes = (
+    axes = (
         [axis.attributes["shape"] for axis in layout["axes"]]
         if "axes" in layout
         else layout["shape"]
     )
-    sizes = sizes if isinstance(sizes, (tuple, list)) else [sizes]
-    return tuple(math.prod(size) if isinstance(size, tuple) else size for size in sizes)
+    axes = axes if isinstance(axes, (tuple, list)) else [axes]
+    return sizes([math.prod(sizes(axis)) if isinstance(axis, tuple) else axis for axis in axes])
 
 
 def _from_slices(folder: Folder, names: list[str]) -> Part:
@@ -140,7 +140,7 @@ def _from_slices(folder: Folder, names: list[str]) -> Part:
         for file in whole.files:
             places = json.loads((file.metadata or {})[SHARDING_INFO])
             for name, tensor in file.root.items():
-                tiles.setdefault(name, []).append((tuple(places[name]["saved_offsets"]), tensor))
+                tiles.setdefault(name, []).append((sizes(places[name]["saved_offsets"]), tensor))
         for name in natural_sorted(tiles):
             ends = ([c + n for c, n in zip(at, t.shape, strict=True)] for at, t in tiles[name])
             if joined := assemble(tuple(map(max, zip(*ends, strict=True))), tiles[name]):

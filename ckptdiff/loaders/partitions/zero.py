@@ -11,13 +11,14 @@ from typing import Any
 from ckptdiff.checkpoint import Damage, Part, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.records import Record
+from ckptdiff.containers.torch_pickle import sizes
 from ckptdiff.containers.walk import flatten
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.loaders.partitions.common import Partitions, structure_of
+from ckptdiff.loaders.partitions.common import Partitions, as_name, structure_of
 from ckptdiff.loaders.state_dicts import optimizer_tensors
 from ckptdiff.names import natural_sorted
 from ckptdiff.storage import Folder
-from ckptdiff.tensors import Joined, Tensor, view
+from ckptdiff.tensors import Joined, Shape, Tensor, view
 
 _FILE = re.compile(r"(bf16_)?(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_(model|optim)_states\.pt")
 _OTHER_PARALLELISM = re.compile(r"(layer_|expp_rank_).*_states\.pt")
@@ -67,7 +68,7 @@ class _Save:
 
     def step(self) -> int | None:
         step = next((root.get("global_steps") for root in self.roots("model")), None)
-        return step if type(step) is int else None
+        return step if type(step) is int and abs(step) < 2**63 else None
 
     @cached_property
     def stage_3(self) -> bool:
@@ -79,7 +80,7 @@ class _Save:
     def ranks(self) -> int:
         stated = [root.get("partition_count", 1) for root in self.roots("optim")]
         stated = stated or [root.get("dp_world_size", 1) for root in self.roots("model")]
-        counts = [max(count) if isinstance(count, list) else count for count in stated]
+        counts = [max(sizes(count if isinstance(count, list) else [count])) for count in stated]
         return min(max(1, *counts, *(r + 1 for n in self.names.values() for r in n)), _MAX_RANKS)
 
     def damage(self, kind: str) -> list[Damage]:
@@ -113,7 +114,8 @@ class _Save:
                 tensors |= self.frozen(first) | trained
                 part.trained = set(trained)
             shared = first.get("shared_params") or {}  # filled on rank 0 only
-            pairs = shared.items() if isinstance(shared, dict) else shared
+            listed = shared.items() if isinstance(shared, dict) else shared
+            pairs = ((as_name(alias), as_name(owner)) for alias, owner in listed)
             part.tensors = tensors | {a: tensors[owner] for a, owner in pairs if owner in tensors}
         return part
 
@@ -121,13 +123,13 @@ class _Save:
         fragments = [root.get("frozen_param_fragments") for root in self.roots("model")]
         return {
             name: _slice(Joined([_flat(rank[name]) for rank in fragments if rank]), 0, shape)
-            for name, shape in (first.get("frozen_param_shapes") or {}).items()
+            for name, shape in _shapes(first.get("frozen_param_shapes") or {}).items()
         }
 
     def unflatten(self, flat: list[list[Tensor]]) -> dict[str, Tensor]:
         """`flat[rank][group]` holds that rank's share of one group of parameters."""
         groups = self.roots("model")[0]["param_shapes"]
-        groups = [groups] if isinstance(groups, dict) else groups
+        groups = [_shapes(group) for group in ([groups] if isinstance(groups, dict) else groups)]
         tensors = {}
         if self.stage_3:  # each parameter is padded and cut on its own
             shares, offset = [Joined([_flat(t) for t in rank]) for rank in flat], 0
@@ -164,6 +166,10 @@ class _Save:
             part.state = {"state": state, "param_groups": []}
             part.tensors = optimizer_tensors(part.state)
         return part
+
+
+def _shapes(saved: Any) -> dict[str, Shape]:
+    return {as_name(name): sizes(shape) for name, shape in saved.items()}
 
 
 def _group_states(saved: Any) -> list[dict[str, Any]]:
