@@ -43,6 +43,13 @@ class WeightFile:
     # Each name that its pickles ask for, and whether they call it.
     globals: dict[str, bool] = field(default_factory=dict)
     repeated_keys: list[str] = field(default_factory=list)
+    # For a file made of small torch files: those of them that hold no tensor.
+    embedded: list[Source] | None = None
+
+    def note_globals(self, inner: WeightFile) -> None:
+        self.globals.update(
+            {n: called or self.globals.get(n, False) for n, called in inner.globals.items()}
+        )
 
 
 @dataclass

@@ -17,7 +17,7 @@ from ckptdiff.findings import SEVERITIES, Finding, Fix, errors_in, passes
 from ckptdiff.loaders import open_folder
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
-from ckptdiff.names import listing
+from ckptdiff.names import count, listing
 from ckptdiff.preflight import Data, check_data
 from ckptdiff.results import LoadReport, Mismatch, Resume, VerifyResult
 
@@ -125,6 +125,10 @@ def verify(
     checked = (case.part_name, "optimizer" if case.part_name == "model" else None)
     if others := [name for name in checkpoint.parts if name not in checked]:
         case.skip(f"the values of {listing(others)}", "choose a part with --part")
+    if checkpoint.owns_folder and (inner := numbered_folders(checkpoint.folder)):
+        case.skip(
+            f"the {count(len(inner), 'checkpoint')} inside it", "ckptdiff timeline checks them"
+        )
     unloadable = any(finding.rule == "container-mismatch" for finding in findings)
     if case.foreign_config:
         findings = by_severity([*findings, *_own_config_faults(checkpoint, case, findings)])

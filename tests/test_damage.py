@@ -158,6 +158,8 @@ def test_zeros_that_belong_there():
         weights["lm_head.weight"][90:] = 0  # a padded vocabulary
         weights[f"{layer}.mlp.up_proj.weight"][10:20] = 0  # pruned neurons
         weights[f"{layer}.mlp.gate_proj.weight"][:, 100:1500] = 0  # pruned inputs
+        pruned = weights[f"{layer}.self_attn.v_proj.weight"]
+        pruned[4:8] = pruned[:, :64] = 0  # a head, and inputs as well
         sparse = weights[f"{layer}.self_attn.q_proj.weight"]
         sparse *= torch.rand(sparse.shape, generator=torch.manual_seed(0)) < 0.001
     assert_healthy()
@@ -214,3 +216,33 @@ def test_a_changed_header_is_damage_exactly_if_safetensors_refuses_it(place, byt
     assert refused == any(
         f.rule.startswith("file-") for f in ckptdiff.verify("x.safetensors").findings
     )
+
+
+def test_sound_files_that_look_odd():
+    widened, words = torch.randn(64, 2048), {str(n): n for n in range(210_000)}
+    widened[:, 1024:] = 0
+    torch.save({"model": {"w": widened}, "a": {"v": words}, "b": {"v": words}, "f": min}, "odd.pt")
+    assert ckptdiff.verify("odd.pt").ok and ckptdiff.repair("odd.pt", "out.safetensors").ok
+
+
+def test_a_corrupt_optimizer_never_gets_a_fresh_checksum():
+    shutil.copytree(FIXTURES / "gpt2-run/checkpoint-4", "ckpt")
+    path = Path("ckpt/optimizer.pt")
+    moments = raw_bytes(torch.load(path)["state"][0]["exp_avg"])
+    overwrite(path, path.read_bytes().index(moments), b"\1\2")
+    result = ckptdiff.repair("ckpt", "out", FIXTURES / "gpt2-base", truncate_embeddings=True)
+    assert result.output is None and "checksum-mismatch" in problems(result)
+
+
+def test_an_archive_that_torch_refuses_is_never_sound():
+    torch.save({"a.weight": torch.ones(2, 2)}, "whole.pt")
+    content = Path("whole.pt").read_bytes()
+    missed = []
+    for place in range(len(content)):
+        Path("x.pt").write_bytes(content)
+        overwrite("x.pt", place, bytes([content[place] ^ (1 << place % 8)]))
+        try:
+            torch.load("x.pt")
+        except Exception as error:
+            missed += [(place, str(error)[:90])] * ckptdiff.verify("x.pt").ok
+    assert not missed, str(missed)

@@ -124,9 +124,43 @@ def test_each_column_meets_its_own_table():
         ("d.csv", b"text\ncaf\xe9 noir\n", "not UTF-8"),
         ("d.csv", b"text\na, b\n", "line 2 has more cells"),
         ("d.csv", b"input_ids\n[1 2 ... 8 9]\n", "whole list"),
+        ("d.csv", b"input_ids\n1" + b" " * 50_000 + b"x\n", "whole list"),
         ("d.parquet", b"PAR1 cut", "cannot read d.parquet"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_unusable_data_names_the_cause(name, content, cause):
     with pytest.raises(ckptdiff.CkptdiffError, match=cause):
         ckptdiff.verify("ckpt", data=write_bytes(name, content))
+
+
+@pytest.mark.parametrize("write", [write_lines, write_csv])
+def test_class_labels_meet_the_head_and_not_the_embedding(write):
+    saved(tiny("BertForSequenceClassification", num_labels=3), "classifier")
+    name = write([{"input_ids": [5], "labels": label} for label in (0, 2, 3, -100)])
+    found = finding(ckptdiff.verify("classifier", data=name), "data-id-out-of-range")
+    assert (found.evidence["rows"], found.evidence["ids"]) == ([2], [3])
+    assert ckptdiff.verify("ckpt", data=name, strict=True).ok
+
+
+def test_malformed_rows_and_pairs():
+    rows = [{"input_ids": [5, 6], "labels": labels} for labels in ([5, 6], [5])]
+    for malformed in (rows, [{"text": "w5"}, {"text": None}]):
+        result = ckptdiff.verify("ckpt", data=write_lines(malformed))
+        assert finding(result, "data-malformed").evidence["rows"] == [1]
+    pairs = write_lines([{"a": "w5 " * 20, "b": "w6 " * 20}])
+    found = finding(ckptdiff.verify("ckpt", data=pairs, columns=["a", "b"]), "data-too-long")
+    assert found.evidence["column"] == "a + b"
+
+
+@pytest.mark.parametrize(
+    ("file", "key"), [("tokenizer_config.json", "vocab"), ("special_tokens_map.json", "vocab_file")]
+)
+def test_a_tokenizer_cannot_read_outside_its_folder(file, key):
+    Path("ckpt/tokenizer.json").unlink()
+    Path("ckpt/vocab.json").write_text('{"a": 5, "<|endoftext|>": 6}')
+    Path("outside.json").write_text('{"a": 4242, "<|endoftext|>": 6}')
+    Path("ckpt/merges.txt").write_text("#version: 0.2\n")
+    Path("ckpt/tokenizer_config.json").write_text("{}")
+    Path("ckpt", file).write_text(json.dumps({key: str(Path("outside.json").absolute())}))
+    assert ckptdiff.verify("ckpt", data=write_lines([{"text": "a"}])).ok

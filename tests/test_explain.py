@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import ckptdiff
@@ -211,3 +212,16 @@ def test_exit_codes():
     assert cli("explain", "no such.txt")[0] == 2
     command = [sys.executable, "-m", "ckptdiff", "explain", "-"]
     assert subprocess.run(command, input=b"HeaderTooLarge", capture_output=True).returncode == 0
+
+
+def test_a_routine_warning_is_not_the_cause_of_another_error():
+    saved(tiny("BertModel"))
+    log = load_log(transformers.BertForSequenceClassification, "ckpt")
+    assert ckptdiff.explain(log, "ckpt").ok
+    assert not ckptdiff.explain(log + "\n" + error_of({}.pop, "label"), "ckpt").ok
+
+
+def test_a_lookup_in_another_table():
+    error = error_of(saved(tiny("BertModel")), ids(4), token_type_ids=ids(4, 2))
+    (found,) = ckptdiff.explain(error, "ckpt").findings
+    assert found.tensors == ("embeddings.token_type_embeddings.weight",)

@@ -31,17 +31,17 @@ def capped_verify(path):
 def archive(content):
     with zipfile.ZipFile("x.bin", "w", zipfile.ZIP_DEFLATED) as file:
         file.writestr("x/data.pkl", content)
+        file.writestr("x/version", "3")
 
 
 def safetensors(length, header):
     Path("x.bin").write_bytes(length.to_bytes(8, "little") + header)
 
 
-def doubling(kind):
-    value = kind()
+def doubling(value):
     for _ in range(60):
-        value = kind((value, value))
-    return pickle.dumps(value, 2)[:-1]
+        value = (value, value)
+    return value
 
 
 def huge_pickle():
@@ -59,8 +59,8 @@ HOSTILE = {
     "compressed pickle": lambda: archive(b"]" * 50_000_000),
     "nesting": lambda: archive(b"]" * 100_000 + b"a" * 99_999 + b"."),
     "a list that holds itself": lambda: archive(b"]2a."),
-    "shared lists": lambda: archive(doubling(list) + b"."),
-    "a key to hash for ever": lambda: archive(b"}" + doubling(tuple)[2:] + b"Ns."),
+    "shared lists": lambda: torch.save(doubling(torch.ones(1)), "x.bin"),
+    "a key to hash for ever": lambda: archive(b"}" + pickle.dumps(doubling(()), 2)[2:-1] + b"Ns."),
     "a key too deep to hash": lambda: archive(b"})" + b"\x85" * 900_000 + b"Ns."),
     "an expanded view": lambda: torch.save({"w": torch.ones(1).expand(2**20, 2**20)}, "x.bin"),
 }

@@ -170,3 +170,14 @@ def test_the_hub_caches_links_keep_working():
     assert_healthy("snapshots/main")
     assert ckptdiff.repair("snapshots/main", "out").ok
     assert not any(path.is_symlink() for path in Path("out").iterdir())
+
+
+def test_calls_inside_a_distcp_file_and_beside_the_weights_in_use():
+    from torch.distributed import checkpoint
+
+    checkpoint.save({"model": {"w": torch.ones(2)}, "extra": payload()}, checkpoint_id="dcp")
+    saved()
+    torch.save({"x": payload()}, "ckpt/pytorch_model.bin")
+    for folder in ("dcp", "ckpt"):
+        assert "mkdir" in finding(ckptdiff.verify(folder), "pickled-call").message
+    assert not MARKER.exists()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
 
@@ -192,3 +193,21 @@ def test_a_stored_token_is_reported_and_never_shown():
     for command in (["verify", LAST], ["verify", LAST, "--json"], ["timeline", "run", "--json"]):
         text = cli(*command)[1]
         assert "access-token-stored" in text and secret not in text
+
+
+def test_a_lora_classifier_saved_from_its_first_step_is_sound():
+    saved(tiny("BertForMaskedLM"), "base")
+    base = transformers.BertForSequenceClassification.from_pretrained("base", num_labels=3)
+    model = get_peft_model(base, LoraConfig(target_modules=["query"], task_type="SEQ_CLS"))
+    settings = {
+        "max_steps": 2,
+        "save_steps": 1,
+        "warmup_steps": 1,
+        "use_cpu": True,
+        "report_to": [],
+    }
+    rows = [{"input_ids": IDS[0], "labels": 2}] * 8
+    transformers.Trainer(
+        model, transformers.TrainingArguments("run", **settings), train_dataset=rows
+    ).train()
+    assert problems(ckptdiff.timeline("run")) == []

@@ -143,3 +143,15 @@ def test_an_accelerate_project_and_plain_files():
     assert (files.last_good, files.checkpoints[-1].loss) == ("net_10.pt", loss.item())
     assert files.checkpoints[1].distance == pytest.approx(project.checkpoints[1].distance)
     assert cli("timeline", "base")[0] == 2
+
+
+def test_the_checkpoint_that_is_recommended_has_had_its_checksums_checked(run):
+    for folder in run.glob("checkpoint-*"):
+        torch.save(weights := weights_of(folder), folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+        if folder.name == "checkpoint-10":
+            content = bytearray((folder / "pytorch_model.bin").read_bytes())
+            content[content.index(weights[UP].numpy().tobytes())] ^= 1
+            (folder / "pytorch_model.bin").write_bytes(content)
+    result = ckptdiff.timeline(run)
+    assert (problems(result), result.last_good) == (["checksum-mismatch"], "checkpoint-8")

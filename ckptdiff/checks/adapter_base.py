@@ -94,12 +94,17 @@ def _compare(case: Case, model: ExpectedModel, base: str) -> Iterator[Diagnosis]
             how = f"load the base with num_labels={size}"
             if field != "num_labels":
                 how = f"call resize_token_embeddings({size}) on the base before loading the adapter"
+            # The run's own script builds the base that way, so its checkpoints resume.
+            in_a_run = case.training.writer == "trainer" and case.reference is None
+            lesser: Severity = "note" if field == "num_labels" else "warning"
             yield MISFIT.found(
                 f"The adapter was trained with {field} {size:,}, but {base} has "
-                f"{blueprint.fields[field]:,}: {brief(sized)}.",
+                f"{blueprint.fields[field]:,}: {brief(sized)}."
+                + f" To use it, {how}."
+                * (in_a_run and lesser == "note"),
                 advice(how),
                 tensors=(shapes[name][0] for name in sized),
-                severity=severity,
+                severity=lesser if in_a_run else severity,
                 edits={field: size},
             )
             wrong = {name: shape for name, shape in wrong.items() if name not in sized}

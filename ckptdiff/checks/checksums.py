@@ -17,20 +17,22 @@ MISMATCH = Rule(
     "Bytes in a PyTorch zip archive are not the ones that were written.",
     "Each entry has a CRC-32, which torch.load does not check: the file loads, with wrong values. "
     "safetensors and the legacy format have no checksum.",
-    "None, and repair writes nothing, as a copy would get a fresh checksum. Copy the file again.",
+    "None, and repair never rewrites such a file, which would get a fresh checksum. Copy the file "
+    "again.",
     loses_values=True,
 )
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
     case.draft.source.fetch()
-    weights = case.checkpoint.part(case.part_name).tensors
     if not case.options.reads_once:
-        yield from _check(case, weights, "model")
-    elif any(file.container == "torch" for file in case.draft.source.files):
-        case.skip("checksums of the weights", "they take another pass; verify checks them")
-    if case.part_name == "model" and (case.checkpoint.keeps_layout or not case.options.repairing):
+        yield from check_weights(case)
+    if case.minds_optimizer:
         yield from _check(case, case.training.optimizer.tensors, "optimizer")
+
+
+def check_weights(case: Case) -> Iterator[Diagnosis]:
+    return _check(case, case.checkpoint.part(case.part_name).tensors, "model")
 
 
 def _check(case: Case, tensors: dict[str, Tensor], part: str) -> Iterator[Diagnosis]:
@@ -59,6 +61,6 @@ def _check(case: Case, tensors: dict[str, Tensor], part: str) -> Iterator[Diagno
             advice("copy the file again from where it was saved"),
             tensors=names if part == "model" else (),
             about_files=[file] if part == "optimizer" else (),
-            blocks_repair=part == "model",
+            blocks_repair=part == "model" or part in case.draft.optimizers,
             file=file,
         )

@@ -131,7 +131,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
             if state and (damage := state.damage):
                 needed = name != "training_args.bin"
                 effect = " The weights do not depend on it" + (
-                    ", but a resume does." if needed else "."
+                    ", but a resume does; from_pretrained still loads them." if needed else "."
                 )
                 yield _report([damage], effect, "error" if needed else "warning")
 

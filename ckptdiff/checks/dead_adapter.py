@@ -25,8 +25,11 @@ def check(case: Case) -> Iterator[Diagnosis]:
     layers = layers_of(case.draft.tensors)
     zeros = {name for name, scan in case.scans().items() if scan.constant == 0}
     dead = {m: name for m, layer in layers.items() for name in (layer.a, layer.b) if name in zeros}
-    if dead:
-        everything = len(dead) == len(layers)
+    everything = len(dead) == len(layers)
+    if dead and everything and case.checkpoint.step == 1 and _warming_up(case):
+        message = "The adapter is still at zero: its one step was at the start of the warm-up."
+        yield DEAD.found(message, severity="note")
+    elif dead:
         effect = "The adapter changes nothing." if everything else "They learned nothing."
         yield DEAD.found(
             f"{len(dead):,} of {count(len(layers), 'adapted module')} have a factor that is all "
@@ -36,3 +39,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
             severity="error" if everything else "warning",
             modules=list(dead),
         )
+
+
+def _warming_up(case: Case) -> bool:
+    settings = (case.training.arguments.get(name) for name in ("warmup_steps", "warmup_ratio"))
+    return any(isinstance(value, (int, float)) and value > 0 for value in settings)

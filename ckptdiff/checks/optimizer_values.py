@@ -51,15 +51,15 @@ _STEPS_BEFORE_LORA_A = 3
 
 def check(case: Case) -> Iterator[Diagnosis]:
     part = case.training.optimizer
-    wanted = case.checkpoint.keeps_layout or not case.options.repairing
-    if part.state is None or case.part_name != "model" or not wanted:
+    if part.state is None or not case.minds_optimizer:
         return
     if not case.unreadable.isdisjoint(part.tensors.values()):
         return
+    barren: set[int] = set()
     slots = {
         (key, slot): tensor
         for key, entry in part.state["state"].items()
-        for slot, tensor in flatten(entry).items()
+        for slot, tensor in flatten(entry, barren).items()
         if tensor.dtype.kind == "float" and slot != "step"
     }
     scanned = dict(zip(slots, scans(list(slots.values()), case.options.workers), strict=True))
@@ -69,8 +69,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
         # Where the weights have them too, that finding is the cause.
         if not any(scan.non_finite.nan for scan in case.scans().values()):
             yield NON_FINITE.found(
-                f"The optimizer holds NaN or infinity for {entries.described(bad)}. The weights "
-                "are finite, but a resume would not train them properly.",
+                f"The optimizer holds NaN or infinity for {entries.described(bad)}. A resume "
+                "would not train them properly.",
                 advice("resume from an earlier checkpoint, or with a fresh optimizer"),
                 tensors=entries.names(bad),
                 about_files=files,

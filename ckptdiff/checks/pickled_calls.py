@@ -2,11 +2,13 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from ckptdiff.checkpoint import PARTITIONED, is_optimizer
+from ckptdiff.checkpoint import PARTITIONED, WeightFile, is_optimizer
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.diagnosis.training import ARGUMENTS
 from ckptdiff.findings import Severity
+from ckptdiff.loaders.single_file import WEIGHT_ENDINGS
 from ckptdiff.loaders.training_files import STATE_FILE, state_file
 from ckptdiff.names import listing
 
@@ -27,11 +29,13 @@ CALL = Rule(
 _STANDARD = {*sys.stdlib_module_names, "__builtin__", "copy_reg", "commands"}
 _DATA_TYPES = re.compile(
     r"(builtins|__builtin__)\.(set|frozenset|list|dict|tuple|bytes|bytearray|str|unicode|int|long"
-    r"|float|complex|bool|slice|x?range|object|getattr|Ellipsis)"
+    r"|float|complex|bool|slice|x?range|object|getattr|Ellipsis|NotImplemented"
+    r"|type|NoneType|min|max|sum|abs|len|round|pow|any|all)"
     r"|(collections|datetime|decimal|fractions|enum|math|array|zoneinfo)\.\w+"
     r"|typing\.[A-Z]\w*(?<!ForwardRef)|pathlib(\._local)?\.\w*Path|argparse\.Namespace|uuid\.(UUID|SafeUUID)"
     r"|types\.SimpleNamespace|copy_?reg\.(_reconstructor|__newobj__)|_codecs\.encode"
-    r"|functools\.partial|re\._compile|random\.Random|logging\.getLogger|_?operator\.getitem"
+    r"|functools\.partial|re\._compile|random\.Random|logging\.getLogger|time\.struct_time"
+    r"|_?operator\.(getitem|itemgetter|add|sub|mul|truediv|neg|or_|eq|ne|[lg][te])"
 )
 _WAY_OUT = re.compile(
     r"\.(os|sys|subprocess|builtins|__(?!main__)\w+__|eval|exec|system|runstring)(\.|$)"
@@ -52,10 +56,23 @@ def check(case: Case) -> Iterator[Diagnosis]:
     ]
     files = [file for part in parts for file in part.files]
     if checkpoint.owns_folder:
-        names = filter(STATE_FILE.fullmatch, checkpoint.folder.files)
-        wanted = (n for n in names if not checkpoint.folder.published or "optimizer" not in n)
-        files += filter(None, (state_file(checkpoint, name) for name in wanted))
-    for file in {file.source: file for file in files}.values():
+        known = {file.source.name for file in files}
+        for name in checkpoint.folder.files.keys() - known:
+            beside = name.endswith(WEIGHT_ENDINGS) and not name.endswith(".safetensors")
+            # On the hub, only what is small: each further file takes several requests.
+            wanted = (
+                name == ARGUMENTS
+                if checkpoint.folder.published
+                else beside or STATE_FILE.fullmatch(name)
+            )
+            if wanted and (file := state_file(checkpoint, name)):
+                files.append(file)
+    unique = {file.source: file for file in files if file.embedded is None}
+    yield from reports(sorted(unique.values(), key=lambda file: file.source.name))
+
+
+def reports(files: Iterable[WeightFile]) -> Iterator[Diagnosis]:
+    for file in files:
         found = {n: level for n, called in file.globals.items() if (level := _judged(n, called))}
         if found:
             yield CALL.found(

@@ -56,11 +56,13 @@ def check(case: Case) -> Iterator[Diagnosis]:
             about_files=[TRAINER_STATE],
         )
         return
-    lost = {}
+    absent = []
     if not has_optimizer and checkpoint.layout not in PARTITIONED:
-        lost["optimizer.pt"] = "the optimizer"
+        absent.append("optimizer.pt")
     if "scheduler.pt" not in folder.files and checkpoint.layout != "zero":
-        lost["scheduler.pt"] = "the learning-rate schedule"
+        absent.append("scheduler.pt")
+    # Trainer loads the two only if it finds both.
+    lost = dict.fromkeys(absent, "the optimizer and the learning-rate schedule")
     if not any(name.startswith("rng_state") for name in folder.files):
         lost["rng_state.pth"] = "the random state"
     elif "rng_state.pth" not in folder.files and (
@@ -72,7 +74,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if lost and meant_to_resume and case.training.arguments.get("save_only_model") is not True:
         yield PARTIAL.found(
             f"The folder lacks {listing(list(lost))}. Trainer resumes all the same, and starts "
-            f"{listing(list(lost.values()))} afresh.",
+            f"{', and '.join(dict.fromkeys(lost.values()))} afresh.",
             about_files=list(lost),
         )
     if has_optimizer and checkpoint.layout == "trainer" and case.has_model:

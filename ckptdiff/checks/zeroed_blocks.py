@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ckptdiff.containers.torch_zip import Entry
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
 from ckptdiff.names import brief, count
 from ckptdiff.stats.scan import ZERO_BLOCK_BYTES
@@ -18,7 +19,8 @@ ZEROED = Rule(
     "A stretch of a file is zeros where it should hold weights.",
     "A copy or a parallel download was interrupted after the file had got its full size, so it "
     "loads. The stretch is at least 4 kB long, borders on ordinary values, and ignores the "
-    "matrix's rows or keeps to the disk's blocks. Padding rows, pruned weights and masks do not.",
+    "matrix's rows or keeps to the disk's blocks. Padding rows, pruned weights and masks do not. "
+    "Where a checksum exists, it decides instead.",
     "None: the values are gone. Copy the file again.",
     loses_values=True,
 )
@@ -33,7 +35,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
     holes = {
         name: size
         for name, scan in scans.items()
-        if scan.constant is None and len(tensors[name].shape) > 1
+        if scan.zero_runs and scan.constant is None and len(tensors[name].shape) > 1
+        if not _vouched_for(case, tensors[name])
         if (size := sum(_hole(tensors[name], *run) for run in scan.zero_runs))
     }
     if not holes:
@@ -57,6 +60,25 @@ def check(case: Case) -> Iterator[Diagnosis]:
     )
 
 
+def _vouched_for(case: Case, tensor: Tensor) -> bool:
+    """It was never copied, or its checksum has spoken."""
+    summed = all(isinstance(source, Entry) and source.crc for source in tensor.sources())
+    return case.checkpoint.layout == "memory" or (summed and not case.options.reads_once)
+
+
+def _recurs(tensor: Tensor, edge: int, run: tuple[int, int], row: int) -> bool:
+    """Whether the nearest row outside the run is zero in the same columns, as pruning leaves it."""
+    start, stop = run
+    first = edge if edge == start else max(edge - _NEIGHBOURS, edge - edge % row)
+    length = min(_NEIGHBOURS, row - first % row, stop - first)
+    above, below = (
+        first - ((first - start) // row + 1) * row,
+        first + -((first - stop) // row) * row,
+    )
+    places = [place for place in (above, below) if 0 <= place <= tensor.numel - length]
+    return any(not tensor.values(place, place + length).any() for place in places)
+
+
 def _hole(tensor: Tensor, start: int, stop: int) -> int:
     """The run's size in bytes if it looks like damage, else 0. The scan gives it only roughly."""
     size, row = tensor.dtype.itemsize, tensor.numel // tensor.shape[0]
@@ -70,6 +92,7 @@ def _hole(tensor: Tensor, start: int, stop: int) -> int:
         position
         for position, beside in ((start, before[-_NEIGHBOURS:]), (stop, after[:_NEIGHBOURS]))
         if beside.size and beside.all() and 2 * np.unique(beside).size >= beside.size
+        if not _recurs(tensor, position, (start, stop), row)
     ]
     whole_rows = stop - start >= 2 * row
     mid_row = any(_CHANCE_ZEROS < position % row < row - _CHANCE_ZEROS for position in ends)

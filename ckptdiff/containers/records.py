@@ -31,9 +31,6 @@ class Record:
         result.callee = self
         return result
 
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
     def __setitem__(self, key: Any, value: Any) -> None:
         self.items[key] = value
 

@@ -17,6 +17,15 @@ from ckptdiff.storage.base import Seeking, with_handle
 
 _MOST_PICKLE_INFLATION = 100
 _ALWAYS_INFLATED_BYTES = 1 << 20
+_ENCRYPTED = 0x2061  # the flags for encryption and for patches
+_ZIP64_RECORD, _ZIP64_TAIL = 44, 98
+_RECORDS = (
+    "version",
+    "byteorder",
+    ".format_version",
+    ".storage_alignment",
+    ".data/serialization_id",
+)
 _ENTRY_MAGIC = b"PK\x03\x04"
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, RuntimeError, OSError, EOFError, struct.error)
 
@@ -47,10 +56,7 @@ def _read_archive(archive: zipfile.ZipFile, file: WeightFile) -> None:
     entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in entries:
         raise ValueError("it has no data.pkl, so torch.save did not write it")
-    if any(
-        i.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for i in entries.values()
-    ):
-        raise ValueError("it is compressed by a method that torch.load does not read")
+    _check_directory(archive, entries, file.source)
     if "constants.pkl" in entries:
         raise NotACheckpoint(f"{file.source.name} is a TorchScript program; save its state_dict()")
     if "byteorder" in entries and _entry(file.source, entries["byteorder"]).read(0, 3) == b"big":
@@ -81,6 +87,38 @@ def _read_archive(archive: zipfile.ZipFile, file: WeightFile) -> None:
         raise ValueError("its list of tensors, data.pkl, fails its CRC check")
     file.root = pickle.load(io.BytesIO(content))
     file.rewritable = pickle.rewritable
+
+
+def _check_directory(
+    archive: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo], source: Source
+) -> None:
+    """What zipfile passes over, and torch.load refuses."""
+    listed = archive.infolist()
+    if len({info.filename.partition("/")[0] for info in listed}) > 1:
+        raise ValueError("its entries are not all in one folder")
+    for info in listed:
+        stored = info.compress_type == zipfile.ZIP_STORED
+        if not stored and info.compress_type != zipfile.ZIP_DEFLATED:
+            raise ValueError("it is compressed by a method that torch.load does not read")
+        if (
+            info.volume > 1
+            or info.flag_bits & _ENCRYPTED
+            or (stored and info.file_size != info.compress_size)
+        ):
+            raise ValueError(f"the directory's entry for {info.filename} is damaged")
+    version = entries.get(".data/version") or entries.get("version")
+    if version is None or not _entry(source, version).read(0, 8).strip().isdigit():
+        raise ValueError("it has no version record")
+    for name, info in entries.items() if source.at_hand else ():  # elsewhere, a request for each
+        if name in _RECORDS and info.CRC not in (0, zlib.crc32(_entry(source, info).read(0, 256))):
+            raise ValueError(f"its record {name} fails its CRC check")
+    tail = source.read(max(source.size - _ZIP64_TAIL, 0))
+    if tail.startswith(b"PK\x06\x06"):  # torch writes these three end records
+        length, _, disks, here, total, size, offset, _, start = struct.unpack_from("<QI7Q", tail, 4)
+        counted = here == total == len(listed)
+        placed = offset + size == start == source.size - _ZIP64_TAIL
+        if length != _ZIP64_RECORD or disks or not (counted and placed):
+            raise ValueError("the end of its directory is damaged")
 
 
 def _entry(archive: Source, info: zipfile.ZipInfo) -> Entry:

@@ -37,13 +37,17 @@ def is_module(value: Any) -> bool:
     return any(isinstance(state, dict) and "_modules" in state for state in states)
 
 
-def flatten(root: Any) -> dict[str, Tensor]:
-    """Under dotted names; a module gives its `state_dict()`."""
+def flatten(root: Any, barren: set[int] | None = None) -> dict[str, Tensor]:
+    """Under dotted names; a module gives its `state_dict()`.
+
+    `barren` collects the containers that hold no tensor, so that a later call can pass them by.
+    """
+    passed = set() if barren is None else barren
     tensors: dict[str, Tensor] = {}
     entered: set[int] = set()
     revisits = 0
 
-    def visit(name: str, value: Any, depth: int) -> None:
+    def visit(name: str, value: Any, depth: int) -> bool:
         nonlocal revisits
         if len(name) > MAX_NAME:
             raise BeyondLimit(f"has a name beyond the limit of {MAX_NAME:,} characters")
@@ -51,21 +55,24 @@ def flatten(root: Any) -> dict[str, Tensor]:
             tensors[name or "tensor"] = value
             if len(tensors) > MAX_TENSORS:
                 raise too_many()
-            return
+            return True
         if depth > MAX_DEPTH:
             raise BeyondLimit(
                 f"contains itself, or is nested beyond the limit of {MAX_DEPTH} levels"
             )
-        again = id(value) in entered
+        again, found = id(value) in entered, False
         entered.add(id(value))
         for key, child in _children(value):
             revisits += again
             if revisits > _MOST_REVISITS:
                 raise BeyondLimit("repeats its content beyond the limit")
-            if isinstance(child, _WALKED):
-                visit(f"{name}.{key}" if name else str(key), child, depth + 1)
+            if isinstance(child, _WALKED) and id(child) not in passed:
+                found |= visit(f"{name}.{key}" if name else str(key), child, depth + 1)
+        if not found:
+            passed.add(id(value))
+        return found
 
-    if isinstance(root, _WALKED):
+    if isinstance(root, _WALKED) and id(root) not in passed:
         visit("", root, 0)
     return tensors
 

@@ -180,6 +180,12 @@ class Case:
         self._scans.update(scans)
 
     @property
+    def minds_optimizer(self) -> bool:
+        """A repair that leaves the optimizer behind need not read it."""
+        wanted = self.checkpoint.keeps_layout or not self.options.repairing
+        return wanted and self.part_name == "model"
+
+    @property
     def has_side_files(self) -> bool:
         """A lone file may sit among unrelated ones; a model config beside it shows otherwise."""
         return self.checkpoint.owns_folder or self.checkpoint.config is not None or self.is_adapter

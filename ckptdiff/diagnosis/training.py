@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -104,7 +105,7 @@ class Training:
         # Accelerate has halved the size, and has taken a tenth off it.
         ladders = [ladder for f in (0.9, 0.5) if (ladder := _ladder(asked, used, f))[-1] == used]
         version = str((self.checkpoint.config or {}).get("transformers_version"))
-        if version < "4.53":
+        if [int(number) for number in re.findall(r"\d{1,4}", version)[:2] or [5]] < [4, 53]:
             ladders.reverse()
         return (ladders[0] if ladders else [asked, used]) if used < asked else []
 

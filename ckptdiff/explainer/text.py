@@ -45,6 +45,7 @@ def decoded(raw: bytes) -> str:
 
 
 def cleaned(text: str) -> str:
+    text = text[-MAX_BYTES:]
     text = html.unescape(text.replace("\r\n", "\n").replace("\\n", "\n").replace("\\t", "\t"))
     return _LEAD.sub("", _ESCAPES.sub("", text)).translate(_PLAIN)
 

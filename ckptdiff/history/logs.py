@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 from ckptdiff.diagnosis import Rule, advice
@@ -30,7 +30,7 @@ BACKWARDS = Rule(
 LOSS = Rule(
     "loss-non-finite",
     "warning",
-    "The logged loss is NaN or infinite.",
+    "The logged loss, or outside float16 the gradient norm, is NaN or infinite.",
     "Training diverged, or a batch had no label to learn from.",
     "Resume from a checkpoint before that step.",
 )
@@ -56,6 +56,7 @@ class Logs:
     restarts: list[Restart] = field(default_factory=list)
     _events: list[Entry] = field(default_factory=list)
     _history: list[Entry] = field(default_factory=list)
+    _scales_gradients: bool = False
     _last: tuple[str, Entry] | None = None
     _batch_sizes: list[int] = field(default_factory=list)
 
@@ -83,6 +84,7 @@ class Logs:
                 message = f"{name} does not continue {self._last[0]}: {problem}."
                 self.findings.append(BACKWARDS.found(message, checkpoint=name).finding)
             self._last, self._history = (name, training.state), history
+            self._scales_gradients = training.scales_gradients
             self._batch_sizes = max(training.batch_sizes, self._batch_sizes, key=len)
         logged = history or [e for e in self._events if step is not None and e["step"] <= step]
         return logged[-1] if logged else {}
@@ -113,9 +115,12 @@ class Logs:
         self.restarts = self.restarts or list(_restarts(self._history))
         if self.restarts:
             self.findings.append(self._went_back())
-        for entry in self._history or self._events:
-            if not math.isfinite(entry["loss"]):
-                message = f"The loss is {entry['loss']} from step {entry['step']:,}."
+        # In float16 an overflowing gradient is routine. Otherwise it may be the only sign, as
+        # Trainer logs a NaN loss as 0.
+        keys = ("loss",) if self._scales_gradients else ("loss", "grad_norm")
+        for entry, key in product(self._history or self._events, keys):
+            if not math.isfinite(value := number_in(entry, key) or 0.0):
+                message = f"The logged {key} is {value} at step {entry['step']:,}."
                 self.findings.append(LOSS.found(message, step=entry["step"]).finding)
                 break
 

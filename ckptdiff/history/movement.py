@@ -93,7 +93,7 @@ class Movement:
         moves = {n: move for n, (move, _) in zip(names, results, strict=True)}
 
         for key, move in moves.items():
-            if move.measured:
+            if move.measured and not move.non_finite_a:
                 self.moved[key] = self.moved.get(key, 0.0) + move.l2 / (move.norm_b or move.l2 or 1)
         norm = math.hypot(*(move.norm_b for move in moves.values()))
         measured = norm and all(move.measured for move in moves.values())

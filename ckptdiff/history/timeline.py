@@ -6,12 +6,13 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from ckptdiff.checks.checksums import MISMATCH, check_weights
 from ckptdiff.checks.damaged_files import UNREADABLE
 from ckptdiff.diagnosis import Case, Options
 from ckptdiff.errors import DamagedFile, NotACheckpoint
 from ckptdiff.findings import Finding, Skipped, errors_in, passes
 from ckptdiff.history.logs import Logs, number_in
-from ckptdiff.history.movement import Movement
+from ckptdiff.history.movement import JUMPED, Movement
 from ckptdiff.history.series import Member, members
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.run_results import TimelineResult, TimelineRow
@@ -26,6 +27,7 @@ def timeline(
     walk = _Walk(reference, options)
     walk.logs.read_events(run.folder)
     rows = [walk.visit(member) for member in series]
+    walk.confirm_last_good(series, rows)
     walk.movement.finish(walk.last_good)
     walk.logs.finish()
     of_run = [
@@ -35,10 +37,17 @@ def timeline(
     rows = [replace(r, rules=r.rules + [rule for n, rule in marked if n == r.name]) for r in rows]
     findings = by_severity([*of_run, *walk.first_findings()])
     good = next((row for row in reversed(rows) if row.ok), None)
+    up_to_good = [row.name for row in rows[: rows.index(good) + 1]] if good else []
+    jumps = [f for f in of_run if f.rule == JUMPED.name and f.evidence["checkpoint"] in up_to_good]
     return TimelineResult(
         ok=passes(findings, strict),
         findings=findings,
         skipped=[*walk.skipped, *walk.logs.skipped],
+        notices=[
+            f"{good.name} comes after a jump; the last before it is {jumps[0].evidence['before']}"
+        ]
+        if good and jumps
+        else [],
         run=run.text,
         layout=walk.layout,
         checkpoints=rows,
@@ -65,10 +74,10 @@ class _Walk:
     def visit(self, member: Member) -> TimelineRow:
         row = TimelineRow(member.name, member.number, False, member.location.text)
         try:
-            checkpoint = member.open()
-            case = open_case(checkpoint, self.reference, self.options, own_config_first=True)
+            case = self._case_of(member)
         except NotACheckpoint as error:
             return self._judged(row, [UNREADABLE.found(f"{error}.").finding])
+        checkpoint = case.checkpoint
         self.layout = checkpoint.layout
         step = row.step if checkpoint.step is None else checkpoint.step
         distance = None
@@ -94,6 +103,19 @@ class _Walk:
         if not errors_in(findings):
             self.last_good = case
         return self._judged(row, findings)
+
+    def confirm_last_good(self, series: list[Member], rows: list[TimelineRow]) -> None:
+        """Checksums take another pass, so only the checkpoint to be recommended gets one."""
+        if self.options.shapes_only or MISMATCH.name in self.options.ignore:
+            return
+        for place in reversed([place for place, row in enumerate(rows) if row.ok]):
+            self.last_good = self.last_good or self._case_of(series[place])
+            if not (found := [each.finding for each in check_weights(self.last_good)]):
+                break
+            rows[place], self.last_good = self._judged(rows[place], found), None
+
+    def _case_of(self, member: Member) -> Case:
+        return open_case(member.open(), self.reference, self.options, own_config_first=True)
 
     def _judged(self, row: TimelineRow, findings: list[Finding]) -> TimelineRow:
         serious = [finding for finding in findings if finding.severity != "note"]

@@ -69,6 +69,7 @@ def parameter_groups(state: dict[str, Any]) -> list[dict[str, Any]]:
 
 def optimizer_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
     names: dict[Any, Any] = {}
+    barren: set[int] = set()
     for group in parameter_groups(state):
         if isinstance(group.get("param_names"), list):
             pairs = zip(group["params"], group["param_names"], strict=False)
@@ -76,7 +77,7 @@ def optimizer_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
     return {
         f"{names.get(key, key)}::{slot}": tensor
         for key, slots in state["state"].items()
-        for slot, tensor in flatten(slots).items()
+        for slot, tensor in flatten(slots, barren).items()
     }
 
 
@@ -93,13 +94,14 @@ def _split(root: Any, depth: int = 0) -> tuple[dict[str, dict[str, Tensor]], lis
     optimizers: list[dict[str, Any]] = []
     nested: dict[str, dict[str, Tensor]] = {}
     rest: dict[Any, Any] = {}
+    barren: set[int] = set()
     for key, value in root.items():
         members = value if isinstance(value, (list, tuple)) else [value]
         if members and all(map(is_optimizer_state, members)):
             optimizers += members
             continue
         rest[key] = value
-        if not isinstance(value, Tensor) and (tensors := flatten(value)):
+        if not isinstance(value, Tensor) and (tensors := flatten(value, barren)):
             nested[str(key)] = tensors
     loose = {str(key): value for key, value in rest.items() if isinstance(value, Tensor)}
     main = next((key for key in _MODEL_KEYS if key in nested), None)

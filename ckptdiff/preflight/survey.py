@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +18,13 @@ from ckptdiff.expected.model import live
 from ckptdiff.loaders.datasets import Row, rows_of, splits
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.names import listing
+from ckptdiff.preflight.bounds import Bound, Bounds
 from ckptdiff.storage import Location
 
-_ID_COLUMNS = ("input_ids", "decoder_input_ids", "labels")
+_ID_COLUMNS = ("input_ids", "decoder_input_ids", "labels", "label")
 _TEXT_COLUMNS = ("text", "messages", "sentence", "content", "document", "transcription", "ids")
 _TARGET_COLUMN = re.compile(r"label|decoder|target|summary|highlights|completion|answer|output")
-_WRITTEN_IDS = re.compile(r"\s*\[?[-\d\s,;]*\]?\s*")
+_WRITTEN_IDS = re.compile(r"\[?[-\d\s,;]*\]?")
 _ROWS_AT_ONCE = 256
 _IGNORED_LABEL = -100
 NO_TOKENS = -1  # the cell holds no sequence, as a class label does
@@ -53,9 +55,12 @@ class Data:
 class Column:
     label: str  # with its split
     is_target: bool
+    bound: Bound | None
+    are_classes: bool = False  # numbers to check, but no sequence that meets a position table
     lengths: array[int] = field(default_factory=lambda: array("i"))
     stray_rows: array[int] = field(default_factory=lambda: array("q"))  # have an id with no row
     stray_ids: set[int] = field(default_factory=set)
+    has_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,9 @@ class Survey:
     model: ExpectedModel
     base: Reference | None  # where else a tokenizer may be
     data: Data
-    table_rows: dict[bool, int | None]  # of the token table, by whether the column is a target
+    bounds: Bounds
 
-    def columns(self) -> Iterator[Column]:
+    def splits(self) -> Iterator[dict[str, Column]]:
         for split, sources in splits(self.data.location).items():
             columns: dict[str, Column] = {}
             rows = (row for source in sources for row in rows_of(source, self.data.choose))
@@ -74,9 +79,15 @@ class Survey:
                 for name in batch[0]:
                     if name not in columns:
                         label = f"{split}/{name}" if split else name
-                        columns[name] = Column(label, self._is_target(name))
+                        columns[name] = self._column(label, name)
                     self._add(columns[name], name, batch)
-            yield from columns.values()
+            yield columns
+
+    def _column(self, label: str, name: str) -> Column:
+        if "label" in name.lower() and self.bounds.classes:
+            return Column(label, False, self.bounds.classes, are_classes=True)
+        is_target = self._is_target(name)
+        return Column(label, is_target, self.bounds.targets if is_target else self.bounds.inputs)
 
     def _is_target(self, name: str) -> bool:
         blueprint = self.model.blueprint
@@ -86,32 +97,42 @@ class Survey:
 
     def _add(self, column: Column, name: str, batch: list[Row]) -> None:
         first = len(column.lengths)
-        cells = [self._cell(name, row.get(name), first + n) for n, row in enumerate(batch)]
+        cells = [self._cell(column, name, row.get(name), first + n) for n, row in enumerate(batch)]
         texts = [cell for cell in cells if isinstance(cell, str)]
+        column.has_text |= bool(texts)
         encoded = iter(self._encode(texts, column.is_target) if texts else ())
-        rows = self.table_rows[column.is_target]
+        size = column.bound.size if column.bound else math.inf
         for number, cell in enumerate(cells, first):
             ids = next(encoded) if isinstance(cell, str) else cell
-            column.lengths.append(NO_TOKENS if ids is None else len(ids))
-            if ids and rows and not 0 <= min(ids) <= max(ids) < rows:
+            column.lengths.append(len(ids) if isinstance(ids, list) else NO_TOKENS)
+            ids = [ids] if isinstance(ids, int) else ids
+            if ids and not 0 <= min(ids) <= max(ids) < size:
                 masked = {_IGNORED_LABEL} if "label" in name.lower() else set()
-                if strays := {i for i in ids if not 0 <= i < rows} - masked:
+                if column.bound and (strays := {i for i in ids if not 0 <= i < size} - masked):
                     column.stray_rows.append(number)
                     column.stray_ids.update(islice(strays, max(100 - len(column.stray_ids), 0)))
 
-    def _cell(self, name: str, value: Any, number: int) -> str | list[int] | None:
-        holds_ids = name.lower().endswith(("ids", "labels"))
+    def _cell(
+        self, column: Column, name: str, value: Any, number: int
+    ) -> str | list[int] | int | None:
+        """Text, token ids, or a class; None for whatever else a label may be."""
+        is_label = name.lower() in ("label", "labels")
         if isinstance(value, str):
-            listed = holds_ids or re.fullmatch(r"\s*\[-?\d.*\d\]\s*", value, re.S)
-            if listed and _WRITTEN_IDS.fullmatch(value):
-                return [int(word) for word in re.findall(r"-?\d{1,18}", value)]
-            if name.lower().endswith("ids"):
+            bare = value.strip()
+            listed = (
+                is_label or name.lower().endswith("ids") or re.match(r"\[-?\d.*\]$", bare, re.S)
+            )
+            if listed and _WRITTEN_IDS.fullmatch(bare):
+                ids = [int(word) for word in re.findall(r"-?\d{1,18}", bare)]
+                value = ids[0] if is_label and len(ids) == 1 and "[" not in bare else ids
+            elif name.lower().endswith("ids"):
                 raise self._unusable(name, number)
-            if holds_ids and not self._is_target(name):
+            elif is_label and not column.is_target:
                 return None  # the names of classes
-            return value.encode(errors="replace").decode()
+            else:
+                return value.encode(errors="replace").decode()
         if value is None or isinstance(value, (int, float)):
-            return None
+            return value if type(value) is int and column.are_classes else None
         if isinstance(value, list):
             if len(value) == 1 and isinstance(value[0], list):  # saved with its batch dimension
                 value = value[0]
@@ -119,8 +140,10 @@ class Survey:
                 return list(value)
             # Chat messages. Their template is a program, and so is not run.
             if all(isinstance(item, dict) and "content" in item for item in value):
-                return self._cell("text", "\n".join(str(m["content"]) for m in value), number)
-            if name.lower() == "labels":
+                return self._cell(
+                    column, "text", "\n".join(str(m["content"]) for m in value), number
+                )
+            if is_label:
                 return None  # scores, or a spectrogram
         raise self._unusable(name, number)
 

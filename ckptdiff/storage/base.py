@@ -55,6 +55,10 @@ class Slice(Source):
         self._whole = whole
         self._start = start
 
+    @property
+    def at_hand(self) -> bool:
+        return self._whole.at_hand
+
     def read_into(self, offset: int, out: memoryview) -> None:
         self._whole.read_into(self._start + offset, out)
 

@@ -28,6 +28,8 @@ def locate(
     hub_ids: bool = True,
 ) -> Location:
     """`bare_ids` admits old hub ids such as gpt2, which on a command line are likelier a typo."""
+    if not isinstance(where, (str, os.PathLike)):
+        raise CkptdiffError(f"expected a path, not a {type(where).__name__}; save it first")
     text = os.fspath(where)
     path = text if os.path.lexists(text) else os.path.expanduser(text)
     if os.path.isdir(path):

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.storage.base import Folder, Source
 
+_SMALL_BYTES = 4096
+
 
 class MemoryFile(Source):
     def __init__(self, name: str, content: bytes) -> None:
@@ -18,6 +20,11 @@ class MemoryFile(Source):
         if not 0 <= offset <= self.size - len(out):
             raise CkptdiffError(f"{self.name} has no byte {offset + len(out):,}")
         out[:] = self._content[offset : offset + len(out)]
+
+
+def held_if_small(source: Source) -> Source:
+    """In an object store, parsing a file where it lies takes ten requests."""
+    return MemoryFile(source.name, source.read()) if source.size <= _SMALL_BYTES else source
 
 
 class MemoryFolder(Folder):

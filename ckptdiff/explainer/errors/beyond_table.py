@@ -129,6 +129,17 @@ def _without_sizes(question: Question) -> Finding:
 
     by_position = _likeliest(question, [table for table in tables if looked_up(table.name)])
     by_token = [table for table in tokens if looked_up(table[0])]
+    blueprint = question.model.blueprint
+    others = [name for name in blueprint.embeddings if looked_up(name)]
+    if others and not (by_position or by_token):
+        question.observed.append(f"The traceback shows a lookup in {parent(others[0])}.")
+        rows = blueprint.shapes[others[0]][0]
+        return BEYOND.found(
+            f"An index is negative, or is {rows:,} or more, and so has no row in {others[0]}.",
+            advice(f"keep that input within 0..{rows - 1:,}, or leave it out"),
+            tensors=others[:1],
+            rows=rows,
+        ).finding
     if by_position or by_token:
         shown = by_position[0].name if by_position else by_token[0][0]
         question.observed.append(f"The traceback shows a lookup in {parent(shown)}.")
@@ -148,12 +159,16 @@ def _without_sizes(question: Question) -> Finding:
 
 def _stray_id(question: Question, name: str, rows: int) -> Finding:
     fields = listing(list(vocabulary_fields(question.model.blueprint))[:1])
-    question.inferred.append("The tokenizer has added tokens, or is another model's.")
+    question.inferred.append(
+        "The tokenizer has added tokens or is another model's, or a label's -100 is among the "
+        "inputs."
+    )
     return BEYOND.found(
-        f"A token id is {rows:,} or more, beyond the learned table {name} ({fields}).",
+        f"A token id is negative, or is {rows:,} or more: outside the learned table {name} "
+        f"({fields}).",
         advice(
-            "call resize_token_embeddings(len(tokenizer)), or use the model's own tokenizer; "
-            "ckptdiff verify MODEL --data FILE lists the rows"
+            "ckptdiff verify MODEL --data FILE lists the ids; for added tokens, call "
+            "resize_token_embeddings(len(tokenizer))"
         ),
         tensors=[name],
         rows=rows,

@@ -11,6 +11,7 @@ from ckptdiff.checks.adapter_contents import CONFIG as ADAPTER_CONFIG
 from ckptdiff.checks.wrapper_prefix import WRAPPER
 from ckptdiff.diagnosis import Case, advice
 from ckptdiff.dtypes import BY_NAME, FLOAT32
+from ckptdiff.errors import CkptdiffError
 from ckptdiff.expected import Blueprint, ExpectedModel
 from ckptdiff.explainer.load_report import LoadReport, parse_load_report
 from ckptdiff.explainer.question import Question
@@ -23,10 +24,14 @@ from ckptdiff.verifier import Examination
 
 ORDER = 20
 
+_OF_A_LOAD = r"(?i)state_dict|mismatch|conversion|keys?\b[ (]|weights|loading"
+
 
 def explain(question: Question) -> Iterator[Finding]:
     report = parse_load_report(question.text)
     if not report:
+        if question.last("look at the (above report|`?CONVERSION)"):
+            raise CkptdiffError("the names are in the LOAD REPORT above this traceback; include it")
         return
     for verb, names in (("misses", report.missing), ("does not expect", report.unexpected)):
         if names:
@@ -38,6 +43,12 @@ def explain(question: Question) -> Iterator[Finding]:
         question.observed.append(
             f"{name} is stored as {list(stored)}; the model has {list(expected)}.{more}"
         )
+    raised = re.findall(r"^ {0,20}[\w.]{0,100}(?:Error|Exception)\b.{0,300}", question.text, re.M)
+    if raised and not any(re.search(_OF_A_LOAD, line) for line in raised):
+        question.observed.append(
+            f'That was only a warning. The log ends in "{raised[-1].strip()[:100]}".'
+        )
+        return
     yield from _adapter_rank(report)
     report.mismatched = {n: s for n, s in report.mismatched.items() if not LORA.fullmatch(n)}
     if not report:
@@ -62,6 +73,13 @@ def explain(question: Question) -> Iterator[Finding]:
     )
     if loader_prefix and not any(f.severity == "error" for f in findings):
         yield _wrapped_model(loader_prefix)
+    body = f"{model.blueprint.base_prefix}."
+    has_head = any(name.startswith(body) for name in model.blueprint.shapes)
+    if report.missing and has_head and not any(name.startswith(body) for name in report.missing):
+        question.inferred.append(
+            "Only the head is missing. That is normal when fine-tuning starts from a base model, "
+            "and a fault when it is your own fine-tune that is loaded."
+        )
     mentioned = {*named, *report.unexpected}
     notes = [f for f in findings if f.severity == "note" and mentioned.intersection(f.tensors)]
     question.settled |= bool(notes)

@@ -66,9 +66,15 @@ _KINDS = (
         f"The zip archive lacks its directory, which is written last: {_CUT}",
     ),
     (
-        r"PytorchStreamReader failed [\w /.:]{1,100}|Bad CRC-32",
+        r"PytorchStreamReader failed [\w /.:]{1,100}|Bad CRC-32|file in archive is not in a subdir",
         UNREADABLE,
         "An entry of the zip archive is damaged",
+    ),
+    (r"_open_zipfile_reader.{0,600}Errno 22", TRUNCATED, f"The zip archive is cut off: {_CUT}"),
+    (
+        r"in legacy \.tar format",
+        UNREADABLE,
+        "The file is most likely all zeros, which passes for an empty tar archive",
     ),
     (
         r"PytorchStreamWriter failed|unexpected pos \d+ vs \d+",
@@ -132,6 +138,11 @@ def explain(question: Question) -> Iterator[Finding]:
             question.observed.append(f'The error says: "{match[0][-120:]}".')
             question.inferred.append("The cause is read from the wording; the file was not opened.")
             remedy = f"ckptdiff verify {where} settles it, and says what can be saved"
+            if rule is MISMATCH:
+                remedy = (
+                    "build the model as it was when it was saved, with the same layers frozen, or "
+                    f"load the weights alone; ckptdiff verify {where} shows if the files disagree"
+                )
             yield rule.found(f"{cause}.", advice(remedy), severity="error").finding
             return
     if question.last(_GLOBAL):

@@ -110,7 +110,8 @@ def _causes(question: Question, usage: Usage, names: list[str]) -> Iterator[Find
         )
         always = ", or give every batch that input" * bool(usage.inputs_left_out)
         yield UNUSED.found(
-            f"{brief(never)} is never used{without}: it does not reach the model's output.",
+            f"Never used{without}, as nothing leads from there to the model's output: "
+            f"{brief(never)}.",
             advice(
                 f"freeze it with requires_grad_(False) before DDP wraps the model{always}; "
                 f"{_OR_FLAG}"

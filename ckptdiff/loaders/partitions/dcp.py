@@ -28,11 +28,10 @@ from ckptdiff.loaders.state_dicts import STEP_KEYS, parts_of
 from ckptdiff.loaders.weight_sets import absence
 from ckptdiff.names import natural_sorted
 from ckptdiff.storage import Folder, Slice, Source
-from ckptdiff.storage.memory import MemoryFile
+from ckptdiff.storage.memory import held_if_small
 from ckptdiff.tensors import Shape, Tensor
 
 METADATA = ".metadata"
-_SMALL_CHUNK_BYTES = 4096  # held whole: in an object store, parsing it in place takes ten requests
 _SUBFOLDER = re.compile(r"(?:pytorch_(model)_fsdp|(optimizer))_(\d+)")
 
 
@@ -62,19 +61,19 @@ def _is_dcp(folder: Folder) -> bool:
 class _Chunk(Tensor):
     """One rank's block: a whole torch file inside a .distcp, parsed when it is first read."""
 
-    __slots__ = ("_parsed", "_source")
+    __slots__ = ("_file", "_parsed", "_source")
 
-    def __init__(self, dtype: DType, shape: Shape, source: Source) -> None:
+    def __init__(self, dtype: DType, shape: Shape, source: Source, file: WeightFile) -> None:
         super().__init__(dtype, shape)
+        self._file = file
         self._source = source
         self._parsed: Tensor | None = None
 
     def _stored(self) -> Tensor:
         if self._parsed is None:
-            source = self._source
-            if source.size <= _SMALL_CHUNK_BYTES:
-                source = MemoryFile(source.name, source.read())
-            found = read_file(source).root
+            inner = read_file(held_if_small(self._source))
+            self._file.note_globals(inner)
+            found = inner.root
             fits = isinstance(found, Tensor) and found.dtype == self.dtype
             if not fits or found.shape != self.shape:
                 raise DamagedFile(
@@ -86,6 +85,10 @@ class _Chunk(Tensor):
     def read_into(self, start: int, out: Array) -> None:
         self._stored().read_into(start, out)
 
+    def __reduce__(self) -> Any:
+        # A cluster needs this block, and not the list of all the others in its file.
+        return _Chunk, (self.dtype, self.shape, self._source, WeightFile(self._source, "torch"))
+
     def sources(self) -> Iterator[Source]:
         return self._stored().sources()
 
@@ -94,7 +97,7 @@ class _Save:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._places: dict[tuple[str, Any], dict[str, Any]] = {}
-        self._safetensors: dict[str, WeightFile | None] = {}
+        self._files: dict[str, WeightFile] = {}
 
     def part(self, name: str) -> Part:
         return self.parts.get(name) or next(iter(self.parts.values()))
@@ -134,6 +137,10 @@ class _Save:
             corner = fields.get("offset")
             self._places[as_name(fields["fqn"]), corner and sizes(corner)] = place.attributes
         self._check_files(whole)
+        for (_, corner), place in {} if whole.damage else self._places.items():
+            embedded = self._files[place["relative_path"]].embedded
+            if corner is None and embedded is not None:
+                embedded.append(self._bytes(place))
         root: dict[Any, Any] = {}
         incomplete = []
         for name, entry in {} if whole.damage else metadata["state_dict_metadata"].items():
@@ -168,9 +175,9 @@ class _Save:
             if source is None:
                 whole.damage.append(Damage("missing", name, f"{label} is {absence(name)}"))
                 continue
-            file = WeightFile(source, "torch")
-            if source.read(8, 1) == b"{":
-                file = self._safetensors[name] = read_file(source)
+            is_safetensors = source.read(8, 1) == b"{"
+            file = read_file(source) if is_safetensors else WeightFile(source, "torch", embedded=[])
+            self._files[name] = file
             if not file.damage and source.size < ends[name]:
                 message = f"{label} ends after {source.size:,} of its {ends[name]:,} bytes"
                 file.damage = Damage("truncated", name, message)
@@ -192,10 +199,10 @@ class _Save:
                 tiles.append((corner, Tensor(dtype, shape)))
                 continue
             place = self._places[name, corner]
-            file = self._safetensors.get(place["relative_path"])
-            tiles.append(
-                (corner, file.root[name] if file else _Chunk(dtype, shape, self._bytes(place)))
-            )
+            file = self._files[place["relative_path"]]
+            plain = file.embedded is None
+            tile = file.root[name] if plain else _Chunk(dtype, shape, self._bytes(place), file)
+            tiles.append((corner, tile))
         return assemble(sizes(entry["size"]), tiles)
 
     def _bytes(self, place: dict[str, Any]) -> Source:
@@ -204,7 +211,7 @@ class _Save:
         return Slice(source, place["offset"], place["length"])
 
     def step(self) -> int | None:
-        if self.part("model").damage or self._safetensors:
+        if self.part("model").damage or any(f.embedded is None for f in self._files.values()):
             return None
         places = (self._places[key, None] for key in STEP_KEYS if (key, None) in self._places)
         values = (read_file(self._bytes(place)).root for place in places)
