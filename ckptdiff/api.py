@@ -7,14 +7,16 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
+from ckptdiff.catalogue import every_rule, rule_names
 from ckptdiff.checkpoint import Checkpoint, Part, is_optimizer
 from ckptdiff.dtypes import BY_NAME
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.findings import Skipped
+from ckptdiff.inputs import Model, Weights, Where, open_model, open_weights
 from ckptdiff.loaders import open_checkpoint
-from ckptdiff.loaders.reference import Reference, open_reference
+from ckptdiff.loaders.reference import open_reference
 from ckptdiff.loaders.weight_sets import INDEX
 from ckptdiff.names import listing
 from ckptdiff.results import (
@@ -30,27 +32,14 @@ from ckptdiff.storage import Location, locate
 
 # The heavier layers are imported where they are used, so that each command loads only its own.
 if TYPE_CHECKING:
-    from ckptdiff.diagnosis import Options, Rule
+    from ckptdiff.diagnosis import Options
     from ckptdiff.run_results import ExplainResult, TimelineResult
     from ckptdiff.stats import Workers
 
 
-class _Module(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
-
-
-class _ConfigObject(Protocol):
-    def to_json_string(self) -> str: ...
-
-
-Where = str | os.PathLike[str]
-Weights = Where | _Module | Mapping[str, Any]
-Model = Where | _Module | _ConfigObject
-
-
 def inspect(checkpoint: Weights, *, part: str | None = None) -> InspectResult:
     """List what a checkpoint holds, without reading its values."""
-    opened = _open(checkpoint)
+    opened = open_weights(checkpoint)
     chosen = opened.part(part)
     damage = chosen.damage
     if damage and not chosen.tensors:
@@ -100,7 +89,7 @@ def compare(
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CkptdiffError("atol and rtol must be finite and not negative")
-    first, place_b = _open(a), locate(b) if isinstance(b, (str, os.PathLike)) else None
+    first, place_b = open_weights(a), locate(b) if isinstance(b, (str, os.PathLike)) else None
     answers, notices = Cache(on_disk=cache), list(first.notices)
     if place_b and _is_config(place_b):
         shapes_only = ignore_dtype = True
@@ -108,7 +97,7 @@ def compare(
         side_a, side_b = against_config(own, open_reference(place_b), answers)
         name_b = place_b.text
     else:
-        second = open_checkpoint(place_b) if place_b else _open(b)
+        second = open_checkpoint(place_b) if place_b else open_weights(b)
         # A side with a single part, such as an exported file, stands for whichever is asked for.
         lone = [
             len(c.parts) == 1 and part in o.parts for c, o in ((first, second), (second, first))
@@ -188,8 +177,8 @@ def verify(
     if (columns := _strings(columns)) and data is None:
         raise CkptdiffError("--column needs --data")
     rows = None if data is None else Data(locate(data, hub_ids=False), columns)
-    opened = _open(checkpoint)
-    return verifier.verify(opened, _reference(against), options, strict=strict, data=rows)
+    opened = open_weights(checkpoint)
+    return verifier.verify(opened, open_model(against), options, strict=strict, data=rows)
 
 
 def timeline(
@@ -219,7 +208,7 @@ def timeline(
         shapes_only=shapes_only,
         reads_once=True,
     )
-    return history.timeline(locate(run), _reference(against), options, strict)
+    return history.timeline(locate(run), open_model(against), options, strict)
 
 
 def explain(
@@ -234,7 +223,7 @@ def explain(
     from ckptdiff.explainer.text import text_of
 
     options = _options((), None, model_class, None, None, _workers(None), cache)
-    return explainer.explain(text_of(error), _reference(against), options)
+    return explainer.explain(text_of(error), open_model(against), options)
 
 
 def repair(
@@ -287,9 +276,9 @@ def repair(
     )
     shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
     return repairer.repair(
-        _open(checkpoint),
+        open_weights(checkpoint),
         None if output is None else os.fspath(output),
-        _reference(against),
+        open_model(against),
         options,
         repairer.Storing(BY_NAME[dtype] if dtype else None, shard_bytes),
         dry_run,
@@ -298,18 +287,10 @@ def repair(
 
 def rules(name: str | None = None) -> RulesResult:
     """Describe every rule, or the named one."""
-    known = _all_rules()
+    known = every_rule()
     chosen = (known[each] for each in (rule_names([name]) if name else known))
     described = [RuleInfo(r.name, r.severity, r.summary, r.explanation, r.fix) for r in chosen]
     return RulesResult(ok=True, rules=described)
-
-
-def _all_rules() -> dict[str, Rule]:
-    from ckptdiff import explainer, history, preflight
-    from ckptdiff.checks import all_rules
-
-    more = (*preflight.RULES, *history.RULES, *explainer.rules())
-    return all_rules() | {rule.name: rule for rule in more}
 
 
 def _options(
@@ -345,17 +326,6 @@ def _options(
     )
 
 
-def rule_names(given: Iterable[str]) -> list[str]:
-    for name in (names := _strings(given)):
-        if name not in _all_rules():
-            from difflib import get_close_matches
-
-            close = get_close_matches(name, _all_rules())
-            hint = f"did you mean {listing(close[:1])}?" if close else "`ckptdiff rules` lists them"
-            raise CkptdiffError(f"there is no rule named {name}; {hint}")
-    return names
-
-
 def _workers(jobs: int | None, scheduler: str | None = None) -> Workers:
     from ckptdiff.stats import Workers
 
@@ -366,27 +336,6 @@ def _workers(jobs: int | None, scheduler: str | None = None) -> Workers:
 
 def _strings(values: Iterable[str]) -> list[str]:
     return [values] if isinstance(values, str) else list(values)
-
-
-def _open(weights: Weights) -> Checkpoint:
-    if isinstance(weights, (str, os.PathLike)):
-        return open_checkpoint(weights)
-    from ckptdiff.expected.live.objects import open_object
-
-    return open_object(weights)
-
-
-def _reference(against: Model | None) -> Reference | None:
-    if against is None or isinstance(against, (str, os.PathLike)):
-        return None if against is None else open_reference(against)
-    from ckptdiff.expected.live.objects import config_of
-
-    if (config := config_of(against)) is None:
-        raise CkptdiffError(
-            f"against takes a path, a transformers model or its config, not a "
-            f"{type(against).__name__}"
-        )
-    return Reference(f"<{type(against).__name__}>", config, None)
 
 
 def _is_config(location: Location) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ckptdiff.api import Weights, compare
+from ckptdiff.api import compare
+from ckptdiff.inputs import Weights
 from ckptdiff.report import as_text
 
 

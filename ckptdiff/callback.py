@@ -21,9 +21,10 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback
 
-from ckptdiff.api import Where, rule_names
+from ckptdiff.catalogue import rule_names
 from ckptdiff.errors import CkptdiffError, one_line
 from ckptdiff.expected.live.objects import config_of
+from ckptdiff.inputs import Where
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG
 from ckptdiff.report.page import printable
 

@@ -9,6 +9,7 @@ from ckptdiff.checkpoint import Checkpoint, Config, is_optimizer
 from ckptdiff.checks import FIRST_VALUE_CHECK, all_rules, checks, rules_of
 from ckptdiff.checks.damaged_files import found_while_reading
 from ckptdiff.checks.resume_files import PARTIAL
+from ckptdiff.checks.wrong_container import WRONG as WRONG_CONTAINER
 from ckptdiff.diagnosis import Case, Diagnosis, Options
 from ckptdiff.errors import CkptdiffError, DamagedFile, NotACheckpoint
 from ckptdiff.expected import Unavailable, library_version
@@ -129,7 +130,7 @@ def verify(
         case.skip(
             f"the {count(len(inner), 'checkpoint')} inside it", "ckptdiff timeline checks them"
         )
-    unloadable = any(finding.rule == "container-mismatch" for finding in findings)
+    unloadable = any(finding.rule == WRONG_CONTAINER.name for finding in findings)
     if case.foreign_config:
         findings = by_severity([*findings, *_own_config_faults(checkpoint, case, findings)])
     load = None

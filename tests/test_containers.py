@@ -152,3 +152,8 @@ def test_a_cut_at_any_byte_is_a_finding(container):
         Path("cut.bin").write_bytes(content[:length])
         rules = {f.rule for f in ckptdiff.verify("cut.bin").findings if f.severity == "error"}
         assert rules in ({"file-truncated"}, {"file-unreadable"}), length
+
+
+def test_a_file_with_a_name_beyond_ascii():
+    torch.save({"x": torch.ones(2)}, "modèle 模型.pt")
+    assert ckptdiff.verify("modèle 模型.pt").ok

@@ -112,13 +112,31 @@ def _check_directory(
     for name, info in entries.items() if source.at_hand else ():  # elsewhere, a request for each
         if name in _RECORDS and info.CRC not in (0, zlib.crc32(_entry(source, info).read(0, 256))):
             raise ValueError(f"its record {name} fails its CRC check")
-    tail = source.read(max(source.size - _ZIP64_TAIL, 0))
-    if tail.startswith(b"PK\x06\x06"):  # torch writes these three end records
-        length, _, disks, here, total, size, offset, _, start = struct.unpack_from("<QI7Q", tail, 4)
-        counted = here == total == len(listed)
-        placed = offset + size == start == source.size - _ZIP64_TAIL
-        if length != _ZIP64_RECORD or disks or not (counted and placed):
-            raise ValueError("the end of its directory is damaged")
+    if not _ends_soundly(source, listed):
+        raise ValueError("the end of its directory is damaged")
+
+
+def _ends_soundly(source: Source, listed: list[zipfile.ZipInfo]) -> bool:
+    end = source.size - _ZIP64_TAIL
+    tail = source.read(max(end, 0))
+    if tail[56:60] != b"PK\x06\x07":  # zip64's locator: torch writes it, other zippers may not
+        return True
+    mark, length, _, disks, here, total, size, offset, _, start = struct.unpack_from(
+        "<4sQI7Q", tail
+    )
+    # zipfile cuts the last entry's fields short if their lengths overrun the directory.
+    last = listed[-1]
+    fields = (
+        len(last.orig_filename.encode("utf-8" if last.flag_bits & 0x800 else "cp437")),
+        len(last.extra),
+        len(last.comment),
+    )
+    declared = struct.unpack("<3H", source.read(max(end - sum(fields) - 18, 0), 6))
+    return bool(
+        (mark, length, disks, declared) == (b"PK\x06\x06", _ZIP64_RECORD, 0, fields)
+        and here == total == len(listed)
+        and offset + size == start == end
+    )
 
 
 def _entry(archive: Source, info: zipfile.ZipInfo) -> Entry:

@@ -125,9 +125,8 @@ class _Repair:
         case = self.case
         plain = not (self.bare or self.storing.dtype or case.draft.source.damage)
         if self.consolidates and case.draft.config and plain:
-            with suppress(
-                CkptdiffError
-            ):  # the plan proper says why, unless a rule removes the cause
+            # The plan proper gives the reason, unless a rule has removed it by then.
+            with suppress(CkptdiffError):
                 files = contents.weights_in_folder(case, self.storing).files
                 early = head_start(self._staged(output), files, case.draft.tensors)
                 self._early = self._stack.enter_context(early)

@@ -32,7 +32,8 @@ _NEVER_OBEYED = (
 )  # fmt: skip
 # Model code loops over these, or computes tables of this size outside the meta device.
 _LIMITS = (
-    (r"(^n|^num)_.*(layer|block|expert|head|stage|codebook)s?$|layers$|depths?$|experts$", 10_000),
+    (r"(^n|^num)_.*(layer|block|head|stage|codebook)s?$|layers$|depths?$", 10_000),
+    (r"experts?$", 200_000),
     (r"labels$", 1_000_000),
     (r"positions$|position_embeddings$", 1 << 28),
     (r"(vocab|hidden|intermediate|embedding|image)_size$|_dim$|^d_model$|^n_embd$", 1 << 28),

@@ -1,0 +1,31 @@
+"""The rules of every command, by name. They are imported only when someone asks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.names import listing
+
+if TYPE_CHECKING:
+    from ckptdiff.diagnosis import Rule
+
+
+def every_rule() -> dict[str, Rule]:
+    from ckptdiff import explainer, history, preflight
+    from ckptdiff.checks import all_rules
+
+    more = (*preflight.RULES, *history.RULES, *explainer.rules())
+    return all_rules() | {rule.name: rule for rule in more}
+
+
+def rule_names(given: Iterable[str]) -> list[str]:
+    for name in (names := [given] if isinstance(given, str) else list(given)):
+        if name not in every_rule():
+            from difflib import get_close_matches
+
+            close = get_close_matches(name, every_rule())
+            hint = f"did you mean {listing(close[:1])}?" if close else "`ckptdiff rules` lists them"
+            raise CkptdiffError(f"there is no rule named {name}; {hint}")
+    return names
