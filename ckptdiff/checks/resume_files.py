@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ckptdiff.checkpoint import PARTITIONED
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
 from ckptdiff.loaders.side_files import TRAINER_STATE
+from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS
 from ckptdiff.names import brief, count, listing
 
 ORDER = 700
@@ -37,9 +38,10 @@ _MAX_RANKS = 1 << 16
 def check(case: Case) -> Iterator[Diagnosis]:
     checkpoint = case.checkpoint
     folder = checkpoint.folder
-    if case.training.writer == "accelerate" and (
-        absent := _absent_ranks(case, "random_states", ".pkl")
-    ):
+    # Accelerate's FSDP savers can be called on their own, and then write no random state.
+    saved_whole = FSDP_WEIGHTS not in folder.files or case.training.processes
+    by_accelerate = case.training.writer == "accelerate" and checkpoint.layout == "accelerate"
+    if by_accelerate and saved_whole and (absent := _absent_ranks(case, "random_states", ".pkl")):
         yield PARTIAL.found(
             f"The folder lacks {listing(absent)}, which Accelerate writes last: the save may have "
             "been interrupted. load_state goes on without the random state.",
