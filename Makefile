@@ -42,11 +42,11 @@ fuzz: .venv/ready
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt transformers==5.27.1 -e .
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt transformers==5.27.1 -e .
 	touch $@
 
 # Only what differs, to be put in front of .venv: a second torch would take minutes to install.
 .venv-v4/ready: .venv/ready
-	$(BIN)/pip install -q --no-deps --upgrade --target .venv-v4 \
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target .venv-v4 \
 		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
