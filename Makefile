@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BIN_V4 := .venv-v4/bin
 
 .PHONY: demo test test-v4 test-wheel lint docs sweep bench fuzz
 
@@ -14,8 +15,9 @@ test: .venv/ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST)
 
 test-v4: .venv-v4/ready
-	PYTHONPATH=$(CURDIR)/.venv-v4 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m core \
-		--ignore tests/test_adapters.py --ignore tests/test_remote.py -p no:huggingface_hub
+	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core \
+		--ignore tests/test_adapters.py --ignore tests/test_remote.py \
+		--ignore tests/test_python_api.py --ignore tests/test_rules_training.py
 
 test-wheel: .venv/ready
 	$(BIN)/python -m tests.wheel
@@ -45,8 +47,8 @@ fuzz: .venv/ready
 	$(BIN)/pip install -q --no-compile -r requirements-dev.txt transformers==5.27.1 -e .
 	touch $@
 
-# Only what differs, to be put in front of .venv: a second torch would take minutes to install.
-.venv-v4/ready: .venv/ready
-	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target .venv-v4 \
-		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+.venv-v4/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv-v4
+	$(BIN_V4)/pip install -q --no-compile transformers==4.57.6 -e . \
+		$$(grep -E '^(torch|accelerate|safetensors|hypothesis|pytest)' requirements-dev.txt)
 	touch $@

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 import ckptdiff
 from ckptdiff.storage import hub
@@ -72,6 +72,10 @@ def server(monkeypatch):
         "HF_HUB_DOWNLOAD_TIMEOUT": 1,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    # Before 1.0, huggingface_hub keeps a copy of the template.
+    name = "HUGGINGFACE_CO_URL_TEMPLATE"
+    monkeypatch.setattr(file_download, name, getattr(constants, name), raising=False)
+    assert file_download.hf_hub_url("org/model", "config.json").startswith(endpoint)
     monkeypatch.setattr(hub, "_FIRST_WAIT_SECONDS", 0)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
