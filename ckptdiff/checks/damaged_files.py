@@ -93,6 +93,7 @@ _RULES = {
     "missing": (MISSING, "fetch what is missing from where the checkpoint was saved"),
     "unreadable": (UNREADABLE, "copy or download the file again"),
     "invalid-json": (INVALID_JSON, "correct the file by hand"),
+    "encoding": (INVALID_JSON, "save the file as plain UTF-8"),
 }
 
 
