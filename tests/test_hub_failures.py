@@ -13,7 +13,7 @@ from huggingface_hub import constants, file_download
 import ckptdiff
 from ckptdiff.storage import hub
 from fixtures.writers import tiny
-from tests.support import saved
+from tests.support import IS_V4, saved
 
 pytestmark = pytest.mark.core
 
@@ -110,6 +110,7 @@ def test_passing_failures_are_retried(server):
     assert ckptdiff.inspect("org/model").tensors == ckptdiff.inspect("ckpt").tensors
 
 
+@pytest.mark.skipif(IS_V4, reason="its hub library reads the setting once, for its session")
 def test_offline_the_cache_answers_or_the_cause_is_named(server, monkeypatch):
     assert ckptdiff.compare("org/model", "ckpt").ok
     server.requests.clear()
