@@ -8,8 +8,6 @@ from pathlib import Path
 
 import atheris
 
-from fuzz.mutators import STRUCTURED
-
 os.environ["HF_HUB_OFFLINE"] = "1"  # an adapter's config may name any base
 
 with atheris.instrument_imports(include=["ckptdiff"]):
@@ -21,13 +19,14 @@ with atheris.instrument_imports(include=["ckptdiff"]):
 name, *flags = sys.argv[1:] or [""]
 if name not in TARGETS:
     sys.exit(f"choose a target: {', '.join(TARGETS)}")
-target, seeds = TARGETS[name]
+target = TARGETS[name]
 corpus = Path("build/fuzz", name, "corpus")
 corpus.mkdir(parents=True, exist_ok=True)
-for number, seed in enumerate(seeds()):
+for number, seed in enumerate(target.seeds()):
     (corpus / f"seed-{number}").write_bytes(seed)
 limits = [
     "-max_total_time=600",
+    "-max_len=16384",
     "-timeout=25",
     "-rss_limit_mb=1500",
     f"-artifact_prefix={corpus.parent}/",
@@ -36,11 +35,11 @@ limits = [
 
 def mutate(data, most, seed):
     chance = random.Random(seed)
-    if name in STRUCTURED and chance.random() < 0.75:
+    if target.mutate and chance.random() < 0.6:
         with contextlib.suppress(ValueError, IndexError, RecursionError):  # no longer well-formed
-            return STRUCTURED[name](data, chance)[:most]
+            return target.mutate(data, chance)[:most]
     return atheris.Mutate(data, most)
 
 
-atheris.Setup([sys.argv[0], *limits, *flags, str(corpus)], target, custom_mutator=mutate)
+atheris.Setup([sys.argv[0], *limits, *flags, str(corpus)], target.run, custom_mutator=mutate)
 atheris.Fuzz()

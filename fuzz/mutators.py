@@ -4,11 +4,14 @@ import io
 import json
 import pickle
 import pickletools
-import zipfile
+import re
 from itertools import pairwise
 
-ODD = [None, True, -1, 0, 1, 2, 3, 2**31, 2**62, 10**30, 1.5, float("nan"), "", "x", ".", "../x"]
-ODD += [[], {}, [0], [[]], [None], {"x": None}, (), (0,), (1, 2**40), b"x"]
+from fuzz.parts import content_of, with_content
+
+_ODD_TEXT = ["", "x", ".", "../x", "(", "\x1b[2J", "\ud800", "\0", "²", "9" * 5000]
+ODD = [None, True, -1, 0, 1, 2, 3, 2**31, 2**62, 10**30, 10**400, 1.5, float("nan"), float("inf")]
+ODD += [*_ODD_TEXT, [], {}, [0], [[]], [None], {"x": None}, (), (0,), (1, 2**40), b"x"]
 _VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "NONE", "NEWTRUE", "NEWFALSE"}
 _VALUES |= {"BINUNICODE", "SHORT_BINUNICODE", "BINGET", "LONG_BINGET", "EMPTY_TUPLE"}
 _MAKERS = {"REDUCE", "BUILD", "TUPLE", "TUPLE1", "TUPLE2", "SETITEMS", "APPENDS", "BINPERSID"}
@@ -32,27 +35,28 @@ def in_pickle(data, chance, start=0):
 
 
 def in_json(data, chance):
+    """One value, or now and then its key, becomes an odd one or is left out."""
     root = [json.loads(data)]
     holder, key = root, 0
     while isinstance(inner := holder[key], (dict, list)) and inner and chance.random() < 0.85:
-        holder, key = (
-            inner,
-            chance.choice(list(inner if isinstance(inner, dict) else range(len(inner)))),
-        )
-    holder[key] = chance.choice(ODD[:-1])
+        keys = list(inner if isinstance(inner, dict) else range(len(inner)))
+        holder, key = inner, chance.choice(keys)
+    old, way = holder[key], chance.random()
+    if way < 0.25 and isinstance(holder, dict):
+        del holder[key]
+        holder |= {chance.choice(_ODD_TEXT): old} if way < 0.15 else {}
+    elif way < 0.8 and isinstance(old, str) and old.startswith("{"):  # JSON within a string
+        holder[key] = in_json(old, chance).decode()
+    else:
+        holder[key] = chance.choice(ODD[:-1])
     return json.dumps(root[0]).encode()
 
 
 def in_zip(data, chance):
-    out = io.BytesIO()
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out, "w") as new:
-            for name in old.namelist():
-                content = old.read(name)
-                new.writestr(name, in_pickle(content, chance) if name.endswith(".pkl") else content)
+        return with_content(data, in_pickle(content_of(data), chance))
     except Exception as error:
         raise ValueError from error
-    return out.getvalue()
 
 
 def in_legacy(data, chance):
@@ -62,15 +66,13 @@ def in_legacy(data, chance):
     return in_pickle(data, chance, stream.tell())
 
 
-def in_header(data, chance):
-    header, _, values = data[1:].partition(b"\0")
-    return b"\1" + in_json(header, chance) + b"\0" + values
+def after_first_byte(data, chance):
+    change = in_pickle if data[1:2] == b"\x80" else in_json
+    return data[:1] + change(data[1:], chance)
 
 
-STRUCTURED = {
-    "safetensors": in_header,
-    "torch_zip": in_zip,
-    "torch_legacy": in_legacy,
-    "training_pickles": lambda data, chance: in_pickle(data, chance, 1),
-    "json_files": lambda data, chance: data[:1] + in_json(data[1:], chance),
-}
+def in_text(data, chance):
+    """One number becomes an odd one."""
+    number = chance.choice(list(re.finditer(rb"\d+", data)))
+    odd = chance.choice([b"0", b"1", b"-1", b"", b"9" * 12, b"9" * 400, b"9" * 5000, "²".encode()])
+    return data[: number.start()] + odd + data[number.end() :]

@@ -1,18 +1,18 @@
 """One target for each parser. A target takes any bytes; all it may raise is CkptdiffError.
 
-Where a format has checksums or spans several files, the first byte picks a real checkpoint and one
-of its files, and the rest takes that file's place, or its pickle's. So mutations reach the code
-behind the container, and go on through verify's rules.
+Where a format has checksums or spans several files, the first byte picks a file of a real
+checkpoint, and the rest takes its place, or its pickle's. So mutations reach the code behind the
+container, and go on through the commands.
 """
 
 import contextlib
-import io
 import json
-import zipfile
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from ckptdiff import explainer, verifier
+from ckptdiff import explainer, repairer, verifier
+from ckptdiff.comparator import Settings, Side, compare_sides, is_same
 from ckptdiff.diagnosis import Options
 from ckptdiff.diagnosis.training import Training
 from ckptdiff.errors import CkptdiffError
@@ -23,178 +23,159 @@ from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.datasets import rows_of
 from ckptdiff.loaders.tokenizer import read_vocabulary
 from ckptdiff.preflight import Data
-from ckptdiff.stats import Workers
+from ckptdiff.stats import Tolerance, Workers
 from ckptdiff.storage import Location
 from ckptdiff.storage.memory import MemoryFolder
+from fuzz import mutators
+from fuzz.parts import content_of, with_content
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SEEDS = Path(__file__).parent / "seeds"
+FOLDERS = SEEDS / "folders"
 OPTIONS = Options(workers=Workers(1), cache=Cache(on_disk=False))
-TRAINER = "ddp/trainer/checkpoint-2"
-PICKLES = [
-    (TRAINER, "optimizer.pt"),
-    (TRAINER, "training_args.bin"),
-    (TRAINER, "scheduler.pt"),
-    ("partitions/fsdp/dcp", ".metadata"),
-    ("partitions/fsdp/ranks", "model_rank1.pt"),
-    ("partitions/zero2/ckpt/global_step1", "*model_states.pt"),
-    ("partitions/zero2/ckpt/global_step1", "*rank_1*optim_states.pt"),
-    ("partitions/zero3/ckpt/global_step1", "*rank_0*model_states.pt"),
-    ("partitions/zero3/ckpt/global_step1", "*rank_0*optim_states.pt"),
-]
-JSON_FILES = [
-    "trainer_state.json",
-    "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "adapter_config.json",
-]
+EXACT = Settings(Tolerance(0, 0), [], [], False, OPTIONS.workers, OPTIONS.cache)
 
 
-@cache
-def _files(folder):
-    # Without a config, as building a model is transformers' parsing and not ours.
-    paths = (path for path in (FIXTURES / folder).iterdir() if path.name != "config.json")
-    return {path.name: path.read_bytes() for path in paths if path.is_file()}
+@dataclass(frozen=True)
+class Target:
+    run: Callable[[bytes], object]
+    seeds: Callable[[], list[bytes]]
+    # A change that keeps an input well-formed; libFuzzer's own are made as well.
+    mutate: Callable[..., bytes] | None = None
 
 
-@cache
-def _name(folder, pattern):
-    return min((FIXTURES / folder).glob(pattern)).name
+def _shown(result):
+    json.dumps(result.to_dict(), allow_nan=False)
+    assert str(result).replace("\n", "").isprintable()
 
 
-def _verify(files, name=None):
+def _through_the_commands(files, name=None):
     folder = MemoryFolder("checkpoint-2", files)
     with contextlib.suppress(CkptdiffError):
         checkpoint = open_checkpoint(Location("input", folder, name and folder.files[name]))
-        result = verifier.verify(checkpoint, None, OPTIONS)
-        json.dumps(result.to_dict(), allow_nan=False)
-        assert str(result).replace("\n", "").isprintable()
+        _shown(verifier.verify(checkpoint, None, OPTIONS))
+        if not checkpoint.part().damage:
+            side = Side(checkpoint.part().tensors)
+            assert all(is_same(row, False) for row in compare_sides(side, side, EXACT)[0])
+        with contextlib.suppress(CkptdiffError):
+            _shown(repairer.repair(checkpoint, None, None, OPTIONS, repairer.Storing(), True))
         return checkpoint
 
 
-def _with_pickle(archive, pickle):
-    if not archive.startswith(b"PK"):
-        return pickle
-    out = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(out, "w") as new:
-        for name in old.namelist():
-            new.writestr(name, pickle if name.endswith("data.pkl") else old.read(name))
-    return out.getvalue()
-
-
-def _pickle_of(archive):
-    if not archive.startswith(b"PK"):
-        return archive
-    with zipfile.ZipFile(io.BytesIO(archive)) as opened:
-        return opened.read(next(n for n in opened.namelist() if n.endswith("data.pkl")))
-
-
-def safetensors(data):
-    """The first byte says whether the header's length is made to fit."""
-    header, _, values = data[1:].partition(b"\0")
-    fitted = len(header).to_bytes(8, "little") + header + values
-    _verify({"model.bin": fitted if data[:1] == b"\1" else data[1:]}, "model.bin")
-
-
-def torch_zip(data):
-    _verify({"model.bin": data}, "model.bin")
-
-
-torch_legacy = torch_zip  # the same entry, from other seeds
-
-
-def training_pickles(data):
-    folder, pattern = PICKLES[data[0] % len(PICKLES) if data else 0]
-    files, name = _files(folder), _name(folder, pattern)
-    _verify(files | {name: _with_pickle(files[name], data[1:])})
-
-
-def json_files(data):
-    name = JSON_FILES[data[0] % len(JSON_FILES) if data else 0]
-    files = {
-        "model.safetensors": (SEEDS / "safetensors.bin").read_bytes(),
-        "scheduler.pt": _files(TRAINER)["scheduler.pt"],
-        name: data[1:],
-    }
-    renamed = {
-        "model.safetensors.index.json": "a.safetensors",
-        "adapter_config.json": "adapter_model.safetensors",
-    }
-    files[renamed.get(name, "model.safetensors")] = files.pop("model.safetensors")
-    if checkpoint := _verify(files):
-        read_vocabulary(checkpoint.folder)
-        logs = Logs()
-        for _ in range(2):
-            logs.advance("checkpoint-2", 2, Training(checkpoint))
-        logs.finish()
-
-
-def error_text(data):
-    with contextlib.suppress(CkptdiffError):
-        explainer.explain(decoded(data), None, OPTIONS)
-
-
-def data_rows(data):
-    name = ("d.jsonl", "d.csv", "d.txt")[data[0] % 3 if data else 0]
-    folder = MemoryFolder("", {name: data[1:]})
-    with contextlib.suppress(CkptdiffError):
-        list(rows_of(folder.files[name], Data(Location(name, folder)).choose))
+def _files(folder):
+    # Without a config, as building a model is transformers' parsing and not ours.
+    paths = (path for path in sorted(folder.iterdir()) if path.name != "config.json")
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def _seeds(prefix):
     return [path.read_bytes() for path in sorted(SEEDS.glob(f"{prefix}*"))]
 
 
+def _lone_file(data):
+    _through_the_commands({"model.bin": data}, "model.bin")
+
+
+def _safetensors(data):
+    """The first byte says whether the header's length is made to fit."""
+    _lone_file(with_content(_seeds("safetensors")[0], data[1:]) if data[:1] == b"\1" else data[1:])
+
+
 def _safetensors_seeds():
     (whole,) = _seeds("safetensors")
-    end = 8 + int.from_bytes(whole[:8], "little")
-    return [b"\0" + whole, b"\1" + whole[8:end] + b"\0" + whole[end:]]
+    return [b"\0" + whole, b"\1" + content_of(whole)]
 
 
-def _json_seeds():
+def _in_folders(choices, then=lambda checkpoint: None):
+    """Each choice is a folder's files, and the name of the one to replace."""
+
+    def run(data):
+        files, name = choices[data[0] % len(choices) if data else 0]
+        changed = files | {name: with_content(files[name], data[1:])}
+        if checkpoint := _through_the_commands(changed):
+            then(checkpoint)
+
+    def seeds():
+        return [bytes([n]) + content_of(files[name]) for n, (files, name) in enumerate(choices)]
+
+    return Target(run, seeds, mutators.after_first_byte)
+
+
+def _each_file(*folders):
+    saves = (_files(FOLDERS / folder) for folder in folders)
+    return [(files, name) for files in saves for name in files]
+
+
+def _training_files():
+    files = _files(FIXTURES / "ddp/trainer/checkpoint-2")
+    names = ("optimizer.pt", "training_args.bin", "scheduler.pt", "rng_state_0.pth")
+    return [(files, name) for name in names]
+
+
+def _json_files():
+    (weights,) = _seeds("safetensors")
+    run = _files(FIXTURES / "gpt2-run/checkpoint-4")
     index = {"metadata": {}, "weight_map": {"a.weight": "a.safetensors"}}
-    adapter = {
-        "peft_type": "LORA",
-        "r": 2,
-        "lora_alpha": 4,
-        "alpha_pattern": {},
-        "rank_pattern": {},
+    adapter = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["a"]}
+    adapter |= {"alpha_pattern": {"a": 2}, "rank_pattern": {"a": 2}, "modules_to_save": None}
+    beside = {
+        "trainer_state.json": ("model.safetensors", run["trainer_state.json"]),
+        "model.safetensors.index.json": ("a.safetensors", json.dumps(index).encode()),
+        "tokenizer.json": ("model.safetensors", run["tokenizer.json"]),
+        "tokenizer_config.json": ("model.safetensors", run["tokenizer_config.json"]),
+        "adapter_config.json": ("adapter_model.safetensors", json.dumps(adapter).encode()),
+        "vocab.json": ("model.safetensors", b'{"a": 0, "b": 1}'),
+        "added_tokens.json": ("model.safetensors", b'{"<x>": 2}'),
+        "special_tokens_map.json": ("model.safetensors", b'{"eos_token": {"content": "a"}}'),
+        "generation_config.json": ("model.safetensors", run["generation_config.json"]),
     }
-    adapter |= {"target_modules": ["a"], "modules_to_save": None}
-    run = _files("gpt2-run/checkpoint-4")
-    known = run | {
-        JSON_FILES[1]: json.dumps(index).encode(),
-        JSON_FILES[4]: json.dumps(adapter).encode(),
-    }
-    return [bytes([number]) + known[name] for number, name in enumerate(JSON_FILES)]
+    return [
+        ({stored: weights, "scheduler.pt": run["scheduler.pt"], name: content}, name)
+        for name, (stored, content) in beside.items()
+    ]
 
+
+def _read_side_files(checkpoint):
+    if vocabulary := read_vocabulary(checkpoint.folder):
+        vocabulary.tokens_from(vocabulary.size - 1)
+    logs = Logs()
+    for _ in range(2):
+        logs.advance("checkpoint-2", 2, Training(checkpoint))
+    logs.finish()
+
+
+def _error_text(data):
+    with contextlib.suppress(CkptdiffError):
+        _shown(explainer.explain(decoded(data), None, OPTIONS))
+
+
+def _error_seeds():
+    return [*_seeds("error"), *map(Path.read_bytes, sorted(FIXTURES.glob("stories/*/error.txt")))]
+
+
+def _data_rows(data):
+    name = ("d.jsonl", "d.csv", "d.txt")[data[0] % 3 if data else 0]
+    folder = MemoryFolder("", {name: data[1:]})
+    with contextlib.suppress(CkptdiffError):
+        list(rows_of(folder.files[name], Data(Location(name, folder)).choose))
+
+
+_DATA_SEEDS = [
+    b'\0{"input_ids": [1, 2], "text": "a"}\n[3]\n',
+    b'\0[\n{"text": "a"}\n]',
+    b'\1title\n\nlabel;text\n1;"a ""b""\nc"\n',
+    b"\2\xff\xfea\0\n\0",
+]
 
 TARGETS = {
-    "safetensors": (safetensors, _safetensors_seeds),
-    "torch_zip": (torch_zip, lambda: _seeds("zip")),
-    "torch_legacy": (torch_legacy, lambda: _seeds("legacy")),
-    "training_pickles": (
-        training_pickles,
-        lambda: [
-            bytes([n]) + _pickle_of(_files(f)[_name(f, p)]) for n, (f, p) in enumerate(PICKLES)
-        ],
-    ),
-    "json_files": (json_files, _json_seeds),
-    "error_text": (
-        error_text,
-        lambda: [
-            *_seeds("error"),
-            *(path.read_bytes() for path in FIXTURES.glob("stories/*/error.txt")),
-        ],
-    ),
-    "data_rows": (
-        data_rows,
-        lambda: [
-            b'\0{"input_ids": [1, 2], "text": "a"}\n[3]\n',
-            b'\0[\n{"text": "a"}\n]',
-            b'\1title\n\nlabel;text\n1;"a ""b""\nc"\n',
-            b"\2\xff\xfea\0\n\0",
-        ],
-    ),
+    "safetensors": Target(_safetensors, _safetensors_seeds, mutators.after_first_byte),
+    "torch_zip": Target(_lone_file, lambda: _seeds("zip"), mutators.in_zip),
+    "torch_legacy": Target(_lone_file, lambda: _seeds("legacy"), mutators.in_legacy),
+    "training_pickles": _in_folders(_training_files(), _read_side_files),
+    "dcp": _in_folders(_each_file("dcp", "slices")),
+    "dtensor": _in_folders(_each_file("dtensor")),
+    "zero": _in_folders(_each_file("zero2", "zero3")),
+    "json_files": _in_folders(_json_files(), _read_side_files),
+    "error_text": Target(_error_text, _error_seeds, mutators.in_text),
+    "data_rows": Target(_data_rows, lambda: _DATA_SEEDS),
 }

@@ -101,7 +101,7 @@ def test_an_absurd_model_is_not_built(absurd):
 @pytest.mark.parametrize("name", TARGETS)
 def test_fuzz_targets_survive_their_seeds_and_every_crash_found(name, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    target, seeds = TARGETS[name]
+    target = TARGETS[name]
     crashes = [path.read_bytes() for path in (SEEDS.parent / "crashes").glob(f"{name}-*")]
-    for content in (*seeds(), *crashes):
-        target(content)
+    for content in (*target.seeds(), *crashes):
+        target.run(content)

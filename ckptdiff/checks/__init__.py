@@ -7,6 +7,7 @@ Each check sees the checkpoint as the earlier fixes leave it, so one cause gives
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from ckptdiff.diagnosis import Rule
@@ -19,8 +20,9 @@ def checks() -> tuple[Any, ...]:
     return modules_in_order(__name__)
 
 
-def rules_of(check: Any) -> list[Rule]:
-    return [value for value in vars(check).values() if isinstance(value, Rule)]
+@cache
+def rules_of(check: Any) -> tuple[Rule, ...]:
+    return tuple(value for value in vars(check).values() if isinstance(value, Rule))
 
 
 def all_rules() -> dict[str, Rule]:
