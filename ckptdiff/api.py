@@ -17,7 +17,7 @@ from ckptdiff.findings import Skipped
 from ckptdiff.inputs import Model, Weights, Where, open_model, open_weights
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import open_reference
-from ckptdiff.loaders.weight_sets import INDEX
+from ckptdiff.loaders.shards import INDEX
 from ckptdiff.names import listing
 from ckptdiff.results import (
     CompareResult,

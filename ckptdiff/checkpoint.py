@@ -45,6 +45,12 @@ class WeightFile:
     repeated_keys: list[str] = field(default_factory=list)
     # For a file made of small torch files: those of them that hold no tensor.
     embedded: list[Source] | None = None
+    subfolder: str = ""  # such as "shards/", where an index says so
+
+    @property
+    def path(self) -> str:
+        """Where it lies in the checkpoint's folder."""
+        return self.subfolder + self.source.name
 
     def note_globals(self, inner: WeightFile) -> None:
         self.globals.update(

@@ -9,6 +9,10 @@ class NotACheckpoint(CkptdiffError):
     """The location exists but holds no weights in a known layout."""
 
 
+class Unsupported(CkptdiffError):
+    """The files may be sound, but are of a kind that ckptdiff does not read."""
+
+
 class BeyondLimit(CkptdiffError):
     """A file asks for more than any real checkpoint does. The message lacks the file's name."""
 

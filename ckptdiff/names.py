@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 # Segments that only wrappers add. "module" is absent: models use it for real submodules too.
 WRAPPERS = {
@@ -15,6 +17,7 @@ WRAPPERS = {
     "_original_module": "Lightning Fabric",
 }
 
+_MOST_NESTED_LISTS = 16
 _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.:])")
 
 
@@ -61,7 +64,7 @@ def numbered_children(names: Iterable[str]) -> dict[str, set[int]]:
     """For each list of modules that the names pass through, the numbers seen in it."""
     children: dict[str, set[int]] = {}
     for name in names:
-        for match in _INDEX.finditer(name):
+        for match in islice(_INDEX.finditer(name), _MOST_NESTED_LISTS):
             children.setdefault(name[: match.start()].rstrip("."), set()).add(int(match[1]))
     return children
 
@@ -108,6 +111,11 @@ def brief(names: Iterable[str], most: int = 3) -> str:
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def flag(name: str, value: str) -> str:
+    """An option for the user to paste, whose value may come from a stranger's file."""
+    return f"{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
 
 
 def pattern_of_digits(name: str) -> str:

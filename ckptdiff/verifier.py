@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ckptdiff.checkpoint import Checkpoint, Config, is_optimizer
 from ckptdiff.checks import FIRST_VALUE_CHECK, all_rules, checks, rules_of
@@ -52,34 +53,42 @@ class Examination:
         return self._run(lambda order: order >= FIRST_VALUE_CHECK)
 
     def _run(self, wanted: Callable[[int], bool]) -> Examination:
-        case = self.case
         for check in checks():
             names = {rule.name for rule in rules_of(check)}
-            if not wanted(check.ORDER) or (
-                check.ORDER >= FIRST_VALUE_CHECK and names <= case.options.ignore
-            ):
-                continue
-            try:
-                for diagnosis in check.check(case):
-                    finding = diagnosis.finding
-                    if finding.rule in case.options.ignore:
-                        case.settled.update(
-                            (*diagnosis.settles, *case.model_names(finding.tensors))
-                        )
-                        continue
-                    case.settled.update(diagnosis.settles)
-                    case.draft = diagnosis.mended or case.draft
-                    self.found.append(diagnosis)
-            except DamagedFile as damage:
-                case.skip(", ".join(sorted(names)), f"{damage.file} is damaged")
-                if not any(d.finding.evidence.get("file") == damage.file for d in self.found):
-                    self.found.append(found_while_reading(damage))
-            except Unavailable as reason:
-                if case.has_model:
-                    case.skip(", ".join(sorted(names)), str(reason))
-                elif not (case.is_adapter or is_optimizer(case.part_name)):
-                    case.skip("names and shapes", str(reason))
+            ignored = check.ORDER >= FIRST_VALUE_CHECK and names <= self.case.options.ignore
+            if wanted(check.ORDER) and not ignored:
+                while not self._attempt(check, ", ".join(sorted(names))):
+                    pass
         return self
+
+    def _attempt(self, check: Any, rules: str) -> bool:
+        """False if it met a damaged file, and is worth running again on the others."""
+        case = self.case
+        try:
+            for diagnosis in check.check(case):
+                self._take(diagnosis)
+        except DamagedFile as damage:
+            if not any(d.finding.evidence.get("file") == damage.file for d in self.found):
+                self.found.append(found_while_reading(damage))
+            if case.set_aside(damage.file):
+                case.skip(f"the values in {damage.file}", "it is damaged")
+                return False
+            case.skip(rules, f"{damage.file} is damaged")
+        except Unavailable as reason:
+            if case.has_model:
+                case.skip(rules, str(reason))
+            elif not (case.is_adapter or is_optimizer(case.part_name)):
+                case.skip("names and shapes", str(reason))
+        return True
+
+    def _take(self, diagnosis: Diagnosis) -> None:
+        case, finding = self.case, diagnosis.finding
+        case.settled.update(diagnosis.settles)
+        if finding.rule in case.options.ignore:
+            case.settled.update(case.model_names(finding.tensors))
+        elif diagnosis.mended or all(finding != known.finding for known in self.found):
+            case.draft = diagnosis.mended or case.draft
+            self.found.append(diagnosis)
 
 
 def by_severity(findings: list[Finding]) -> list[Finding]:

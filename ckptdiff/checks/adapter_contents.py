@@ -8,7 +8,7 @@ from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
 from ckptdiff.diagnosis.adapter import adapter_config, layers_of, mistyped_fields
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.adapters import PREFIX, adapter_names, saved_spelling
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, json_object
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS
 from ckptdiff.names import WRAPPERS, brief, count, listing, without_segments
 
@@ -102,7 +102,9 @@ def _config(case: Case) -> Iterator[Diagnosis]:
         for m, layer in layers.items()
         if layer.a and tensors[layer.a].shape
     }
-    if "peft_type" not in config:
+    if "peft_type" not in config and not json_object(
+        case.checkpoint.folder.files.get(ADAPTER_CONFIG)
+    ):
         yield from _absent_config(case, config, ranks)
         return
 
@@ -111,6 +113,10 @@ def _config(case: Case) -> Iterator[Diagnosis]:
         fix = lossless(f"correct {' and '.join(edits)} in {ADAPTER_CONFIG}")
         return CONFIG.found(message, fix, mended=case.draft.with_files(files), edits=edits)
 
+    if not isinstance(config.get("peft_type"), str):
+        message = f"{ADAPTER_CONFIG} has no peft_type, and PEFT cannot load the adapter without it."
+        yield CONFIG.found(message, advice("if it is a LoRA, repair with --set peft_type=LORA"))
+        return
     if config["peft_type"] != "LORA":
         return
     if mistyped := mistyped_fields(config):

@@ -39,6 +39,8 @@ def _check(case: Case, tensors: dict[str, Tensor], part: str) -> Iterator[Diagno
     users: dict[Entry, list[str]] = {}
     broken: dict[str, set[str]] = {}  # file: the tensors affected
     for name, tensor in tensors.items():
+        if tensor in case.unreadable:
+            continue
         try:
             for source in tensor.sources():
                 if isinstance(source, Entry) and source not in users:

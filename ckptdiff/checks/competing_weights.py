@@ -3,16 +3,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptdiff.checkpoint import Part
+from ckptdiff.checks.damaged_files import report
 from ckptdiff.comparator import Settings, Side, compare_sides, is_same
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice, lossless, lossy
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.loaders.weight_sets import (
-    FSDP_WEIGHTS,
-    INDEX,
-    LOAD_ORDER,
-    read_weight_set,
-    weight_sets,
-)
+from ckptdiff.loaders.shards import INDEX
+from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS, LOAD_ORDER, read_weight_set, weight_sets
 from ckptdiff.names import count, listing
 from ckptdiff.stats import equal_values
 
@@ -67,6 +63,10 @@ def check(case: Case) -> Iterator[Diagnosis]:
     elif _sound(parts[winner]):
         for rival in sound:
             yield from _compare(case, winner, rival, parts[rival])
+        for rival in rivals:
+            # Fetching only one of a repository's formats leaves pointers, and is no fault.
+            if damage := [d for d in parts[rival].damage if d.kind in ("truncated", "unreadable")]:
+                yield report(damage[:1], f" from_pretrained loads {winner} instead.", "warning")
 
 
 def _sound(part: Part) -> bool:
@@ -86,7 +86,7 @@ def _agrees(case: Case, broken: Part, rival: Part) -> bool:
 
 
 def _files(part: Part) -> list[str]:
-    return [*(file.source.name for file in part.files), *filter(None, [part.index_name])]
+    return [*(file.path for file in part.files), *filter(None, [part.index_name])]
 
 
 def _keeping(case: Case, parts: dict[str, Part], chosen: str) -> Draft:

@@ -9,8 +9,8 @@ from ckptdiff.diagnosis.config_fix import as_flags, config_fix, own_config_agree
 from ckptdiff.diagnosis.optimizers import optimized_parameters
 from ckptdiff.expected import Solution, Unavailable
 from ckptdiff.expected.config_edits import flat_fields
-from ckptdiff.loaders.weight_sets import weight_map
-from ckptdiff.names import brief, count, listing
+from ckptdiff.loaders.shards import weight_map
+from ckptdiff.names import brief, count, flag, listing
 
 ORDER = 430
 
@@ -83,7 +83,7 @@ def _other_model(case: Case, misfits: list[str], reason: str, **evidence: Any) -
     hint = f" Its own config.json says {own.get('model_type')}." if own else ""
     tops = Counter(name.partition(".")[0] for name in case.unexpected).most_common(2)
     if len(tops) == 2 and tops[1][1] >= 0.8 * len(case.blueprint.parameters):
-        choices = " or ".join(f"--rename {top}=" for top, _ in tops)
+        choices = " or ".join(flag("--rename", f"{top}=") for top, _ in tops)
         hint += f" It may hold two models; take one with {choices}."
     remote = "auto_map" in (case.draft.config or {})
     hint += " The config names remote code, which may be what it needs." if remote else ""

@@ -8,6 +8,7 @@ from ckptdiff.checkpoint import PARTITIONED, Damage, is_optimizer
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
 from ckptdiff.errors import DamagedFile
 from ckptdiff.findings import Severity
+from ckptdiff.loaders.shards import absence
 from ckptdiff.loaders.side_files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -18,6 +19,7 @@ from ckptdiff.loaders.side_files import (
 )
 from ckptdiff.loaders.training_files import STATE_FILE, state_file
 from ckptdiff.names import brief, count, listing
+from ckptdiff.storage import Folder
 
 ORDER = 110
 
@@ -104,9 +106,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
         # An optimizer in a single file is checked below, among the other state files.
         if name != case.part_name and (not is_optimizer(name) or checkpoint.layout in PARTITIONED):
             damages += checkpoint.part(name).damage
-    damages = list({damage.file: damage for damage in damages}.values())
+    damages = list({damage.message: damage for damage in damages}.values())
     for cause in dict.fromkeys((damage.kind, damage.form) for damage in damages):
-        yield _report([damage for damage in damages if (damage.kind, damage.form) == cause])
+        yield report([damage for damage in damages if (damage.kind, damage.form) == cause])
     for file in case.draft.source.files:
         if file.repeated_keys and not file.damage:
             yield REPEATED.found(
@@ -116,6 +118,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
                 about_files=[file.source.name],
             )
     seen = {damage.file for damage in damages}
+    if checkpoint.owns_folder:
+        yield from _broken_links(checkpoint.folder, seen)
     for name in checkpoint.folder.files:
         if name in seen or not (checkpoint.owns_folder or name == CONFIG):
             continue
@@ -126,7 +130,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
         elif _OTHER_JSON.fullmatch(name) and not checkpoint.folder.published:
             damage = read_json(checkpoint.folder.files[name])[1]
             if damage and damage.kind == "invalid-json":
-                yield _report([damage], " The weights do not depend on it.", "warning")
+                yield report([damage], " The weights do not depend on it.", "warning")
         elif STATE_FILE.fullmatch(name) and not checkpoint.folder.published:
             state = state_file(checkpoint, name)
             if state and (damage := state.damage):
@@ -134,10 +138,22 @@ def check(case: Case) -> Iterator[Diagnosis]:
                 effect = " The weights do not depend on it" + (
                     ", but a resume does; from_pretrained still loads them." if needed else "."
                 )
-                yield _report([damage], effect, "error" if needed else "warning")
+                yield report([damage], effect, "error" if needed else "warning")
 
 
-def _report(damages: list[Damage], effect: str = "", severity: Severity = "error") -> Diagnosis:
+def _broken_links(folder: Folder, reported: set[str]) -> Iterator[Diagnosis]:
+    """As a copy of a hub cache's snapshot has, without the blobs."""
+    damages = [
+        Damage("missing", name, f"{name} is {absence(folder, name)}", form="broken-link")
+        for name in folder.broken_links
+        if MODEL_FILE.fullmatch(name) or STATE_FILE.fullmatch(name) or name == TRAINER_STATE
+        if name not in reported
+    ]
+    if damages:
+        yield report(damages)
+
+
+def report(damages: list[Damage], effect: str = "", severity: Severity = "error") -> Diagnosis:
     rule, remedy = _RULES[damages[0].kind]
     files = [damage.file for damage in damages]
     more = f" The same goes for {count(len(files) - 1, 'more file')}: {listing(files[1:])}."
@@ -171,6 +187,6 @@ def _check_json(case: Case, name: str) -> Iterator[Diagnosis]:
     ):
         fix, mended = f"take the config of {case.reference.name}", replace(case.draft)
     else:
-        yield _report([damage])
+        yield report([damage])
         return
     yield INVALID_JSON.found(f"{damage.message}.", lossless(fix), mended=mended, about_files=[name])

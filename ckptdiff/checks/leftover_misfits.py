@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.diagnosis.config_fix import as_flags
 from ckptdiff.names import brief, count
 
 ORDER = 500
@@ -115,7 +116,9 @@ def _missing(case: Case) -> Iterator[Diagnosis]:
             effect += " DeepSpeed leaves out frozen weights if told to (exclude_frozen_parameters)."
         switches = [f for f, v in case.blueprint.fields.items() if "bias" in f and v is True]
         if switches and len(lost) > 1 and all(name.endswith(".bias") for name in lost):
-            remedy = f"if the model was built without them, repair with --set {switches[0]}=false"
+            remedy = (
+                f"if the model was built without them, repair with {as_flags({switches[0]: False})}"
+            )
         if remote:
             effect += " The config names remote code, which may expect the stored names."
         lacks = (

@@ -24,7 +24,8 @@ WRONG_CLASS = Rule(
 def check(case: Case) -> Iterator[Diagnosis]:
     config = case.draft.config or {}
     current = case.blueprint.class_name
-    declared = current in (config.get("architectures") or ())
+    named = config.get("architectures")
+    declared = isinstance(named, (list, str)) and current in named
     if case.options.model_class:
         if not declared:
             fix, mended = config_fix(case, {"architectures": [current]})

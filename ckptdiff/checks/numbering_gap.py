@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
-from ckptdiff.names import brief, is_under, numbered_children, pattern, ranges
+from ckptdiff.names import brief, flag, is_under, numbered_children, pattern, ranges
 
 ORDER = 320
 
@@ -74,8 +74,8 @@ def _report(
     return GAP.found(
         f"{brief(lists)} has the numbers {ranges(numbers)}, and no {ranges(absent)}. {effect}",
         advice(
-            f"if nothing was lost, renumber with --rename, as in --rename {path}.{max(numbers)}="
-            f"{path}.{absent[0]}"
+            "if nothing was lost, renumber with --rename, as in "
+            + flag("--rename", f"{path}.{max(numbers)}={path}.{absent[0]}")
         ),
         tensors=view.stored_or_own(in_question)
         or [n for n in members[path] if is_under(n, f"{path}.{max(numbers)}")],

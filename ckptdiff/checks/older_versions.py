@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.diagnosis.config_fix import as_flags
 from ckptdiff.expected.config_edits import flat_fields
 from ckptdiff.names import brief
 
@@ -50,7 +51,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
                 f"transformers 4 ignores: it would load the model with its defaults, and no "
                 f"warning.",
                 advice(
-                    f"for 4.x, repair with --set {old}={base}" + ", and set rope_scaling" * scaled
+                    f"for 4.x, repair with {as_flags({old: base})}"
+                    + ", and set rope_scaling" * scaled
                 ),
                 severity="error" if in_use else "note",
             )

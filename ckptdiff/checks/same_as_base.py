@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from ckptdiff.comparator import Side
 from ckptdiff.comparator.pairing import pair
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
-from ckptdiff.loaders.weight_sets import INDEX, read_weight_set, weight_sets
+from ckptdiff.loaders.shards import INDEX
+from ckptdiff.loaders.weight_sets import read_weight_set, weight_sets
 from ckptdiff.stats import equal_values
 
 ORDER = 940

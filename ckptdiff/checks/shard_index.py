@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
+from ckptdiff.loaders.shards import INDEX, weight_map
 from ckptdiff.loaders.side_files import read_json
-from ckptdiff.loaders.weight_sets import INDEX, LOAD_ORDER, weight_map
+from ckptdiff.loaders.weight_sets import LOAD_ORDER
 from ckptdiff.names import brief, count, listing
 
 ORDER = 120

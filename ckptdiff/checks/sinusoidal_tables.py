@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, lossless, lossy
+from ckptdiff.diagnosis.config_fix import as_flags
 from ckptdiff.diagnosis.formula import Agreement, agreement
 from ckptdiff.diagnosis.positions import position_field, positional_tensors
 from ckptdiff.diagnosis.resize import Resize, with_resized_moments
@@ -195,7 +196,9 @@ def _wrong_length(case: Case, table: _Table, rows: int, wanted: int) -> Diagnosi
     )
     fix, mended = _rebuild(case, table, matches is not False)
     if matches is False and field and limit and not mended:
-        fix = lossy(f"{fix.summary}; or keep it with --set {field}={limit + rows - wanted}", FLAG)
+        fix = lossy(
+            f"{fix.summary}; or keep it with {as_flags({field: limit + rows - wanted})}", FLAG
+        )
     return (GROWN if length else LENGTH).found(
         message,
         fix,

@@ -52,9 +52,8 @@ def _invalid(case: Case, reason: str) -> Diagnosis:
     trials = [
         {f: n}
         for f, v in fields.items()
-        if f.endswith("layers")
+        if f.endswith("layers") and type(v) is int
         for n in lengths - {v}
-        if type(v) is int
     ]
     trials += [
         {f: v} for f, v in case.reference_fields.items() if type(v) is int and fields.get(f, v) != v

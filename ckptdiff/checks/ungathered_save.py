@@ -46,7 +46,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
         and not own_files
         and _same_save(case, whole, names)
     ):
-        stale = {file.source.name: None for file in case.draft.source.files}
+        stale = {file.path: None for file in case.draft.source.files}
         yield UNGATHERED.found(
             f"{symptom} The real weights are still in {partitions.where}.",
             lossless(f"consolidate the weights from {partitions.where}"),

@@ -272,9 +272,9 @@ def explain(
     Exits 0 if a cause was found, 1 if the error is not recognised, and 2 if it could not run.
     """
     out = Output(as_json, markdown)
-    from ckptdiff.explainer.text import decoded, read_text
+    from ckptdiff.explainer.text import read_stream, read_text
 
-    text = decoded(sys.stdin.buffer.read()) if error_file == "-" else read_text(error_file)
+    text = read_stream(sys.stdin.buffer) if error_file == "-" else read_text(error_file)
     # The line break keeps a text of one word from being taken for a path.
     result = ckptdiff.explain(f"{text}\n", against, model_class=model_class, cache=not no_cache)
     out.finish(result)

@@ -7,9 +7,8 @@ from contextlib import suppress
 
 from ckptdiff.checkpoint import Damage, DamageKind, WeightFile
 from ckptdiff.containers import safetensors, torch_legacy, torch_zip
-from ckptdiff.containers.inert import PICKLE_ERRORS, InertUnpickler
 from ckptdiff.containers.walk import check_extent
-from ckptdiff.errors import BeyondLimit
+from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile
 from ckptdiff.storage import Source
 
 _SNIFF_BYTES = 512
@@ -17,29 +16,43 @@ _SNIFF_BYTES = 512
 
 def read_file(source: Source) -> WeightFile:
     """Parse a file's structure. Whatever is wrong with it comes back as `damage`."""
+    file = WeightFile(source, "unknown")
+    try:
+        _read(file)
+    except DamagedFile as damage:
+        file.root, file.damage = None, Damage("unreadable", source.name, str(damage))
+    except BeyondLimit as limit:
+        file.root, file.damage = None, Damage("limit", source.name, f"{source.name} {limit}")
+    if file.container == "torch" and file.damage:
+        with suppress(DamagedFile):
+            zipped = torch_zip.recognises(source.read(0, _SNIFF_BYTES))
+            (torch_zip if zipped else torch_legacy).note_calls(file)
+    return file
+
+
+def read_among_others(source: Source, *refusals: type[CkptdiffError]) -> WeightFile:
+    """As read_file, but these refusals are damage too, so that they hide nothing in other files."""
+    try:
+        return read_file(source)
+    except refusals as error:
+        return WeightFile(source, "unknown", damage=Damage("unreadable", source.name, str(error)))
+
+
+def _read(file: WeightFile) -> None:
+    source = file.source
     head = source.read(0, _SNIFF_BYTES)
     for container in (torch_zip, torch_legacy, safetensors):
         if container.recognises(head):
-            file = WeightFile(source, "safetensors" if container is safetensors else "torch")
-            try:
-                container.read(file)
-                if file.container == "torch":
-                    check_extent(file.root, source.size)
-            except BeyondLimit as limit:
-                file.root, file.damage = (
-                    None,
-                    Damage("limit", source.name, f"{source.name} {limit}"),
-                )
-            return file
+            file.container = "safetensors" if container is safetensors else "torch"
+            container.read(file)
+            if file.container == "torch":
+                check_extent(file.root, source.size)
+            return
     kind, form, message = _describe_stranger(head, source.size)
-    file = WeightFile(
-        source, "unknown", damage=Damage(kind, source.name, f"{source.name} {message}", form=form)
-    )
+    file.damage = Damage(kind, source.name, f"{source.name} {message}", form=form)
     if form == "foreign" and head.startswith((b"\x80", b"c", b"(")):
         # torch.load would run a bare pickle before it noticed that the file is not its own.
-        with suppress(BeyondLimit, *PICKLE_ERRORS), source.open() as stream:
-            InertUnpickler(stream, file.globals).load()
-    return file
+        torch_legacy.note_calls(file)
 
 
 def _describe_stranger(head: bytes, size: int) -> tuple[DamageKind, str | None, str]:

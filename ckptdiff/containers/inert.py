@@ -10,10 +10,11 @@ import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import IO, Any, ClassVar
 
 from ckptdiff.containers.records import Record, origin_of
-from ckptdiff.errors import BeyondLimit
+from ckptdiff.errors import BeyondLimit, CkptdiffError
 
 MAX_PICKLE_BYTES = 1 << 30
 _MOST_ARGUMENTS = 256
@@ -171,6 +172,13 @@ class InertUnpickler(pickle._Unpickler):
         pickle.BYTEARRAY8[0]: _load_bytearray,
         **dict.fromkeys(pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse),
     }
+
+
+def note_globals(stream: IO[bytes], seen: Globals, pickles: int = 1) -> None:
+    """What a file that we refuse would call. torch.load may go further in it than we did."""
+    with suppress(CkptdiffError, *PICKLE_ERRORS):
+        for _ in range(pickles):
+            InertUnpickler(stream, seen).load()
 
 
 def _with_checked_keys(opcode: bytes, keys: slice) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptdiff.checkpoint import Damage, WeightFile
-from ckptdiff.containers.walk import MAX_TENSORS, too_many
+from ckptdiff.containers.walk import MAX_NAME, MAX_TENSORS, name_too_long, too_many
 from ckptdiff.dtypes import BY_SAFETENSORS
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.names import brief, count
@@ -48,6 +48,10 @@ def read(file: WeightFile) -> None:
             return
         header, file.repeated_keys = _parse_header(source.read(8, length))
         file.metadata = _metadata(header.pop("__metadata__", None))
+        if len(header) > MAX_TENSORS:
+            raise too_many()
+        if max(map(len, header), default=0) > MAX_NAME:
+            raise name_too_long()
         tensors = [
             (name, _tensor(name, entry, source, 8 + length)) for name, entry in header.items()
         ]

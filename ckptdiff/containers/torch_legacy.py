@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptdiff.checkpoint import Damage, WeightFile
-from ckptdiff.containers.inert import PICKLE_ERRORS, InertUnpickler
+from ckptdiff.containers.inert import PICKLE_ERRORS, InertUnpickler, note_globals
 from ckptdiff.containers.torch_pickle import TorchPickle, storage_key
 from ckptdiff.errors import one_line
 from ckptdiff.storage import Source
@@ -65,3 +65,8 @@ def read(file: WeightFile) -> None:
         file.damage = Damage("truncated", source.name, message, form="data-cut")
     else:
         file.root, file.rewritable = root, main.rewritable
+
+
+def note_calls(file: WeightFile) -> None:
+    with file.source.open() as stream:
+        note_globals(stream, file.globals, pickles=5)

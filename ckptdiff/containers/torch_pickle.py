@@ -12,7 +12,7 @@ import numpy as np
 from ckptdiff.containers.inert import Globals, InertUnpickler
 from ckptdiff.containers.records import Record, origin_of
 from ckptdiff.dtypes import BY_NAME, BY_TORCH_STORAGE, UINT8, DType
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import Unsupported
 from ckptdiff.storage import Source
 from ckptdiff.tensors import InMemory, Stored, Tensor, Window, view
 
@@ -86,7 +86,7 @@ class TorchPickle:
                 return Wrapped(sizes(inner.args[2]), inner.attributes)
             return {k: v for k, v in inner.attributes.items() if isinstance(v, (Tensor, dict))}
         if origin_of(kind).endswith("ShardedTensor"):
-            raise CkptdiffError("ckptdiff does not read FSDP1's ShardedTensors in per-rank files")
+            raise Unsupported("ckptdiff does not read FSDP1's ShardedTensors in per-rank files")
         return inner
 
     def _quantized(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:

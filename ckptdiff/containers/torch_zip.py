@@ -6,17 +6,19 @@ import io
 import struct
 import zipfile
 import zlib
+from contextlib import suppress
 from functools import cached_property
 
 from ckptdiff.checkpoint import Damage, WeightFile
-from ckptdiff.containers.inert import MAX_PICKLE_BYTES, PICKLE_ERRORS, too_large
+from ckptdiff.containers.inert import MAX_PICKLE_BYTES, PICKLE_ERRORS, note_globals, too_large
 from ckptdiff.containers.torch_pickle import TorchPickle
-from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile, NotACheckpoint, one_line
-from ckptdiff.storage import Source
+from ckptdiff.errors import BeyondLimit, DamagedFile, NotACheckpoint, Unsupported, one_line
+from ckptdiff.storage import Slice, Source
 from ckptdiff.storage.base import Seeking, with_handle
 
 _MOST_PICKLE_INFLATION = 100
 _ALWAYS_INFLATED_BYTES = 1 << 20
+_MOST_PICKLES = 4
 _ENCRYPTED = 0x2061  # the flags for encryption and for patches
 _ZIP64_RECORD, _ZIP64_TAIL = 44, 98
 _RECORDS = (
@@ -56,19 +58,15 @@ def _read_archive(archive: zipfile.ZipFile, file: WeightFile) -> None:
     entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in entries:
         raise ValueError("it has no data.pkl, so torch.save did not write it")
+    # Which of two entries of one name torch.load takes depends on its search.
+    if len(set(archive.namelist())) < len(archive.filelist):
+        raise ValueError("it lists an entry twice")
     _check_directory(archive, entries, file.source)
     if "constants.pkl" in entries:
         raise NotACheckpoint(f"{file.source.name} is a TorchScript program; save its state_dict()")
     if "byteorder" in entries and _entry(file.source, entries["byteorder"]).read(0, 3) == b"big":
-        raise CkptdiffError(f"{file.source.name} is big-endian, which ckptdiff does not read")
-    size = entries["data.pkl"].file_size
-    if size > MAX_PICKLE_BYTES:
-        raise too_large()
-    if size > max(_MOST_PICKLE_INFLATION * file.source.size, _ALWAYS_INFLATED_BYTES):
-        raise BeyondLimit(
-            f"has a pickle compressed beyond the limit of {_MOST_PICKLE_INFLATION} to 1"
-        )
-
+        raise Unsupported(f"{file.source.name} is big-endian, which ckptdiff does not read")
+    _check_pickle_size(entries["data.pkl"], file.source)
     members: dict[str, Source] = {}
 
     def find_storage(key: str, nbytes: int) -> Source:
@@ -87,6 +85,24 @@ def _read_archive(archive: zipfile.ZipFile, file: WeightFile) -> None:
         raise ValueError("its list of tensors, data.pkl, fails its CRC check")
     file.root = pickle.load(io.BytesIO(content))
     file.rewritable = pickle.rewritable
+
+
+def note_calls(file: WeightFile) -> None:
+    """torch.load checks no CRC, and so runs a pickle that `read` has refused."""
+    with suppress(*_ZIP_ERRORS, *PICKLE_ERRORS, BeyondLimit, DamagedFile):
+        listed = zipfile.ZipFile(file.source.open()).infolist()
+        for info in [i for i in listed if i.filename.endswith("/data.pkl")][:_MOST_PICKLES]:
+            _check_pickle_size(info, file.source)
+            note_globals(io.BytesIO(_entry(file.source, info).read()), file.globals)
+
+
+def _check_pickle_size(info: zipfile.ZipInfo, archive: Source) -> None:
+    if info.file_size > MAX_PICKLE_BYTES:
+        raise too_large()
+    if info.file_size > max(_MOST_PICKLE_INFLATION * archive.size, _ALWAYS_INFLATED_BYTES):
+        raise BeyondLimit(
+            f"has a pickle compressed beyond the limit of {_MOST_PICKLE_INFLATION} to 1"
+        )
 
 
 def _check_directory(
@@ -189,12 +205,14 @@ class _Deflated(Entry):
     def __init__(self, archive: Source, info: zipfile.ZipInfo) -> None:
         self.name = archive.name
         self.size = info.file_size
-        self._archive = archive
+        self._packed = Member(archive, info)
         self._info = info
         self.crc = info.CRC
 
     def _open(self) -> Seeking:
-        return Seeking(zipfile.ZipFile(self._archive.open()).open(self._info))
+        # Not ZipFile.open, for which each entry would have to read the directory again.
+        packed = Slice(self._packed.archive, self._packed.start, self._info.compress_size)
+        return Seeking(zipfile.ZipExtFile(packed.open(), "r", self._info))
 
     def read_into(self, offset: int, out: memoryview) -> None:
         try:

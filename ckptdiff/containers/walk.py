@@ -50,7 +50,7 @@ def flatten(root: Any, barren: set[int] | None = None) -> dict[str, Tensor]:
     def visit(name: str, value: Any, depth: int) -> bool:
         nonlocal revisits
         if len(name) > MAX_NAME:
-            raise BeyondLimit(f"has a name beyond the limit of {MAX_NAME:,} characters")
+            raise name_too_long()
         if isinstance(value, Tensor):
             tensors[name or "tensor"] = value
             if len(tensors) > MAX_TENSORS:
@@ -75,6 +75,10 @@ def flatten(root: Any, barren: set[int] | None = None) -> dict[str, Tensor]:
     if isinstance(root, _WALKED) and id(root) not in passed:
         visit("", root, 0)
     return tensors
+
+
+def name_too_long() -> BeyondLimit:
+    return BeyondLimit(f"has a name beyond the limit of {MAX_NAME:,} characters")
 
 
 def too_many() -> BeyondLimit:

@@ -15,13 +15,18 @@ from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.storage.locate import locate
 from ckptdiff.tensors import Tensor
 
+_NULL = type(None)
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
     "r": (int,),
     "lora_alpha": (int, float),
+    "lora_dropout": (int, float),
+    "bias": (str,),
     "alpha_pattern": (dict,),
     "rank_pattern": (dict,),
-    "target_modules": (str, list),
-    "target_parameters": (list,),
+    "task_type": (str, _NULL),
+    "target_modules": (str, list, _NULL),
+    "target_parameters": (list, _NULL),
+    "modules_to_save": (str, list, _NULL),
 }
 _TASK_CLASSES = {
     "CAUSAL_LM": "CausalLM|LMHeadModel",
@@ -45,13 +50,13 @@ def adapter_config(case: Case) -> dict[str, Any]:
 
 
 def mistyped_fields(config: dict[str, Any]) -> list[str]:
-    """Those that the rules read, and that hold something PEFT would not have written."""
+    """Those of LoRA's usual fields that hold something PEFT would not have written."""
 
     def fits(value: Any, kinds: tuple[type, ...]) -> bool:
         words = not isinstance(value, list) or all(isinstance(item, str) for item in value)
-        return value is None or (isinstance(value, kinds) and words)
+        return isinstance(value, kinds) and words
 
-    return [field for field, kinds in _FIELD_TYPES.items() if not fits(config.get(field), kinds)]
+    return [f for f, kinds in _FIELD_TYPES.items() if f in config and not fits(config[f], kinds)]
 
 
 def layers_of(tensors: dict[str, Tensor]) -> dict[str, Layer]:

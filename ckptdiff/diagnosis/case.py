@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ckptdiff.checkpoint import Checkpoint, Config
+from ckptdiff.checkpoint import Checkpoint, Config, Part
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.training import Training
 from ckptdiff.diagnosis.view import View
+from ckptdiff.errors import DamagedFile
 from ckptdiff.expected import Blueprint, Cache, ExpectedModel, Unavailable
 from ckptdiff.expected.config_edits import flat_fields
 from ckptdiff.findings import Skipped
@@ -161,6 +162,22 @@ class Case:
         """Rules add to it as they find damage."""
         part = self.checkpoint.part(self.part_name)
         return {part.tensors[n] for d in part.damage for n in d.lost if n in part.tensors}
+
+    def set_aside(self, file: str) -> bool:
+        """Read no more values from this file. Returns whether any were still being read."""
+
+        def draws_on_it(tensor: Tensor) -> bool:
+            try:
+                return any(source.name == file for source in tensor.sources())
+            except DamagedFile as damage:
+                return damage.file == file
+
+        parts: list[Draft | Part] = [self.draft, self.checkpoint.part(self.part_name)]
+        parts += [self.training.optimizer] if self.minds_optimizer else []
+        tensors = {tensor for part in parts for tensor in part.tensors.values()} - self.unreadable
+        affected = set(filter(draws_on_it, tensors))
+        self.unreadable.update(affected)
+        return bool(affected)
 
     def scans(self, names: Collection[str] | None = None) -> dict[str, Scan]:
         """One pass over every readable float tensor, however many rules ask."""

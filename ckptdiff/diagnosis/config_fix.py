@@ -10,7 +10,7 @@ from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.rule import advice, lossless
 from ckptdiff.expected.config_edits import Edits, flat_fields
 from ckptdiff.findings import Fix
-from ckptdiff.names import listing
+from ckptdiff.names import flag, listing
 
 
 def shown(value: Any) -> str:
@@ -18,7 +18,7 @@ def shown(value: Any) -> str:
 
 
 def as_flags(edits: Edits) -> str:
-    return " ".join(f"--set {f}={shown(v).replace(' ', '')}" for f, v in edits.items())
+    return " ".join(flag("--set", f"{field}={shown(value)}") for field, value in edits.items())
 
 
 def own_config_agrees(case: Case, edits: Edits) -> bool:

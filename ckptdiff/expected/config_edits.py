@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ckptdiff.checkpoint import Config
 from ckptdiff.errors import CkptdiffError
 
 Edits = Mapping[str, Any]
+Value = TypeVar("Value")
 
 _UNSTRUCTURED = ("id2label", "label2id", "task_specific_params", "auto_map")
 
@@ -72,10 +73,11 @@ def _resize_layer_lists(section: Config, old: Any, new: int) -> None:
                 section[key] = [entries[i % period] for i in range(new)]
 
 
-def without(config: Config, keys: tuple[str, ...]) -> Config:
+def without(config: Value, keys: tuple[str, ...]) -> Value:
     """A copy that lacks these keys, at any depth."""
-    return {
-        key: without(value, keys) if isinstance(value, dict) else copy.deepcopy(value)
-        for key, value in config.items()
-        if key not in keys
-    }
+    result: Any = config
+    if isinstance(config, dict):
+        result = {key: without(value, keys) for key, value in config.items() if key not in keys}
+    elif isinstance(config, list):
+        result = [without(item, keys) for item in config]
+    return cast(Value, result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
 
@@ -31,6 +32,7 @@ _ROW = re.compile(
     rf"(?: \| [\w -]{{1,60}}ckpt: ?{_SHAPE} vs model: ?{_SHAPE})?"
 )
 _MOST_NAMES = 200_000
+_MOST_BRACES = 8
 
 
 @dataclass
@@ -53,7 +55,9 @@ def parse_load_report(text: str) -> LoadReport:
             names += re.findall(_NAME, keys)
     room = _MOST_NAMES
     for label, status, stored, expected in _ROW.findall(sentence) if "|" in sentence else ():
-        unfolded = _unfolded(label, room)
+        if room <= 0:
+            break
+        unfolded = _unfolded(label, room) if label.count("{") <= _MOST_BRACES else []
         room -= len(unfolded)
         if status != "MISMATCH":
             (report.missing if status == "MISSING" else report.unexpected).extend(unfolded)
@@ -70,12 +74,13 @@ def _shape(text: str) -> Shape:
 
 def _unfolded(label: str, most: int) -> list[str]:
     """`layers.{0, 1}.x` and `layers.{0...31}.x` as the names that they stand for."""
-    choices: list[list[str]] = []
+    choices: list[Sequence[str | int]] = []
     for number, piece in enumerate(re.split(r"\{([^{}]*)\}", label)):
         if number % 2 == 0:
             choices.append([piece])
         elif span := re.fullmatch(r"(\d{1,4})\.+(\d{1,4})", piece):
-            choices.append([str(n) for n in range(int(span[1]), int(span[2]) + 1)])
+            choices.append(range(int(span[1]), int(span[2]) + 1))
         else:
-            choices.append(re.findall(r"\d+", piece))
-    return ["".join(pieces) for pieces in islice(product(*choices), most)]
+            choices.append(re.findall(r"\d{1,9}", piece))
+    names = islice(product(*choices), most) if all(choices) else ()
+    return ["".join(map(str, pieces)) for pieces in names]

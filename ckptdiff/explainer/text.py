@@ -7,11 +7,15 @@ import json
 import os
 import re
 import traceback
+from collections import deque
+from functools import partial
+from typing import IO
 
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.storage import locate
 
 MAX_BYTES = 16 << 20  # of a longer log, the end is read
+_BLOCK_BYTES = 1 << 20
 
 _ESCAPES = re.compile(
     r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\u241b)?\[[0-9;]{0,30}[mK](?<!\[m)(?<!\[K)|\x1b\[[0-9;?]{0,30}[A-Za-z]"
@@ -40,13 +44,20 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return decoded(file.read(0, min(skipped, 4)) + file.read(skipped))
 
 
+def read_stream(stream: IO[bytes]) -> str:
+    mark = stream.read(4)  # it shows the encoding
+    blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
+    return decoded(mark + b"".join(deque(blocks, MAX_BYTES // _BLOCK_BYTES + 1)))
+
+
 def decoded(raw: bytes) -> str:
     return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
 def cleaned(text: str) -> str:
     text = text[-MAX_BYTES:]
-    text = html.unescape(text.replace("\r\n", "\n").replace("\\n", "\n").replace("\\t", "\t"))
+    text = text.replace("\r\n", "\n").replace("\\n", "\n").replace("\\t", "\t")
+    text = html.unescape(re.sub(r"&#[0-9]{10,}", "", text))  # it raises for a very long number
     return _LEAD.sub("", _ESCAPES.sub("", text)).translate(_PLAIN)
 
 

@@ -20,6 +20,7 @@ Row = dict[str, Any]
 Choose = Callable[[list[str]], list[str]]
 
 MAX_LINE_CHARACTERS = 1 << 28
+MAX_ARRAY_CHARACTERS = 1 << 30
 _ENDINGS = (".arrow", ".parquet", ".jsonl", ".jsonl.gz", ".csv", ".tsv")
 _DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 10
@@ -113,7 +114,7 @@ def _json_rows(lines: Iterator[str]) -> Iterator[Row]:
         except json.JSONDecodeError as error:
             if started or not line.lstrip().startswith("["):
                 raise ValueError(f"line {number:,} is not valid JSON ({error.msg})") from error
-            value = json.loads(line + "".join(lines))  # one array, over many lines
+            value = json.loads(_joined(chain([line], lines)))  # one array, over many lines
         started = True
         is_table = isinstance(value, list) and value and not isinstance(value[0], int)
         for row in value if is_table else [value]:
@@ -122,6 +123,19 @@ def _json_rows(lines: Iterator[str]) -> Iterator[Row]:
                 if isinstance(row, dict)
                 else {"text" if isinstance(row, str) else "input_ids": row}
             )
+
+
+def _joined(lines: Iterator[str]) -> str:
+    kept, length = [], 0
+    for line in lines:
+        kept.append(line)
+        length += len(line)
+        if length > MAX_ARRAY_CHARACTERS:
+            raise ValueError(
+                f"it is one JSON array beyond the limit of {MAX_ARRAY_CHARACTERS:,} characters; "
+                "save it as JSON lines"
+            )
+    return "".join(kept)
 
 
 def _csv_rows(first: list[str], lines: Iterator[str], choose: Choose) -> Iterator[Row]:

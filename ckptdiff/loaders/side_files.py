@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ckptdiff.checkpoint import Config, Damage
+from ckptdiff.errors import DamagedFile
 from ckptdiff.storage import Source
 
 CONFIG = "config.json"
@@ -25,6 +27,7 @@ MODEL_FILE = re.compile(
 )
 
 MAX_JSON_BYTES = 1 << 30
+MAX_JSON_DEPTH = 64
 
 Parsed = tuple[dict[str, Any] | None, Damage | None]
 
@@ -47,7 +50,10 @@ def _parse(source: Source) -> Parsed:
 
     if source.size > MAX_JSON_BYTES:
         return invalid(f"is larger than the limit of {MAX_JSON_BYTES:,} bytes")
-    raw = source.read()
+    try:
+        raw = source.read()
+    except DamagedFile as damage:
+        return None, Damage("unreadable", source.name, str(damage))
     if raw.startswith(b"version https://git-lfs"):
         return None, Damage("lfs-pointer", source.name, f"{source.name} is a Git LFS pointer")
     if not raw.strip():
@@ -64,12 +70,25 @@ def _parse(source: Source) -> Parsed:
         return invalid("holds JSON too deep or numbers too long to read")
     if not isinstance(content, dict):
         return invalid("does not hold a JSON object")
+    # A tokenizer's file is large, and nothing walks it in depth.
+    if source.name != "tokenizer.json" and _too_deep(content):
+        return invalid(f"is nested beyond the limit of {MAX_JSON_DEPTH} levels")
     encoding = json.detect_encoding(raw)
     if encoding == "utf-8":
         return content, None
     saved = "with a byte-order mark" if encoding == "utf-8-sig" else f"as {encoding.upper()}"
     message = f"{source.name} was saved {saved}; transformers reads only plain UTF-8"
     return content, Damage("encoding", source.name, message)
+
+
+def _too_deep(content: Any) -> bool:
+    level = [content]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [
+            child for child in chain.from_iterable(children) if isinstance(child, (dict, list))
+        ]
+    return bool(level)
 
 
 def json_object(source: Source | None) -> dict[str, Any]:

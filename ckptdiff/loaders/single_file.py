@@ -7,10 +7,11 @@ from collections.abc import Callable
 from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.errors import NotACheckpoint
+from ckptdiff.loaders.shards import INDEX, SHARD
 from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
 from ckptdiff.loaders.state_dicts import parts_of, step_in
 from ckptdiff.loaders.training_files import optimizer_step
-from ckptdiff.loaders.weight_sets import INDEX, SHARD, read_weight_set
+from ckptdiff.loaders.weight_sets import read_weight_set
 from ckptdiff.storage import Folder, Source
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")

@@ -13,6 +13,7 @@ _MODEL_KEYS = (
     "state_dict", "model_state_dict", "module_state_dict", "model", "module", "model_state",
     "app", "net", "network", "weights", "params",
 )  # fmt: skip
+_MOST_OPTIMIZERS = 1024
 STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
 
 
@@ -24,7 +25,7 @@ def parts_of(file: WeightFile) -> dict[str, Part]:
         return {"model": Part(tensors, [file], [file.damage] if file.damage else [])}
     models, optimizers = _split(file.root)
     parts = {name: Part(tensors, [file]) for name, tensors in models.items()}
-    for number, state in enumerate(optimizers):
+    for number, state in enumerate(optimizers[:_MOST_OPTIMIZERS]):
         name = f"optimizer_{number}" if number else "optimizer"
         parts[name] = Part(optimizer_tensors(state), [file], state=state)
     return parts
@@ -56,10 +57,15 @@ def is_optimizer_state(value: Any) -> bool:
 
 
 def parameter_groups(state: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
-        group
+    # By identity, as a few bytes of a pickle can repeat one long list many times.
+    groups = {
+        id(group["params"]): group
         for group in state.get("param_groups", ())
         if isinstance(group, dict) and isinstance(group.get("params"), list)
+    }
+    return [
+        group
+        for group in groups.values()
         if all(
             isinstance(key, str) or (type(key) is int and abs(key) < 2**64)
             for key in group["params"]

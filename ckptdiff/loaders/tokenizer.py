@@ -47,7 +47,7 @@ def read_vocabulary(folder: Folder) -> Vocabulary | None:
     added += [
         (_content(token), int(number))
         for number, token in _as(dict, settings.get("added_tokens_decoder")).items()
-        if number.isdecimal()
+        if number.isdecimal() and len(number) <= 18
     ]
     ids |= _numbered(side("added_tokens.json"))
     ids |= {token: n for token, n in added if isinstance(token, str) and type(n) is int}

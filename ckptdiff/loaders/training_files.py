@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from ckptdiff.checkpoint import Checkpoint, Damage, Part, WeightFile
-from ckptdiff.containers import read_file
+from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
+from ckptdiff.containers import read_among_others
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.side_files import (
     CONFIG,
@@ -62,11 +62,7 @@ def state_file(checkpoint: Checkpoint, name: str) -> WeightFile | None:
     """Parsed once, however many rules ask."""
     if name in checkpoint.folder.files and name not in checkpoint.state_files:
         source = checkpoint.folder.files[name]
-        try:
-            file = read_file(source)
-        except CkptdiffError as error:  # it must not hide what there is to say of the weights
-            file = WeightFile(source, "unknown", damage=Damage("unreadable", name, str(error)))
-        checkpoint.state_files[name] = file
+        checkpoint.state_files[name] = read_among_others(source, CkptdiffError)
     return checkpoint.state_files.get(name)
 
 

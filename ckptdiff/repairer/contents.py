@@ -16,14 +16,16 @@ from ckptdiff.diagnosis import Case
 from ckptdiff.dtypes import DType
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.runs import is_numbered
+from ckptdiff.loaders.shards import INDEX
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_bytes, read_json
 from ckptdiff.loaders.state_dicts import model_of
-from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, INDEX, SAFE_WEIGHTS
+from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, SAFE_WEIGHTS
 from ckptdiff.storage import Folder, Source
 from ckptdiff.tensors import InMemory, Stored, Tensor, file_bytes
 
 BARE_ENDINGS = (".safetensors", ".pt", ".bin")
 _DEFAULT_SHARD_BYTES = 50 * 10**9  # as in save_pretrained
+_DEEPEST_FOLDER = 16
 _NEVER_COPIED = (".git", ".cache", "__pycache__")
 
 
@@ -89,9 +91,7 @@ def weights_in_folder(case: Case, storing: Storing) -> Weights:
 
 
 def _file_names(case: Case) -> list[str]:
-    """By their path in the folder: an index may put shards in a subfolder."""
-    paths = {path.rpartition("/")[2]: path for path in case.draft.source.file_of.values()}
-    return [paths.get(file.source.name, file.source.name) for file in case.draft.source.files]
+    return [file.path for file in case.draft.source.files]
 
 
 def _source_files(case: Case) -> set[str]:
@@ -174,7 +174,7 @@ def other_files(case: Case, weights: Weights) -> dict[str, Content]:
     checkpoint, draft = case.checkpoint, case.draft
     files: dict[str, Content] = {
         name: _copy_of(source)
-        for name, source in _carried(case)
+        for name, source in carried(case)
         if name not in weights.replaces
         and name not in weights.files
         and name not in draft.side_files
@@ -189,7 +189,7 @@ def other_files(case: Case, weights: Weights) -> dict[str, Content]:
     for part_name, state in draft.optimizers.items():
         files[checkpoint.part(part_name).files[0].source.name] = Pickled(state)
     config = dict(draft.config or {})
-    if config.get("transformers_weights") not in weights.files:
+    if config.get("transformers_weights") not in list(weights.files):
         config.pop("transformers_weights", None)
     # With several models in a folder, its config describes the first.
     if (
@@ -207,10 +207,12 @@ def other_files(case: Case, weights: Weights) -> dict[str, Content]:
     return files
 
 
-def _carried(case: Case) -> Iterator[tuple[str, Source]]:
+def carried(case: Case) -> Iterator[tuple[str, Source]]:
     folder = case.checkpoint.folder
     if case.checkpoint.keeps_layout:
-        yield from _walk(folder, "", 0)
+        for prefix, inner in _walk(folder):
+            if not (prefix and inner.is_link):
+                yield from ((prefix + name, source) for name, source in inner.files.items())
     elif case.has_side_files:
         # Either config would make from_pretrained take the folder for the other kind.
         other = CONFIG if case.is_adapter else ADAPTER_CONFIG
@@ -219,13 +221,14 @@ def _carried(case: Case) -> Iterator[tuple[str, Source]]:
                 yield name, source
 
 
-def _walk(folder: Folder, prefix: str, depth: int) -> Iterator[tuple[str, Source]]:
-    if depth > 16:
-        raise CkptdiffError(f"{folder.path} is nested too deeply; is there a loop of links?")
-    yield from ((prefix + name, source) for name, source in folder.files.items())
-    for name, child in folder.folders.items():
+def _walk(folder: Folder, prefix: str = "") -> Iterator[tuple[str, Folder]]:
+    """A link is not entered: a stranger's could lead to any of the user's own folders."""
+    if prefix.count("/") > _DEEPEST_FOLDER:
+        raise CkptdiffError(f"{folder.path} is nested too deeply")
+    yield prefix, folder
+    for name, child in {} if prefix and folder.is_link else folder.folders.items():
         if name not in _NEVER_COPIED and not is_numbered(child):
-            yield from _walk(child, f"{prefix}{name}/", depth + 1)
+            yield from _walk(child, f"{prefix}{name}/")
 
 
 def not_carried(
@@ -239,4 +242,6 @@ def not_carried(
     folder = checkpoint.folder
     files = [n for n in folder.files if n not in tops and (kept or n not in weights.replaces)]
     files += [f"{name}/" for name in folder.folders if name not in tops]
+    inner = _walk(folder) if kept else ()
+    files += [path for path, each in inner if path.count("/") > 1 and each.is_link]
     return [name for name in left_out if not any(f.startswith(name) for f in files)] + files

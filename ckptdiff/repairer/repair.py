@@ -205,7 +205,8 @@ class _Repair:
         if self.blocked or (errors_in(self.remaining) and not self.applied):
             self.applied, self.not_carried = [], []
             return False
-        read = (file.source for file in case.draft.source.files)
+        read = [file.source for file in case.draft.source.files]
+        read += [] if self.bare else [source for _, source in contents.carried(case)]
         for source in (*case.checkpoint.folder.files.values(), *read):
             if isinstance(source, LocalFile):
                 source.check_unchanged()

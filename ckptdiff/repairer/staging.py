@@ -61,7 +61,8 @@ def publish(finished: Path, output: Path) -> None:
         if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
             raise _exists(output) from error
         raise
-    _sync_folder(str(output.parent))
+    with contextlib.suppress(OSError):  # it is in place, and complete; failing would deny that
+        _sync_folder(str(output.parent))
 
 
 def _link_or_rename(finished: Path, output: Path) -> None:
@@ -74,9 +75,13 @@ def _link_or_rename(finished: Path, output: Path) -> None:
 
 
 def _sync_folder(path: str) -> None:
-    with contextlib.suppress(OSError):  # Windows and some mounts cannot
+    try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        # Any other error means that folders cannot be synced here, as on Windows.
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise

@@ -81,6 +81,15 @@ class Folder:
         raise NotImplementedError
 
     @property
+    def broken_links(self) -> dict[str, str]:
+        """Symbolic links that lead nowhere, each with its target."""
+        return {}
+
+    @property
+    def is_link(self) -> bool:
+        return False
+
+    @property
     def parent(self) -> Folder | None:
         return None
 

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub as hub
@@ -156,6 +157,9 @@ class HubFile(Source):
             try:
                 # By the user's revision, so that the cache learns the ref and works offline.
                 path = hub.hf_hub_download(self._repo, self._path, revision=self._revision)
+                if self._commit != self._revision and self._commit not in Path(path).parts:
+                    # A push since the listing: the headers that were read are the older commit's.
+                    path = hub.hf_hub_download(self._repo, self._path, revision=self._commit)
             except Exception as error:
                 raise self._failure(error) from error
             self._local = LocalFile(str(path))
@@ -203,10 +207,15 @@ class HubFile(Source):
                     f"the server of {self._repo} ignores range requests; "
                     f"download the model first: hf download {self._repo}"
                 )
-            data: bytes = response.read() if callable(session.stream) else response.content
+            data = bytearray()
+            pieces = response.iter_bytes if callable(session.stream) else response.iter_content
+            for piece in pieces(_BLOCK):
+                data += piece
+                if len(data) > stop - start:
+                    break
         if len(data) != stop - start:
             raise OSError(f"received {len(data)} bytes of {stop - start}")
-        return data
+        return bytes(data)
 
     def _failure(self, error: Exception) -> CkptdiffError:
         return CkptdiffError(f"cannot read {self._path} of {self._repo}: {_explain(error)}")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
 from functools import cached_property
 
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import CkptdiffError, DamagedFile
 from ckptdiff.storage.base import Folder, Handle, Seeking, Source, kept_handle, with_handle
 
 
@@ -55,6 +56,9 @@ class LocalFile(Source):
         try:
             done = with_handle(self, self._open, offset, out)
         except OSError as error:
+            if error.errno == errno.EIO:
+                problem = f"cannot be read near byte {offset:,}: the disk reports an I/O error"
+                raise DamagedFile(self.name, problem) from error
             raise CkptdiffError(f"cannot read {self.path}: {error.strerror}") from error
         if done < len(out):
             raise self._changed()
@@ -89,7 +93,18 @@ class LocalFolder(Folder):
 
     @cached_property
     def folders(self) -> dict[str, Folder]:
-        return {entry.name: LocalFolder(entry.path) for entry in self._entries if entry.is_dir()}
+        # Unlike the entry's own method, isdir does not raise for a loop of links.
+        others = (entry for entry in self._entries if entry.name not in self.files)
+        return {e.name: LocalFolder(e.path) for e in others if os.path.isdir(e.path)}
+
+    @cached_property
+    def broken_links(self) -> dict[str, str]:
+        links = (entry for entry in self._entries if entry.is_symlink())
+        return {link.name: os.readlink(link) for link in links if not os.path.exists(link)}
+
+    @property
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
 
     @property
     def parent(self) -> Folder:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,25 +18,10 @@ from transformers.pytorch_utils import Conv1D
 from ckptdiff.checkpoint import Config
 from ckptdiff.errors import CkptdiffError, one_line
 from ckptdiff.expected.answers import Blueprint, InvalidConfig, Unavailable
-from ckptdiff.expected.config_edits import edited, flat_fields, leaf, without
+from ckptdiff.expected.config_edits import edited, flat_fields, leaf
+from ckptdiff.expected.live.sanitize import sanitized
 from ckptdiff.expected.live.session import replaced
 
-# These name code to fetch or packages to load, and change no tensor. Quantized tensors are
-# presented to the loader in their unpacked shapes, so it needs no quantizer either.
-_NEVER_OBEYED = (
-    "auto_map", "custom_pipelines", "attn_implementation", "_attn_implementation",
-    "_attn_implementation_internal", "experts_implementation", "_experts_implementation",
-    "kernel_config", "use_kernels", "use_pretrained_backbone", "quantization_config",
-    "transformers_weights",
-)  # fmt: skip
-# Model code loops over these, or computes tables of this size outside the meta device.
-_LIMITS = (
-    (r"(^n|^num)_.*(layer|block|head|stage|codebook)s?$|layers$|depths?$", 10_000),
-    (r"experts?$", 200_000),
-    (r"labels$", 1_000_000),
-    (r"positions$|position_embeddings$", 1 << 28),
-    (r"(vocab|hidden|intermediate|embedding|image)_size$|_dim$|^d_model$|^n_embd$", 1 << 28),
-)
 MAX_MODULES = 500_000
 _MATRIX_LAYERS = (nn.Linear, nn.Embedding, Conv1D, nn.modules.conv._ConvNd)
 
@@ -66,13 +50,8 @@ def _declared(config: Config) -> list[Any]:
 
 def make_config(config: Config) -> Any:
     config_class = _config_class(config)
-    for field, value in flat_fields(config).items():
-        limit = next((n for wording, n in _LIMITS if re.search(wording, leaf(field))), None)
-        for number in value if isinstance(value, list) else [value]:
-            if limit and type(number) is int and number > limit:
-                raise InvalidConfig(f"{field} is {number:,}, beyond ckptdiff's limit of {limit:,}")
+    plain = sanitized(config)
     with refusals():
-        plain = without(config, _NEVER_OBEYED)
         if decode := getattr(config_class, "_decode_special_floats", None):
             plain = decode(plain)
         return config_class.from_dict(plain)

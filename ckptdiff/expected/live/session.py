@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import huggingface_hub.constants
 import torch
 import transformers
+import transformers.dynamic_module_utils
 import transformers.integrations.deepspeed
 
 from ckptdiff.expected.answers import Unavailable
@@ -21,6 +23,14 @@ IS_V4 = transformers.__version__.startswith("4.")
 
 # Hooks are process-wide, so two threads must not ask at once.
 _one_at_a_time = threading.RLock()
+# Every way from a config to code that is not installed leads through one of these. They are barred
+# in case a config finds a way past `sanitized`.
+_WAYS_TO_CODE = {
+    "transformers.dynamic_module_utils": ("get_cached_module_file", "get_class_in_module"),
+    "transformers.integrations.hub_kernels": ("get_kernel",),
+    "kernels": ("get_kernel",),
+    "torch": ("load",),
+}
 
 
 @contextmanager
@@ -43,6 +53,28 @@ def quiet_and_offline() -> Iterator[None]:
         torch.set_default_dtype(torch.float32)  # Whisper's formula is far off in bfloat16
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         stack.enter_context(torch.no_grad())
+        stack.enter_context(_no_outside_code())
+        yield
+
+
+@contextmanager
+def _no_outside_code() -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def barred(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:  # the caller's data loaders go on working
+            return original(*args, **kwargs)
+        # What callers expect offline, and so fall back from where they can.
+        raise FileNotFoundError("ckptdiff loads no code that a config names")
+
+    with ExitStack() as stack:
+        # With no time to answer in, transformers refuses instead of asking the user.
+        stack.enter_context(replaced(transformers.dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0))
+        for module, functions in _WAYS_TO_CODE.items():
+            with suppress(ImportError):
+                owner = importlib.import_module(module)
+                for name in vars(owner).keys() & functions:
+                    stack.enter_context(hooked(owner, name, barred))
         yield
 
 

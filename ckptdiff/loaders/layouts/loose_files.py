@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ckptdiff.checkpoint import Checkpoint
 from ckptdiff.errors import CkptdiffError, NotACheckpoint
+from ckptdiff.loaders.shards import INDEX, SHARD
 from ckptdiff.loaders.single_file import WEIGHT_ENDINGS, open_file
 from ckptdiff.loaders.training_files import STATE_FILE
-from ckptdiff.loaders.weight_sets import INDEX, SHARD
 from ckptdiff.names import listing, natural_sorted, pattern_of_digits
 from ckptdiff.storage import Folder
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ckptdiff import loaders
 from ckptdiff.checkpoint import Checkpoint
+from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.runs import numbered_folders, unfinished
 from ckptdiff.names import count
 from ckptdiff.storage import Folder
@@ -14,9 +15,14 @@ ORDER = 60
 def open_folder(folder: Folder) -> Checkpoint | None:
     children = numbered_folders(folder)
     passed_over: list[str] = []
-    newest = None
+    newest, refusal = None, None
     for child in reversed(children):
-        checkpoint = loaders.open_folder(child)
+        try:
+            checkpoint = loaders.open_folder(child)
+        except CkptdiffError as error:
+            passed_over.append(f"passed over {child.name}: {error}")
+            refusal = refusal or error
+            continue
         problem = unfinished(checkpoint) if checkpoint else "it has no weights"
         if checkpoint and problem is None:
             checkpoint.notices += [
@@ -31,4 +37,6 @@ def open_folder(folder: Folder) -> Checkpoint | None:
         newest.notices.append(
             f"{folder.path} has no complete checkpoint; took the newest, {newest.folder.name}"
         )
+    elif refusal:
+        raise refusal
     return newest

@@ -15,7 +15,7 @@ from ckptdiff.containers.records import Record, origin_of
 from ckptdiff.containers.torch_pickle import sizes
 from ckptdiff.containers.walk import check_extent
 from ckptdiff.dtypes import BY_NAME, Array, DType
-from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile
+from ckptdiff.errors import BeyondLimit, DamagedFile, Unsupported
 from ckptdiff.loaders.partitions.common import (
     Partitions,
     Tile,
@@ -24,8 +24,8 @@ from ckptdiff.loaders.partitions.common import (
     holes,
     structure_of,
 )
+from ckptdiff.loaders.shards import absence
 from ckptdiff.loaders.state_dicts import STEP_KEYS, parts_of
-from ckptdiff.loaders.weight_sets import absence
 from ckptdiff.names import natural_sorted
 from ckptdiff.storage import Folder, Slice, Source
 from ckptdiff.storage.memory import held_if_small
@@ -164,7 +164,7 @@ class _Save:
         ends: dict[str, int] = {}
         for place in self._places.values():
             if place.get("transform_descriptors"):
-                raise CkptdiffError(
+                raise Unsupported(
                     f"{self.folder.path} is compressed or encrypted; ckptdiff cannot read it"
                 )
             name = as_name(place["relative_path"])
@@ -173,7 +173,8 @@ class _Save:
         for name in natural_sorted(ends):
             source, label = self.folder.find(name), f"{self.folder.name}/{name}"
             if source is None:
-                whole.damage.append(Damage("missing", name, f"{label} is {absence(name)}"))
+                message = f"{label} is {absence(self.folder, name)}"
+                whole.damage.append(Damage("missing", name, message))
                 continue
             is_safetensors = source.read(8, 1) == b"{"
             file = read_file(source) if is_safetensors else WeightFile(source, "torch", embedded=[])

@@ -12,7 +12,7 @@ from typing import Any
 from ckptdiff.checkpoint import Damage, Part
 from ckptdiff.containers import read_file
 from ckptdiff.containers.torch_pickle import Wrapped, sizes
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import NotACheckpoint, Unsupported
 from ckptdiff.loaders.partitions.common import Partitions, Tile, assemble, holes, structure_of
 from ckptdiff.loaders.state_dicts import model_of, optimizer_of
 from ckptdiff.loaders.training_files import STATE_FILE
@@ -55,7 +55,10 @@ def _read(source: Source, kind: str) -> Part:
 
 
 def _holds_dtensors(source: Source, kind: str) -> bool:
-    part = _read(source, kind)
+    try:
+        part = _read(source, kind)
+    except NotACheckpoint:  # such as a TorchScript export with a number in its name
+        return False
     cut_off = bool(part.damage) and "rank" in source.name
     return cut_off or any(isinstance(tensor, Wrapped) for tensor in part.tensors.values())
 
@@ -93,7 +96,7 @@ def _tile(tensor: Any, rank: int) -> Tile:
         if kind == "Replicate":
             continue
         if kind != "Shard":
-            raise CkptdiffError(f"ckptdiff does not read DTensors with the placement {kind}")
+            raise Unsupported(f"ckptdiff does not read DTensors with the placement {kind}")
         axis = _shard_axis(placement)
         position = rank // math.prod(mesh[dimension + 1 :]) % mesh[dimension]
         length = -(-extent[axis] // mesh[dimension])

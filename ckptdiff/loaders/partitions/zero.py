@@ -13,7 +13,7 @@ from ckptdiff.containers import read_file
 from ckptdiff.containers.records import Record
 from ckptdiff.containers.torch_pickle import sizes
 from ckptdiff.containers.walk import flatten
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import Unsupported
 from ckptdiff.loaders.partitions.common import Partitions, as_name, structure_of
 from ckptdiff.loaders.state_dicts import optimizer_tensors
 from ckptdiff.names import natural_sorted
@@ -53,7 +53,7 @@ class _Save:
     @cached_property
     def files(self) -> dict[str, dict[int, WeightFile]]:
         if self.unsupported:
-            raise CkptdiffError(
+            raise Unsupported(
                 f"{self.folder.path} was saved with tensor, pipeline or expert parallelism, which "
                 "ckptdiff does not read"
             )
@@ -122,7 +122,7 @@ class _Save:
     def frozen(self, first: dict[str, Any]) -> dict[str, Tensor]:
         fragments = [root.get("frozen_param_fragments") for root in self.roots("model")]
         return {
-            name: _slice(Joined([_flat(rank[name]) for rank in fragments if rank]), 0, shape)
+            name: _slice(_joined([_flat(rank[name]) for rank in fragments if rank]), 0, shape)
             for name, shape in _shapes(first.get("frozen_param_shapes") or {}).items()
         }
 
@@ -132,10 +132,10 @@ class _Save:
         groups = [_shapes(group) for group in ([groups] if isinstance(groups, dict) else groups)]
         tensors = {}
         if self.stage_3:  # each parameter is padded and cut on its own
-            shares, offset = [Joined([_flat(t) for t in rank]) for rank in flat], 0
+            shares, offset = [_joined([_flat(t) for t in rank]) for rank in flat], 0
             for name, shape in (item for group in groups for item in group.items()):
                 length = -(-math.prod(shape) // len(shares))
-                whole = Joined([_slice(share, offset, (length,)) for share in shares])
+                whole = _joined([_slice(share, offset, (length,)) for share in shares])
                 tensors[name] = _slice(whole, 0, shape)
                 offset += length
             if offset != shares[0].numel:
@@ -143,7 +143,7 @@ class _Save:
             return tensors
         paddings = self.roots("optim")[0].get("param_alignment_paddings")
         for number, group in enumerate(groups):  # each group is cut as one long vector
-            whole, offset = Joined([_flat(rank[number]) for rank in flat]), 0
+            whole, offset = _joined([_flat(rank[number]) for rank in flat]), 0
             for place, (name, shape) in enumerate(group.items()):
                 tensors[name] = _slice(whole, offset, shape)
                 offset += math.prod(shape) + (paddings[number][place] if paddings else 0)
@@ -178,6 +178,12 @@ def _group_states(saved: Any) -> list[dict[str, Any]]:
 
 def _number(value: Any) -> Any:
     return value.args[0] if isinstance(value, Record) else value  # a pickled enum
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    if len({piece.dtype for piece in pieces if piece.numel}) > 1:
+        raise ValueError("the partitions differ in dtype")
+    return Joined([piece for piece in pieces if piece.numel] or pieces)
 
 
 def _flat(tensor: Tensor) -> Tensor:
