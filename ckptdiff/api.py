@@ -84,6 +84,7 @@ def compare(
     """Say how the weights of `a` differ from those of `b`, which may also be a config."""
     from ckptdiff.comparator import Settings, Side, compare_sides, is_same
     from ckptdiff.comparator.implied import against_config
+    from ckptdiff.comparator.integrity import check_few_changes
     from ckptdiff.expected import Cache
     from ckptdiff.stats import Tolerance
 
@@ -128,6 +129,9 @@ def compare(
         raise CkptdiffError(
             "--include and --exclude leave no tensor" if filtered else "neither side has a tensor"
         )
+    changed = [row for row in rows if row.status == "changed"]
+    check_few_changes(first.location, side_a.tensors, (r.name for r in changed), settings.workers)
+    check_few_changes(name_b, side_b.tensors, (r.name_b for r in changed), settings.workers)
     skipped = [Skipped("values", "only shapes were compared")] if shapes_only else []
     if pairing.untranslated:
         skipped.append(Skipped("pairing through transformers' renames", pairing.untranslated))

@@ -28,6 +28,10 @@ class Damage:
     lost: tuple[str, ...] = ()
     form: str | None = None  # finer than the kind, such as "empty" or "trailing-bytes"
 
+    @staticmethod
+    def of(error: DamagedFile) -> Damage:
+        return Damage("unreadable", error.file, str(error), form=error.form)
+
 
 @dataclass
 class WeightFile:
@@ -43,7 +47,8 @@ class WeightFile:
     # Each name that its pickles ask for, and whether they call it.
     globals: dict[str, bool] = field(default_factory=dict)
     repeated_keys: list[str] = field(default_factory=list)
-    # For a file made of small torch files: those of them that hold no tensor.
+    checksums: tuple[int, ...] = ()  # of an archive's entries
+    # For a file made of small torch files: those of them that are part of no tensor.
     embedded: list[Source] | None = None
     subfolder: str = ""  # such as "shards/", where an index says so
 
@@ -73,6 +78,7 @@ class Part:
     trained: set[str] = field(default_factory=set)
     # For an optimizer: its state dict, with `state` and `param_groups`.
     state: dict[str, Any] | None = None
+    notices: list[str] = field(default_factory=list)
 
     def fetch(self) -> None:
         for file in self.files:
@@ -91,6 +97,7 @@ class Checkpoint:
     config: Config | None = None
     find_step: Callable[[], int | None] = lambda: None
     notices: list[str] = field(default_factory=list)
+    damage: list[Damage] = field(default_factory=list)  # to files that belong to no part
     state_files: dict[str, WeightFile] = field(default_factory=dict)  # those parsed so far
     _opened: dict[str, Part] = field(default_factory=dict)
 
@@ -122,6 +129,7 @@ class Checkpoint:
             raise CkptdiffError(f"{self.location} has no part named {name}; it has: {have}")
         if name not in self._opened:
             self._opened[name] = self.openers[name]()
+            self.notices += [n for n in self._opened[name].notices if n not in self.notices]
         return self._opened[name]
 
 

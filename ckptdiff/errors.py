@@ -6,7 +6,7 @@ class CkptdiffError(Exception):
 
 
 class NotACheckpoint(CkptdiffError):
-    """The location exists but holds no weights in a known layout."""
+    """The location exists, but is not one set of weights in a known layout."""
 
 
 class Unsupported(CkptdiffError):
@@ -18,14 +18,15 @@ class BeyondLimit(CkptdiffError):
 
 
 class DamagedFile(CkptdiffError):
-    """Damage that shows only when values are read."""
+    """Damage that shows only as bytes are read."""
 
-    def __init__(self, file: str, problem: str) -> None:
-        super().__init__(file, problem)  # as they were given, so that it survives pickling
+    def __init__(self, file: str, problem: str, form: str | None = None) -> None:
+        super().__init__(file, problem, form)  # as they were given, so that it survives pickling
         self.file = file
+        self.form = form
 
     def __str__(self) -> str:
-        return " ".join(self.args)
+        return " ".join(self.args[:2])
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:

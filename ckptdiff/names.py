@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -115,7 +116,19 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 def flag(name: str, value: str) -> str:
     """An option for the user to paste, whose value may come from a stranger's file."""
-    return f"{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
+    return f"{name}{'=' if value.startswith('-') else ' '}{shell_word(value)}"
+
+
+def shell_word(text: str) -> str:
+    """Quoted so that it survives being printed, which escapes control characters."""
+    if text.isprintable():
+        return shlex.quote(text)
+    try:
+        raw = os.fsencode(text)
+    except UnicodeEncodeError:
+        raw = text.encode(errors="replace")
+    plain = (chr(b) if 32 < b < 127 and b not in b"'\\!" else f"\\x{b:02x}" for b in raw)
+    return f"$'{''.join(plain)}'"
 
 
 def pattern_of_digits(name: str) -> str:

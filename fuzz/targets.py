@@ -1,4 +1,4 @@
-"""One target for each parser. A target takes any bytes; all it may raise is CkptdiffError.
+"""One target for each parser. A target takes any bytes, and must not raise.
 
 Where a format has checksums or spans several files, the first byte picks a file of a real
 checkpoint, and the rest takes its place, or its pickle's. So mutations reach the code behind the
@@ -8,14 +8,14 @@ container, and go on through the commands.
 import contextlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptdiff import explainer, repairer, verifier
 from ckptdiff.comparator import Settings, Side, compare_sides, is_same
 from ckptdiff.diagnosis import Options
 from ckptdiff.diagnosis.training import Training
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import CkptdiffError, NotACheckpoint, Unsupported
 from ckptdiff.expected import Cache
 from ckptdiff.explainer.text import decoded
 from ckptdiff.history.logs import Logs
@@ -23,7 +23,7 @@ from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.datasets import rows_of
 from ckptdiff.loaders.tokenizer import read_vocabulary
 from ckptdiff.preflight import Data
-from ckptdiff.stats import Tolerance, Workers
+from ckptdiff.stats import Workers
 from ckptdiff.storage import Location
 from ckptdiff.storage.memory import MemoryFolder
 from fuzz import mutators
@@ -33,7 +33,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 SEEDS = Path(__file__).parent / "seeds"
 FOLDERS = SEEDS / "folders"
 OPTIONS = Options(workers=Workers(1), cache=Cache(on_disk=False))
-EXACT = Settings(Tolerance(0, 0), [], [], False, OPTIONS.workers, OPTIONS.cache)
+EXACT = Settings(workers=OPTIONS.workers, cache=OPTIONS.cache)
 
 
 @dataclass(frozen=True)
@@ -51,19 +51,23 @@ def _shown(result):
 
 def _through_the_commands(files, name=None):
     folder = MemoryFolder("checkpoint-2", files)
-    with contextlib.suppress(CkptdiffError):
+    options = replace(OPTIONS, cache=Cache(on_disk=False))  # or it would grow with every input
+    try:
         checkpoint = open_checkpoint(Location("input", folder, name and folder.files[name]))
-        _shown(verifier.verify(checkpoint, None, OPTIONS))
+        _shown(verifier.verify(checkpoint, None, options))
+    except (NotACheckpoint, Unsupported):  # any other damage must be a finding
+        return None
+    with contextlib.suppress(CkptdiffError):
         if not checkpoint.part().damage:
             side = Side(checkpoint.part().tensors)
             assert all(is_same(row, False) for row in compare_sides(side, side, EXACT)[0])
-        with contextlib.suppress(CkptdiffError):
-            _shown(repairer.repair(checkpoint, None, None, OPTIONS, repairer.Storing(), True))
-        return checkpoint
+    with contextlib.suppress(CkptdiffError):
+        _shown(repairer.repair(checkpoint, None, None, options, repairer.Storing(), True))
+    return checkpoint
 
 
 def _files(folder):
-    # Without a config, as building a model is transformers' parsing and not ours.
+    # Building a model is slow, so only the config's own target has one.
     paths = (path for path in sorted(folder.iterdir()) if path.name != "config.json")
     return {path.name: path.read_bytes() for path in paths}
 
@@ -128,11 +132,22 @@ def _json_files():
         "added_tokens.json": ("model.safetensors", b'{"<x>": 2}'),
         "special_tokens_map.json": ("model.safetensors", b'{"eos_token": {"content": "a"}}'),
         "generation_config.json": ("model.safetensors", run["generation_config.json"]),
+        "vocab.txt": ("model.safetensors", b"[PAD]\na\n"),
     }
     return [
         ({stored: weights, "scheduler.pt": run["scheduler.pt"], name: content}, name)
         for name, (stored, content) in beside.items()
     ]
+
+
+def _model_files():
+    """The files that only matter beside a model: sound, broken, and packed."""
+    choices = []
+    for folder in ("gpt2-base", "gpt2-run/checkpoint-4", "layouts/bnb-4bit-double/ckpt"):
+        paths = (path for path in (FIXTURES / folder).iterdir() if path.suffix != ".pt")
+        files = {path.name: path.read_bytes() for path in paths}
+        choices += [(files, name) for name in ("config.json", "generation_config.json")]
+    return choices
 
 
 def _read_side_files(checkpoint):
@@ -176,6 +191,7 @@ TARGETS = {
     "dtensor": _in_folders(_each_file("dtensor")),
     "zero": _in_folders(_each_file("zero2", "zero3")),
     "json_files": _in_folders(_json_files(), _read_side_files),
+    "configs": _in_folders(_model_files()),
     "error_text": Target(_error_text, _error_seeds, mutators.in_text),
     "data_rows": Target(_data_rows, lambda: _DATA_SEEDS),
 }

@@ -8,7 +8,7 @@ from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
 from ckptdiff.diagnosis.adapter import adapter_config, layers_of, mistyped_fields
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.adapters import PREFIX, adapter_names, saved_spelling
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG, json_object
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, read_json
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS
 from ckptdiff.names import WRAPPERS, brief, count, listing, without_segments
 
@@ -102,9 +102,10 @@ def _config(case: Case) -> Iterator[Diagnosis]:
         for m, layer in layers.items()
         if layer.a and tensors[layer.a].shape
     }
-    if "peft_type" not in config and not json_object(
-        case.checkpoint.folder.files.get(ADAPTER_CONFIG)
-    ):
+    on_disk, damage = read_json(case.checkpoint.folder.files.get(ADAPTER_CONFIG))
+    if on_disk is None and damage:
+        return  # that finding has said it all
+    if "peft_type" not in config and not on_disk:
         yield from _absent_config(case, config, ranks)
         return
 
@@ -117,7 +118,11 @@ def _config(case: Case) -> Iterator[Diagnosis]:
         message = f"{ADAPTER_CONFIG} has no peft_type, and PEFT cannot load the adapter without it."
         yield CONFIG.found(message, advice("if it is a LoRA, repair with --set peft_type=LORA"))
         return
-    if config["peft_type"] != "LORA":
+    for field in ("peft_type", "task_type"):
+        if isinstance(value := config.get(field), str) and value != value.upper():
+            message = f"PEFT refuses the {field} {value}; it knows only names in capitals."
+            yield corrected(message, **{field: value.upper()})
+    if config["peft_type"].upper() != "LORA":
         return
     if mistyped := mistyped_fields(config):
         message = f"{ADAPTER_CONFIG} holds the wrong kind of value in {listing(mistyped)}."
@@ -138,13 +143,21 @@ def _config(case: Case) -> Iterator[Diagnosis]:
             f"The tensors have rank {rank}; {ADAPTER_CONFIG} says r {config.get('r')}.", r=rank
         )
     targets = config.get("target_modules")
-    if isinstance(targets, list) and not config.get("target_parameters"):
-        dropped = [m for m in layers if not any(m == t or m.endswith(f".{t}") for t in targets)]
-        if dropped:
+    dropped = [module for module in layers if _is_not_targeted(module, targets)]
+    if dropped and not config.get("target_parameters"):
+        message = f"target_modules does not name {brief(dropped)}, so PEFT drops what they learned."
+        if isinstance(targets, str):
             message = (
-                f"target_modules does not name {brief(dropped)}, so PEFT drops what they learned."
+                f"target_modules is a string, which PEFT holds against whole names: {targets}."
             )
-            yield corrected(message, target_modules=sorted(layers))
+        yield corrected(message, target_modules=sorted(layers))
+
+
+def _is_not_targeted(module: str, targets: Any) -> bool:
+    if isinstance(targets, list):
+        return not any(module == target or module.endswith(f".{target}") for target in targets)
+    # A string is a pattern for the whole name. Only a bare word is judged: none is ever run.
+    return isinstance(targets, str) and targets.isidentifier() and module != targets
 
 
 def _absent_config(case: Case, given: dict[str, Any], ranks: dict[str, int]) -> Iterator[Diagnosis]:

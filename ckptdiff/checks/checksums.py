@@ -2,12 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptdiff.containers.torch_zip import Entry
+from ckptdiff.checkpoint import PARTITIONED
+from ckptdiff.comparator.integrity import failing_checksums
+from ckptdiff.containers import read_file
+from ckptdiff.containers.walk import flatten
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
-from ckptdiff.errors import DamagedFile
 from ckptdiff.names import brief, count
-from ckptdiff.stats.checksum import checksums
-from ckptdiff.tensors import Tensor, file_bytes
+from ckptdiff.storage.memory import held_if_small
+from ckptdiff.tensors import Tensor
 
 ORDER = 900
 
@@ -29,6 +31,28 @@ def check(case: Case) -> Iterator[Diagnosis]:
         yield from check_weights(case)
     if case.minds_optimizer:
         yield from _check(case, case.training.optimizer.tensors, "optimizer")
+    part = case.checkpoint.part(case.part_name)
+    if case.checkpoint.layout in PARTITIONED and part.damage and not part.tensors:
+        yield from _check_shares(case)
+
+
+def _check_shares(case: Case) -> Iterator[Diagnosis]:
+    """With a rank's file lost there are no tensors, but the other ranks' files can be checked."""
+    case.skip("values", "the ranks' shares cannot be put together")
+    for file in case.checkpoint.part(case.part_name).files:
+        if file.damage:
+            continue
+        inner = [read_file(held_if_small(entry)) for entry in file.embedded or ()]
+        shares = {
+            f"{n}.{k}": t for n, f in enumerate((file, *inner)) for k, t in flatten(f.root).items()
+        }
+        if any(each.damage for each in inner) or failing_checksums(shares, case.options.workers):
+            yield MISMATCH.found(
+                f"{file.source.name} has changed since it was written.",
+                advice("copy the file again from where it was saved"),
+                blocks_repair=True,
+                file=file.source.name,
+            )
 
 
 def check_weights(case: Case) -> Iterator[Diagnosis]:
@@ -36,26 +60,8 @@ def check_weights(case: Case) -> Iterator[Diagnosis]:
 
 
 def _check(case: Case, tensors: dict[str, Tensor], part: str) -> Iterator[Diagnosis]:
-    users: dict[Entry, list[str]] = {}
-    broken: dict[str, set[str]] = {}  # file: the tensors affected
-    for name, tensor in tensors.items():
-        if tensor in case.unreadable:
-            continue
-        try:
-            for source in tensor.sources():
-                if isinstance(source, Entry) and source not in users:
-                    source.check_header()
-                if isinstance(source, Entry):
-                    users.setdefault(source, []).append(name)
-        except DamagedFile as damage:
-            broken.setdefault(damage.file, set()).add(name)
-    # torch.serialization.set_crc32_options(False) leaves them zero.
-    entries = [entry for entry in users if entry.crc]
-    found = checksums([file_bytes(entry, 0, entry.size) for entry in entries], case.options.workers)
-    for entry, crc in zip(entries, found, strict=True):
-        if crc != entry.crc:
-            broken.setdefault(entry.name, set()).update(users[entry])
-    for file, names in broken.items():
+    readable = {name: t for name, t in tensors.items() if t not in case.unreadable}
+    for file, names in failing_checksums(readable, case.options.workers).items():
         case.unreadable.update(tensors[name] for name in names)
         yield MISMATCH.found(
             f"{file} has changed since it was written, in {count(len(names), 'tensor')} of the "

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from ckptdiff.checkpoint import PARTITIONED, Damage, is_optimizer
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
+from ckptdiff.diagnosis.training import ARGUMENTS
 from ckptdiff.errors import DamagedFile
 from ckptdiff.findings import Severity
-from ckptdiff.loaders.shards import absence
+from ckptdiff.loaders.shards import absent
 from ckptdiff.loaders.side_files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -97,11 +98,21 @@ _RULES = {
     "invalid-json": (INVALID_JSON, "correct the file by hand"),
     "encoding": (INVALID_JSON, "save the file as plain UTF-8"),
 }
+_REMEDIES: dict[str | None, str] = {
+    "no-permission": "have its owner make it readable; safetensors saves for the owner alone",
+    "broken-link": "copy the checkpoint again, following links, as cp -L does",
+    "web-page": "download the file again",
+    "never-written": "copy the file again from where it was saved",
+    "encoding": "save the file as plain UTF-8",
+}
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
     checkpoint = case.checkpoint
-    damages = list(case.draft.source.damage)
+    source = case.draft.source
+    damages = [*source.damage, *checkpoint.damage]
+    if source.damage and source.index_name:  # with sound shards, index-wrong mends it
+        damages += filter(None, [read_json(checkpoint.folder.find(source.index_name))[1]])
     for name in checkpoint.parts:
         # An optimizer in a single file is checked below, among the other state files.
         if name != case.part_name and (not is_optimizer(name) or checkpoint.layout in PARTITIONED):
@@ -119,7 +130,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
             )
     seen = {damage.file for damage in damages}
     if checkpoint.owns_folder:
-        yield from _broken_links(checkpoint.folder, seen)
+        yield from _not_files(checkpoint.folder, seen)
     for name in checkpoint.folder.files:
         if name in seen or not (checkpoint.owns_folder or name == CONFIG):
             continue
@@ -141,20 +152,18 @@ def check(case: Case) -> Iterator[Diagnosis]:
                 yield report([damage], effect, "error" if needed else "warning")
 
 
-def _broken_links(folder: Folder, reported: set[str]) -> Iterator[Diagnosis]:
-    """As a copy of a hub cache's snapshot has, without the blobs."""
-    damages = [
-        Damage("missing", name, f"{name} is {absence(folder, name)}", form="broken-link")
-        for name in folder.broken_links
-        if MODEL_FILE.fullmatch(name) or STATE_FILE.fullmatch(name) or name == TRAINER_STATE
-        if name not in reported
-    ]
-    if damages:
-        yield report(damages)
+def _not_files(folder: Folder, reported: set[str]) -> Iterator[Diagnosis]:
+    """Such as the links in a hub cache's snapshot that was copied without its blobs."""
+    for name in (*folder.broken_links, *folder.folders):
+        known = MODEL_FILE.fullmatch(name) or STATE_FILE.fullmatch(name) or name == TRAINER_STATE
+        if known and name not in reported:
+            needed = name not in (GENERATION_CONFIG, ARGUMENTS)
+            yield report([absent(folder, name)], severity="error" if needed else "warning")
 
 
 def report(damages: list[Damage], effect: str = "", severity: Severity = "error") -> Diagnosis:
     rule, remedy = _RULES[damages[0].kind]
+    remedy = _REMEDIES.get(damages[0].form, remedy)
     files = [damage.file for damage in damages]
     more = f" The same goes for {count(len(files) - 1, 'more file')}: {listing(files[1:])}."
     return rule.found(
@@ -164,13 +173,13 @@ def report(damages: list[Damage], effect: str = "", severity: Severity = "error"
         severity=severity,
         about_files=files,
         # Nothing may replace settings that cannot be read.
-        blocks_repair=files[0] in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG),
+        blocks_repair=files[0] in (CONFIG, ADAPTER_CONFIG),
         damage=damages[0].form or damages[0].kind,
     )
 
 
 def found_while_reading(damage: DamagedFile) -> Diagnosis:
-    remedy = advice(_RULES["unreadable"][1])
+    remedy = advice(_REMEDIES.get(damage.form, _RULES["unreadable"][1]))
     return UNREADABLE.found(f"{damage}.", remedy, blocks_repair=True, file=damage.file)
 
 

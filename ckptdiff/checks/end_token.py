@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
 from ckptdiff.diagnosis.tokens import as_ids, token_table
-from ckptdiff.loaders.side_files import GENERATION_CONFIG
+from ckptdiff.loaders.side_files import GENERATION_CONFIG, read_json
 
 ORDER = 610
 
@@ -29,6 +29,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if end is None or table is None or end >= table[1]:
         return
     generation = case.side_json(GENERATION_CONFIG)
+    if generation is None and read_json(case.checkpoint.folder.files.get(GENERATION_CONFIG))[1]:
+        return  # nothing may replace settings that cannot be read
     fields = case.blueprint.fields
     sections = ("", "text_config.", "decoder.")
     from_config = next((ids for s in sections if (ids := as_ids(fields.get(s + FIELD)))), [])

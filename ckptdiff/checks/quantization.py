@@ -31,6 +31,12 @@ def check(case: Case) -> Iterator[Diagnosis]:
     section, view = case.quantization, case.view
     packed = view.unpacked.packed
     method = section.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in section else None)
+    if section and not (method or section.get("load_in_4bit")):
+        yield MISMATCH.found(
+            "quantization_config has no quant_method, so from_pretrained refuses the config. "
+            "Another tool, such as MLX, may have written it.",
+            advice("load it with that tool, or give the method with --set"),
+        )
     if section or packed:
         _excuse_what_packing_hides(case, method)
     if not packed:

@@ -9,6 +9,7 @@ from ckptdiff.diagnosis.unchecked import UNCHECKED
 from ckptdiff.expected import Unavailable, library_version
 from ckptdiff.expected.answers import InvalidConfig
 from ckptdiff.expected.config_edits import flat_fields, leaf
+from ckptdiff.loaders.side_files import CONFIG, Parsed, read_json
 from ckptdiff.names import listing
 
 ORDER = 200
@@ -34,15 +35,17 @@ def check(case: Case) -> Iterator[Diagnosis]:
     except InvalidConfig as reason:
         yield _invalid(case, str(reason))
     except Unavailable as reason:
+        config, damage = _own_config(case)
         # When the config itself is damaged, that finding has said it all.
-        if case.draft.tensors and not (case.draft.config is None and _config_damaged(case)):
-            yield UNCHECKED.found(f"Names and shapes were not checked: {reason}.")
+        if case.draft.tensors and not (case.draft.config is None and config is None and damage):
+            untyped = case.draft.config is None and config is not None
+            why = f"{CONFIG} has no model_type; give a config with --against" if untyped else reason
+            yield UNCHECKED.found(f"Names and shapes were not checked: {why}.")
 
 
-def _config_damaged(case: Case) -> bool:
-    return case.checkpoint.owns_folder and (
-        "config.json" in case.checkpoint.folder.files and case.side_json("config.json") is None
-    )
+def _own_config(case: Case) -> Parsed:
+    checkpoint = case.checkpoint
+    return read_json(checkpoint.folder.files.get(CONFIG) if checkpoint.owns_folder else None)
 
 
 def _invalid(case: Case, reason: str) -> Diagnosis:

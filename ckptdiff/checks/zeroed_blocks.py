@@ -51,7 +51,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     case.values_explained.update(blank)
     total = sum(holes.values()) + sum(tensors[name].nbytes for name in blank)
     yield ZEROED.found(
-        f"{size_text(total)} of {brief({file.name for file in files})} are zeros, across "
+        f"At least {size_text(total)} of {brief({file.name for file in files})} are zeros, across "
         f"{count(len(holes) + len(blank), 'tensor')}: {brief([*holes, *blank])}. The file loads, "
         "with holes in its weights; a copy of it was probably interrupted.",
         advice("copy or download the file again"),

@@ -55,11 +55,11 @@ class Output:
             raise CkptdiffError("--json and --markdown both print the result; choose one")
         if self.html is not None:
             path = Path(self.html).expanduser()
-            if path.is_dir() or not path.parent.is_dir():
+            if os.path.isdir(path) or not os.path.isdir(path.parent):
                 raise CkptdiffError(f"--html takes a file in a folder that exists, not {self.html}")
             # A slip such as `--html model.safetensors` must not cost the weights.
             if (
-                path.is_file()
+                os.path.isfile(path)
                 and path.stat().st_size
                 and path.resolve().suffix not in (".html", ".htm")
             ):

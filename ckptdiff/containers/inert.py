@@ -91,6 +91,13 @@ class InertUnpickler(pickle._Unpickler):
         self._classes: dict[str, type[Record]] = {}
         self._copied = 0
 
+    def load(self) -> Any:
+        try:
+            return super().load()
+        except MemoryError:
+            vars(self).clear()  # lets go of what was built, so that there is room to report it
+            raise BeyondLimit("has a pickle that is beyond the limit of the memory") from None
+
     def persistent_load(self, pid: Any) -> Any:
         return self._load_storage(pid)
 

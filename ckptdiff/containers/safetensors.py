@@ -77,6 +77,7 @@ def _parse_header(raw: bytes) -> tuple[dict[str, Any], list[str]]:
         header = json.loads(raw.decode())
         if not isinstance(header, dict):
             raise _Malformed("has a header that is not a JSON object")
+        "".join(header).encode()  # JSON can escape half a surrogate pair; the library refuses that
         if raw.count(b'"data_offsets"') == len(header) - ("__metadata__" in header):
             return header, []
         listed = Counter(name for name, _ in json.loads(raw.decode(), object_pairs_hook=list))

@@ -16,7 +16,7 @@ from ckptdiff.errors import BeyondLimit, DamagedFile, NotACheckpoint, Unsupporte
 from ckptdiff.storage import Slice, Source
 from ckptdiff.storage.base import Seeking, with_handle
 
-_MOST_PICKLE_INFLATION = 100
+_MOST_PICKLE_INFLATION = 10
 _ALWAYS_INFLATED_BYTES = 1 << 20
 _MOST_PICKLES = 4
 _ENCRYPTED = 0x2061  # the flags for encryption and for patches
@@ -85,6 +85,7 @@ def _read_archive(archive: zipfile.ZipFile, file: WeightFile) -> None:
         raise ValueError("its list of tensors, data.pkl, fails its CRC check")
     file.root = pickle.load(io.BytesIO(content))
     file.rewritable = pickle.rewritable
+    file.checksums = tuple(info.CRC for info in entries.values() if info.CRC)
 
 
 def note_calls(file: WeightFile) -> None:

@@ -91,6 +91,13 @@ class ExpectedModel:
         """Those of the named tensors that the model's initialiser fills with one value."""
         return list(self._ask("initial", "born_constant", sorted(names)))
 
+    def generation_refusal(self, settings: dict[str, Any]) -> str:
+        """Why from_pretrained would refuse this generation config; empty if it would not."""
+        return str(self._ask("settings", "generation_refusal", settings))
+
+    def trainer_state_fields(self) -> list[str]:
+        return list(self._ask("settings", "trainer_state_fields"))
+
     def _ask(self, module: str, function: str, *arguments: Any) -> Any:
         config = without(self.config, _VOLATILE)
 

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from ckptdiff.errors import CkptdiffError, one_line
@@ -25,7 +26,8 @@ def event_files(folder: Folder, depth: int = 0) -> list[Source]:
     found = [source for name, source in folder.files.items() if "tfevents" in name]
     for name, child in folder.folders.items() if depth < _DEPTH else ():
         if not (is_numbered(child) or name.startswith(".")):
-            found += event_files(child, depth + 1)
+            with suppress(CkptdiffError):  # such as a lost+found that only root may list
+                found += event_files(child, depth + 1)
     return sorted(found, key=lambda source: source.name)
 
 

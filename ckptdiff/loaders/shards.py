@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from ckptdiff.checkpoint import Damage
 from ckptdiff.storage import Folder
 
 INDEX = ".index.json"
@@ -57,10 +58,13 @@ def weight_map(index: dict[str, object] | None) -> dict[str, str]:
     }
 
 
-def absence(folder: Folder, name: str) -> str:
+def absent(folder: Folder, name: str, label: str | None = None) -> Damage:
     """Why a file was not found. Nothing outside the folder is opened on the word of an index."""
+    why, form = "missing", None
     if name in folder.broken_links:
-        return f"a link to {folder.broken_links[name]}, which does not exist"
-    if name in folder.folders:
-        return "a folder, not a file"
-    return "outside the folder" if name.startswith("/") or ".." in name.split("/") else "missing"
+        why, form = f"a link to {folder.broken_links[name]}, which does not exist", "broken-link"
+    elif name in folder.folders:
+        why = "a folder, not a file"
+    elif name.startswith("/") or ".." in name.split("/"):
+        why = "outside the folder"
+    return Damage("missing", name, f"{label or name} is {why}", form=form)

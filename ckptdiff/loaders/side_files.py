@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ckptdiff.checkpoint import Config, Damage
+from ckptdiff.containers import SNIFF_BYTES, placeholder
 from ckptdiff.errors import DamagedFile
 from ckptdiff.storage import Source
 
@@ -44,18 +46,27 @@ def read_json(source: Source | None) -> Parsed:
     return _parsed[source]
 
 
+def not_its_content(source: Source) -> Damage | None:
+    """What a failed download or copy leaves in the place of any file."""
+    try:
+        return placeholder(source, source.read(0, SNIFF_BYTES))
+    except DamagedFile as error:
+        return Damage.of(error)
+
+
 def _parse(source: Source) -> Parsed:
     def invalid(problem: str, form: str | None = None) -> tuple[None, Damage]:
         return None, Damage("invalid-json", source.name, f"{source.name} {problem}", form=form)
 
     if source.size > MAX_JSON_BYTES:
         return invalid(f"is larger than the limit of {MAX_JSON_BYTES:,} bytes")
+    if damage := not_its_content(source):
+        unparsed = damage.form in ("empty", "web-page", "never-written")
+        return None, replace(damage, kind="invalid-json") if unparsed else damage
     try:
         raw = source.read()
-    except DamagedFile as damage:
-        return None, Damage("unreadable", source.name, str(damage))
-    if raw.startswith(b"version https://git-lfs"):
-        return None, Damage("lfs-pointer", source.name, f"{source.name} is a Git LFS pointer")
+    except DamagedFile as error:
+        return None, Damage.of(error)
     if not raw.strip():
         return invalid("is empty", "empty")
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
 from ckptdiff.containers import read_file
-from ckptdiff.errors import NotACheckpoint
+from ckptdiff.errors import CkptdiffError, NotACheckpoint
 from ckptdiff.loaders.shards import INDEX, SHARD
 from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
 from ckptdiff.loaders.state_dicts import parts_of, step_in
@@ -21,6 +21,8 @@ def open_file(location: str, folder: Folder, source: Source) -> Checkpoint:
     if source.name.endswith(INDEX):
         return file_checkpoint(location, folder, {"model": read_weight_set(folder, source.name)})
     file = read_file(source)
+    if file.damage and file.damage.form == "no-permission":  # nothing at all could be checked
+        raise CkptdiffError(file.damage.message)
     # A stranger under a weight file's name is a damaged checkpoint; under another, not one at all.
     if file.container == "unknown" and file.damage and not _meant_as_weights(file):
         hint = "; give its folder" if source.name.endswith(".json") else ""

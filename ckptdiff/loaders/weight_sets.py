@@ -7,7 +7,7 @@ from dataclasses import replace
 from ckptdiff.checkpoint import Config, Damage, Part
 from ckptdiff.containers import read_among_others
 from ckptdiff.errors import NotACheckpoint
-from ckptdiff.loaders.shards import INDEX, MAX_SHARDS, absence, shard_series, weight_map
+from ckptdiff.loaders.shards import INDEX, MAX_SHARDS, absent, shard_series, weight_map
 from ckptdiff.loaders.side_files import read_json
 from ckptdiff.loaders.state_dicts import model_of
 from ckptdiff.names import count, natural_sorted
@@ -60,10 +60,9 @@ def _read_files(folder: Folder, names: list[str], listed: dict[str, str]) -> Par
     for name in names:
         source = folder.find(name)
         if source is None:
-            lost = tuple(members.get(name, ()))
-            message = f"{name} is {absence(folder, name)}"
-            message += f"; the index puts {count(len(lost), 'tensor')} in it" if lost else ""
-            whole.damage.append(Damage("missing", name, message, lost))
+            damage, lost = absent(folder, name), tuple(members.get(name, ()))
+            held = f"; the index puts {count(len(lost), 'tensor')} in it" if lost else ""
+            whole.damage.append(replace(damage, message=damage.message + held, lost=lost))
             continue
         file = read_among_others(source, NotACheckpoint)
         file.subfolder = name[: name.rfind("/") + 1]

@@ -26,7 +26,7 @@ from ckptdiff.tensors import InMemory, Stored, Tensor, file_bytes
 BARE_ENDINGS = (".safetensors", ".pt", ".bin")
 _DEFAULT_SHARD_BYTES = 50 * 10**9  # as in save_pretrained
 _DEEPEST_FOLDER = 16
-_NEVER_COPIED = (".git", ".cache", "__pycache__")
+_NEVER_COPIED = (".git", ".cache", "__pycache__", "lost+found")
 
 
 @dataclass(frozen=True)

@@ -49,19 +49,19 @@ def repair(
             job.start_early(output)
         job.examination.check_structure()
         written = False
-        if job.blocked:
-            job.give_up()
-        elif dry_run or output is None:
-            job.rehearse()
-        else:
-            job.prepare()
-            announce([finding.fix.summary for finding in job.examination.mended if finding.fix])
-            try:
-                written = job.write(output)
-            except DamagedFile:
+        try:
+            if job.blocked:
                 job.give_up()
-                if not job.blocked:
-                    raise
+            elif dry_run or output is None:
+                job.rehearse()
+            else:
+                job.prepare()
+                announce([found.fix.summary for found in job.examination.mended if found.fix])
+                written = job.write(output)
+        except DamagedFile:
+            job.give_up()
+            if not job.blocked:
+                raise
     return RepairResult(
         ok=not job.blocked and not errors_in(job.remaining),
         findings=with_sound_copy(by_severity(job.remaining), case),
@@ -146,7 +146,7 @@ class _Repair:
                 f"no config is in reach, so the output cannot be a folder; {remedy}, or name an "
                 "output that ends in .safetensors, .pt or .bin"
             )
-        if self.consolidates:
+        if self.consolidates and not case.draft.source.notices:
             self.notices.append("the ranks' shares are consolidated")
         if self.storing.dtype:
             cast_weights(case, self.storing.dtype)

@@ -84,15 +84,23 @@ class Curve:
     ticks: Sequence[tuple[float, int]] = ()
 
 
+def steps_of(result: TimelineResult) -> list[int]:
+    """A checkpoint without a step counts as its place in the run."""
+    return [n if row.step is None else row.step for n, row in enumerate(result.checkpoints)]
+
+
+def loss_series(result: TimelineResult) -> list[tuple[int, float]]:
+    """The log, or without one the losses that were saved with the checkpoints."""
+    saved = zip(steps_of(result), result.checkpoints, strict=True)
+    return result.losses or [(step, row.loss) for step, row in saved if row.loss is not None]
+
+
 def curves(result: TimelineResult) -> list[Curve]:
     """Steps that were taken again follow the first attempt, instead of being drawn over it."""
     rows = result.checkpoints
-    steps = [n if row.step is None else row.step for n, row in enumerate(rows)]
-    logged = result.losses or [
-        (s, r.loss) for s, r in zip(steps, rows, strict=True) if r.loss is not None
-    ]
+    steps = steps_of(result)
     losses, restarts, offset, last = [], [], 0, None
-    for step, loss in logged:
+    for step, loss in loss_series(result):
         if last is not None and step < last:
             restarts.append((offset + last, f"restart after step {last:,}"))
             offset += last - step + 1

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ckptdiff.findings import errors_in
 from ckptdiff.names import count
+from ckptdiff.report.figures import loss_series, steps_of
 from ckptdiff.report.page import Page, number
 from ckptdiff.report.verdicts import LAYOUT_NAMES, findings, footer
 
@@ -45,9 +46,9 @@ def timeline(page: Page, result: TimelineResult) -> None:
         ],
         numeric=4,
     )
-    losses = result.losses or [(row.step or 0, row.loss) for row in rows if row.loss is not None]
-    page.plot("Loss", "in the order logged", _plot(losses, page.width))
-    moves = [(row.step or 0, row.distance) for row in rows if row.distance is not None]
+    page.plot("Loss", "in the order logged", _plot(loss_series(result), page.width))
+    placed = zip(steps_of(result), rows, strict=True)
+    moves = [(step, row.distance) for step, row in placed if row.distance is not None]
     page.plot("Drift", "relative distance from the checkpoint before", _plot(moves, page.width))
     page.gap()
     footer(page, result)

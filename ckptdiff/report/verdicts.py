@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Sequence
 
 from ckptdiff.findings import errors_in
-from ckptdiff.names import count, listing
+from ckptdiff.names import count, listing, shell_word
 from ckptdiff.report.page import Page
 from ckptdiff.results import RepairResult, Result, VerifyResult
 
@@ -86,7 +85,10 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
     words += ["--against", _argument(result.against)] if result.against else []
     words += [*repeated, *flags, "-o", _argument(f"{name}-fixed{ending}")]
     # As a comment, so that the whole line can be pasted.
-    return [f"{shlex.join(words)}   # {'changes values: see above' if flags else 'loses nothing'}"]
+    return [
+        f"{' '.join(map(shell_word, words))}   # "
+        f"{'changes values: see above' if flags else 'loses nothing'}"
+    ]
 
 
 def _argument(path: str) -> str:

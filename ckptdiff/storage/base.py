@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, Protocol
 
+MACOS_ATTRIBUTES = "._"  # macOS leaves such a companion beside each file that it copies
 _MAX_OPEN_FILES = 16
 _thread = threading.local()
 

@@ -9,7 +9,15 @@ import os
 from functools import cached_property
 
 from ckptdiff.errors import CkptdiffError, DamagedFile
-from ckptdiff.storage.base import Folder, Handle, Seeking, Source, kept_handle, with_handle
+from ckptdiff.storage.base import (
+    MACOS_ATTRIBUTES,
+    Folder,
+    Handle,
+    Seeking,
+    Source,
+    kept_handle,
+    with_handle,
+)
 
 
 class _Positioned(io.FileIO):
@@ -58,7 +66,10 @@ class LocalFile(Source):
         except OSError as error:
             if error.errno == errno.EIO:
                 problem = f"cannot be read near byte {offset:,}: the disk reports an I/O error"
-                raise DamagedFile(self.name, problem) from error
+                raise DamagedFile(self.name, problem, "io-error") from error
+            if error.errno == errno.EACCES:
+                problem = f"cannot be read: {error.strerror}"
+                raise DamagedFile(self.name, problem, "no-permission") from error
             raise CkptdiffError(f"cannot read {self.path}: {error.strerror}") from error
         if done < len(out):
             raise self._changed()
@@ -87,7 +98,7 @@ class LocalFolder(Folder):
         files: dict[str, Source] = {}
         for entry in self._entries:
             with contextlib.suppress(CkptdiffError, OSError):  # deleted since it was listed
-                if entry.is_file():
+                if entry.is_file() and not entry.name.startswith(MACOS_ATTRIBUTES):
                     files[entry.name] = LocalFile(entry.path)
         return files
 

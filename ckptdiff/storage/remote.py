@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from ckptdiff.errors import CkptdiffError, one_line
-from ckptdiff.storage.base import Folder, Source, with_handle
+from ckptdiff.storage.base import MACOS_ATTRIBUTES, Folder, Source, with_handle
 
 Result = TypeVar("Result")
 
@@ -83,7 +83,7 @@ class RemoteFolder(Folder):
         return {
             name: RemoteFile(self._system, entry["name"], self.path_of(name), entry["size"])
             for name, entry in self.entries
-            if entry["type"] != "directory"
+            if entry["type"] != "directory" and not name.startswith(MACOS_ATTRIBUTES)
         }
 
     @cached_property

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 
 from ckptdiff.checks.damaged_files import INVALID_JSON, LFS_POINTER, TRUNCATED, UNREADABLE
@@ -13,6 +12,7 @@ from ckptdiff.checks.resume_files import UNFINISHED
 from ckptdiff.diagnosis import Rule, advice
 from ckptdiff.explainer.question import Question
 from ckptdiff.findings import Finding
+from ckptdiff.names import shell_word
 
 ORDER = 10
 
@@ -129,7 +129,7 @@ _PATH = r"""['"`]([^'"`\n]{1,400}\.(?:safetensors|bin|pt|pth|ckpt))['"`]"""
 def explain(question: Question) -> Iterator[Finding]:
     paths = re.findall(_PATH, question.text)
     where = (
-        shlex.quote(f"./{paths[-1]}" if paths[-1].startswith("-") else paths[-1])
+        shell_word(f"./{paths[-1]}" if paths[-1].startswith("-") else paths[-1])
         if paths
         else "CKPT"
     )

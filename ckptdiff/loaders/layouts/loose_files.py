@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import CkptdiffError, NotACheckpoint
+from ckptdiff.errors import NotACheckpoint
 from ckptdiff.loaders.shards import INDEX, SHARD
 from ckptdiff.loaders.single_file import WEIGHT_ENDINGS, open_file
 from ckptdiff.loaders.training_files import STATE_FILE
@@ -25,7 +25,7 @@ def open_folder(folder: Folder) -> Checkpoint | None:
     found = [c for name in names if (c := _first_with_model(folder, [name], [name]))]
     if len(found) > 1:
         choices = listing([checkpoint.location for checkpoint in found], 5)
-        raise CkptdiffError(f"{folder.path} holds several models; name one of {choices}")
+        raise NotACheckpoint(f"{folder.path} holds several models; name one of {choices}")
     return found[0] if found else None
 
 

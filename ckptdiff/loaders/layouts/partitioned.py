@@ -30,6 +30,7 @@ def open_folder(folder: Folder) -> Checkpoint | None:
             openers = {"model": ready(exported), "partitions": ready(joined), **openers}
     checkpoint = folder_checkpoint(folder, partitions.layout, openers)
     checkpoint.notices += notices
+    checkpoint.damage += partitions.damage
     fallback = checkpoint.find_step
     checkpoint.find_step = lambda: step if (step := partitions.step()) is not None else fallback()
     return checkpoint

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, Part
+from ckptdiff.checkpoint import Damage, Part, WeightFile
 from ckptdiff.names import count
 from ckptdiff.tensors import Joined, Shape, Tensor
 
@@ -21,6 +21,7 @@ class Partitions:
     where: str
     openers: dict[str, Callable[[], Part]]
     step: Callable[[], int | None] = lambda: None
+    damage: list[Damage] = field(default_factory=list)  # to files that hold no tensors
 
 
 @contextmanager
@@ -69,3 +70,15 @@ def assemble(shape: Shape, tiles: Sequence[Tile], axis: int = 0) -> Tensor | Non
 def holes(where: str, names: Sequence[str]) -> Damage:
     message = f"the files in {where} cover only part of {count(len(names), 'tensor')}"
     return Damage("missing", where, f"{message}; a rank's file is missing", tuple(names))
+
+
+def copies_among(files: Iterable[WeightFile]) -> list[Damage]:
+    """Of files that must each hold another share, those that are one of the others over again."""
+    first: dict[tuple[int, ...], str] = {}
+    damages = []
+    for file in files:
+        name = file.source.name
+        if file.checksums and (original := first.setdefault(file.checksums, name)) != name:
+            message = f"{name} and {original} are the same file, so one rank's share is missing"
+            damages.append(Damage("missing", name, message, form="duplicate-rank"))
+    return damages

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -24,7 +25,7 @@ from ckptdiff.loaders.partitions.common import (
     holes,
     structure_of,
 )
-from ckptdiff.loaders.shards import absence
+from ckptdiff.loaders.shards import absent
 from ckptdiff.loaders.state_dicts import STEP_KEYS, parts_of
 from ckptdiff.names import natural_sorted
 from ckptdiff.storage import Folder, Slice, Source
@@ -56,6 +57,13 @@ def _is_dcp(folder: Folder) -> bool:
         return True
     metadata = folder.files.get(METADATA)
     return metadata is not None and b"torch.distributed.checkpoint" in metadata.read(0, 256)
+
+
+def _data_file(source: Source) -> WeightFile:
+    with suppress(DamagedFile):  # read_file reports it
+        if source.read(8, 1) != b"{":
+            return WeightFile(source, "torch", embedded=[])
+    return read_file(source)
 
 
 class _Chunk(Tensor):
@@ -123,6 +131,8 @@ class _Save:
                     check_extent(listing.root, sum(file.source.size for file in whole.files))
                     parts = parts_of(listing) or {"model": whole}
                     return {name: replace(part, files=whole.files) for name, part in parts.items()}
+        except DamagedFile as damage:
+            whole.damage = [Damage.of(damage)]
         except BeyondLimit as limit:
             whole.damage = [Damage("limit", METADATA, f"{self.folder.name}/{METADATA} {limit}")]
         except PICKLE_ERRORS:
@@ -137,10 +147,12 @@ class _Save:
             corner = fields.get("offset")
             self._places[as_name(fields["fqn"]), corner and sizes(corner)] = place.attributes
         self._check_files(whole)
-        for (_, corner), place in {} if whole.damage else self._places.items():
-            embedded = self._files[place["relative_path"]].embedded
-            if corner is None and embedded is not None:
-                embedded.append(self._bytes(place))
+        for (_, corner), place in self._places.items():
+            file = self._files.get(place["relative_path"])
+            # With no tensors to be made, their blocks too are only files to be checked.
+            loose = corner is None or whole.damage
+            if loose and file and not file.damage and file.embedded is not None:
+                file.embedded.append(self._bytes(place))
         root: dict[Any, Any] = {}
         incomplete = []
         for name, entry in {} if whole.damage else metadata["state_dict_metadata"].items():
@@ -173,11 +185,9 @@ class _Save:
         for name in natural_sorted(ends):
             source, label = self.folder.find(name), f"{self.folder.name}/{name}"
             if source is None:
-                message = f"{label} is {absence(self.folder, name)}"
-                whole.damage.append(Damage("missing", name, message))
+                whole.damage.append(absent(self.folder, name, label))
                 continue
-            is_safetensors = source.read(8, 1) == b"{"
-            file = read_file(source) if is_safetensors else WeightFile(source, "torch", embedded=[])
+            file = _data_file(source)
             self._files[name] = file
             if not file.damage and source.size < ends[name]:
                 message = f"{label} ends after {source.size:,} of its {ends[name]:,} bytes"

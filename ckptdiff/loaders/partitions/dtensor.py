@@ -5,15 +5,22 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, Part
+from ckptdiff.checkpoint import Damage, Part, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.torch_pickle import Wrapped, sizes
 from ckptdiff.errors import NotACheckpoint, Unsupported
-from ckptdiff.loaders.partitions.common import Partitions, Tile, assemble, holes, structure_of
+from ckptdiff.loaders.partitions.common import (
+    Partitions,
+    Tile,
+    assemble,
+    copies_among,
+    holes,
+    structure_of,
+)
 from ckptdiff.loaders.state_dicts import model_of, optimizer_of
 from ckptdiff.loaders.training_files import STATE_FILE
 from ckptdiff.names import natural_sorted
@@ -78,12 +85,23 @@ def _from_ranks(folder: Folder, sources: dict[int, Source], kind: str) -> Part:
                 incomplete += [name] * (joined is None)
                 tensor = joined or tensor
             whole.tensors[name] = tensor
+        if kind == "model":  # a fresh optimizer's shares are all zeros
+            whole.damage += copies_among(_one_for_each_share(ranks))
         for file in whole.files:
             file.rewritable = True  # joined, they are plain tensors
-    if incomplete:
+    whole.damage += [holes(folder.name, incomplete)] if incomplete else []
+    if whole.damage:
         whole.tensors = {}
-        whole.damage.append(holes(folder.name, incomplete))
     return whole
+
+
+def _one_for_each_share(ranks: dict[int, Part]) -> Iterable[WeightFile]:
+    """Replicas hold the same share, and may well write the same bytes."""
+    shares = {}
+    for rank, part in ranks.items():
+        tiles = (_tile(t, rank) for t in part.tensors.values() if isinstance(t, Wrapped))
+        shares[tuple(corner for corner, tile in tiles if tile.numel)] = part.files[0]
+    return shares.values()
 
 
 def _tile(tensor: Any, rank: int) -> Tile:

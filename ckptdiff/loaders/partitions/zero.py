@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Callable
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from ckptdiff.checkpoint import Damage, Part, WeightFile
@@ -14,7 +16,8 @@ from ckptdiff.containers.records import Record
 from ckptdiff.containers.torch_pickle import sizes
 from ckptdiff.containers.walk import flatten
 from ckptdiff.errors import Unsupported
-from ckptdiff.loaders.partitions.common import Partitions, as_name, structure_of
+from ckptdiff.loaders.partitions.common import Partitions, as_name, copies_among, structure_of
+from ckptdiff.loaders.side_files import not_its_content
 from ckptdiff.loaders.state_dicts import optimizer_tensors
 from ckptdiff.names import natural_sorted
 from ckptdiff.storage import Folder
@@ -22,12 +25,12 @@ from ckptdiff.tensors import Joined, Shape, Tensor, view
 
 _FILE = re.compile(r"(bf16_)?(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_(model|optim)_states\.pt")
 _OTHER_PARALLELISM = re.compile(r"(layer_|expp_rank_).*_states\.pt")
+_LATEST = "latest"
 _MAX_RANKS = 1 << 16
 
 
 def find(folder: Folder) -> Partitions | None:
-    latest = folder.files.get("latest")
-    tag = latest.read(0, 256).decode(errors="replace").strip() if latest else ""
+    tag, damage = _latest(folder)
     steps = natural_sorted(name for name in folder.folders if name.startswith("global_step"))
     names = [name for name in (tag, *reversed(steps), "pytorch_model") if name in folder.folders]
     for candidate in (folder, *(folder.folders[name] for name in names)):
@@ -36,8 +39,25 @@ def find(folder: Folder) -> Partitions | None:
             openers: dict[str, Callable[[], Part]] = {"model": saved.model}
             if saved.names["optim"]:
                 openers["optimizer"] = saved.optimizer
-            return Partitions("zero", candidate.path, openers, saved.step)
+            below = candidate is not folder
+            return Partitions("zero", candidate.path, openers, saved.step, damage * below)
     return None
+
+
+def _latest(folder: Folder) -> tuple[str, list[Damage]]:
+    """The tag to load, and what keeps DeepSpeed from finding it."""
+    if (source := folder.files.get(_LATEST)) is None:
+        return "", []
+    if damage := not_its_content(source):
+        return "", [damage]
+    raw = source.read(0, 256)
+    encoding = json.detect_encoding(raw)
+    tag = raw.decode(encoding, errors="replace").strip()
+    if tag not in folder.folders:
+        message = f"{_LATEST} names the folder {tag}, which is missing, so a resume finds nothing"
+        return tag, [Damage("missing", _LATEST, message)]
+    message = f"{_LATEST} is not plain UTF-8, so a resume does not find {tag}"
+    return tag, [Damage("unreadable", _LATEST, message, form="encoding")] * (encoding != "utf-8")
 
 
 class _Save:
@@ -86,9 +106,11 @@ class _Save:
     def damage(self, kind: str) -> list[Damage]:
         per_rank = kind == "optim" or self.stage_3
         damages = [file.damage for file in self.files[kind].values() if file.damage]
+        damages += copies_among(self.files[kind].values()) if kind == "optim" else []
+        prefix = "bf16_" * any(name.startswith("bf16_") for name in self.names[kind].values())
         for rank in range(self.ranks if per_rank else 1):
             if rank not in self.names[kind]:
-                name = f"{f'zero_pp_rank_{rank}_' * per_rank}mp_rank_00_{kind}_states.pt"
+                name = f"{prefix}{f'zero_pp_rank_{rank}_' * per_rank}mp_rank_00_{kind}_states.pt"
                 message = f"{self.folder.name}/{name} is missing (rank {rank} of {self.ranks})"
                 damages.append(Damage("missing", name, message))
         return damages
@@ -100,15 +122,17 @@ class _Save:
         part = self.new_part()
         with structure_of(self.folder.name, part):
             # Stages 1 and 2 also keep whole weights, in the training dtype.
-            masters = not self.damage("optim")
-            part.damage = self.damage("model") + (self.damage("optim") if self.stage_3 else [])
+            lost_masters = self.damage("optim")
+            part.damage = self.damage("model") + (lost_masters if self.stage_3 else [])
             if part.damage:
                 return part
             first = self.roots("model")[0]
             tensors = flatten(first["module"])
             if self.stage_3:  # placeholders; one that nothing replaces was not saved
                 tensors = {name: t for name, t in tensors.items() if t.shape != (0,)}
-            if masters and first.get("param_shapes"):
+            if lost_masters and first.get("param_shapes"):
+                part.notices += _less_precise(tensors, lost_masters[0])
+            elif first.get("param_shapes"):
                 key = "fp32_flat_groups" if self.stage_3 else "single_partition_of_fp32_groups"
                 trained = self.unflatten([root[key] for root in self.roots("optim")])
                 tensors |= self.frozen(first) | trained
@@ -166,6 +190,15 @@ class _Save:
             part.state = {"state": state, "param_groups": []}
             part.tensors = optimizer_tensors(part.state)
         return part
+
+
+def _less_precise(tensors: dict[str, Tensor], cause: Damage) -> list[str]:
+    floats = (tensor.dtype for tensor in tensors.values() if tensor.dtype.kind == "float")
+    return [
+        f"took the {dtype} copy of the weights, which is less precise than the float32 masters: "
+        f"{cause.message}"
+        for dtype in islice((dtype for dtype in floats if dtype.bits < 32), 1)
+    ]
 
 
 def _shapes(saved: Any) -> dict[str, Shape]:

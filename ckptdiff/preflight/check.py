@@ -1,0 +1,77 @@
+"""Surveys the data, and has each column judged."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckptdiff.diagnosis import Case
+from ckptdiff.diagnosis.adapter import base_model, base_of
+from ckptdiff.diagnosis.positions import position_tables
+from ckptdiff.errors import CkptdiffError
+from ckptdiff.expected import ExpectedModel, Unavailable
+from ckptdiff.findings import Finding
+from ckptdiff.names import count, listing
+from ckptdiff.preflight.bounds import bounds_of
+from ckptdiff.preflight.judge import Judge
+from ckptdiff.preflight.rules import MALFORMED
+from ckptdiff.preflight.survey import NO_TOKENS, Column, Data, Survey
+
+
+def check_data(case: Case, data: Data) -> list[Finding]:
+    try:
+        base = base_of(case) if case.is_adapter else case.reference
+        model = base_model(case, base) if base and case.is_adapter else case.view.model
+        tables = position_tables(model)
+    except Unavailable as reason:
+        raise CkptdiffError(f"--data needs the model, but {reason}") from reason
+    findings: list[Finding] = []
+    seen = []
+    for columns in Survey(case, model, base, data, bounds_of(case, model.blueprint)).splits():
+        for column in (*columns.values(), *_pair(model, columns)):
+            judge = Judge(case, model, column, np.array(column.lengths))
+            rows = count(len(column.lengths), "row")
+            if column.are_classes:
+                findings += judge.strays()
+                seen.append(f"{column.label} ({rows})")
+            elif (longest := max(column.lengths)) != NO_TOKENS:
+                findings += judge.findings(tables)
+                seen.append(f"{column.label} ({rows}, the longest {count(longest, 'token')})")
+            else:
+                case.skip(
+                    f"the column {column.label}", "it holds no tokens, and the model has no classes"
+                )
+        findings += _unequal_labels(case, model, columns)
+    if not seen:
+        raise CkptdiffError(f"{data.location.text} has no rows of text or token ids")
+    case.checkpoint.notices.append(f"checked {listing(seen, 6)} in {data.location.text}")
+    return [finding for finding in findings if finding.rule not in case.options.ignore]
+
+
+def _pair(model: ExpectedModel, columns: dict[str, Column]) -> list[Column]:
+    """A model with one input takes several texts, such as a premise and a hypothesis, in a row."""
+    texts = [column for column in columns.values() if column.has_text]
+    if len(texts) < 2 or model.blueprint.fields.get("is_encoder_decoder"):
+        return []
+    lengths = np.array([column.lengths for column in texts]).clip(0)
+    # Each was counted with a start token, if the tokenizer adds one.
+    together = (lengths.sum(axis=0) - (len(texts) - 1)).clip(1)
+    label = " + ".join(column.label for column in texts)
+    return [Column(label, False, None, lengths=array("i", together.tolist()))]
+
+
+def _unequal_labels(
+    case: Case, model: ExpectedModel, columns: dict[str, Column]
+) -> Iterator[Finding]:
+    by_token = re.search("CausalLM|LMHead|MaskedLM|TokenClass", model.blueprint.class_name)
+    if by_token and {"input_ids", "labels"} <= columns.keys():
+        ids, labels = (np.array(columns[name].lengths) for name in ("input_ids", "labels"))
+        yield from Judge(case, model, columns["labels"], labels).found(
+            MALFORMED,
+            np.flatnonzero((ids != labels) & (labels != NO_TOKENS)),
+            "of another length than input_ids",
+            "give each token a label, and -100 to those that are to be left out of the loss",
+        )
