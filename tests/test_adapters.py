@@ -175,3 +175,29 @@ def test_an_adapter_is_recovered_from_zero_partitions(export):
     assert ckptdiff.compare("out", case / "truth.safetensors").ok
     loaded = peft.PeftModel.from_pretrained(tiny("GPT2LMHeadModel", n_embd=10), "out").state_dict()
     assert all(torch.equal(loaded[n], t) for n, t in load_file(case / "truth.safetensors").items())
+
+
+@pytest.mark.parametrize(
+    "slip", [{"peft_type": "lora"}, {"task_type": "causal_lm"}, {"target_modules": "q_proj"}]
+)
+def test_a_slip_in_the_config_that_peft_refuses(slip):
+    model = adapted(target_modules=["q_proj"])
+    edit_json(CONFIG, **slip)
+    with pytest.raises((KeyError, ValueError)):
+        peft.PeftModel.from_pretrained(true_load("base"), "ckpt")
+    assert problems(ckptdiff.verify("ckpt")) == ["adapter-config"]
+    assert_restored(model)
+
+
+@pytest.mark.parametrize("field", ["peft_type", "lora_alpha", "lora_dropout", "rank_pattern"])
+def test_a_null_that_peft_refuses(field):
+    adapted()
+    edit_json(CONFIG, **{field: None})
+    with pytest.raises((KeyError, TypeError, AttributeError)):
+        peft.PeftModel.from_pretrained(true_load("base"), "ckpt")
+    assert field in assert_not_mended("adapter-config").message
+
+
+def test_a_pattern_of_targets_is_sound():
+    adapted(target_modules=r".*\.(q|v)_proj")
+    assert_healthy()

@@ -95,6 +95,14 @@ def test_one_damaged_file_hides_nothing_in_the_others():
     assert any("line 3, column 6" in f.message for f in found)
 
 
+def test_half_a_surrogate_pair_in_a_name():
+    saved()
+    WEIGHTS.write_bytes(with_header(lambda header: header.replace("lm_head", r"\ud800")))
+    with pytest.raises(SafetensorError):
+        load_file(WEIGHTS)
+    assert problems(ckptdiff.verify("ckpt")) == ["file-unreadable"]
+
+
 def test_a_flipped_bit_that_torch_loads():
     model = saved()
     WEIGHTS.unlink()
@@ -105,6 +113,9 @@ def test_a_flipped_bit_that_torch_loads():
     assert not torch.equal(torch.load(path)["lm_head.weight"], model.lm_head.weight)
     assert assert_not_mended("checksum-mismatch").tensors == ("lm_head.weight",)
     assert not ckptdiff.repair("ckpt", "out.safetensors", set_config={"use_cache": False}).output
+    torch.save(model.state_dict(), "sound.pt")
+    with pytest.raises(ckptdiff.CkptdiffError, match=r"ckpt is damaged.*lm_head"):
+        ckptdiff.compare("sound.pt", "ckpt")
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,12 @@ class Hub(BaseHTTPRequestHandler):
                 200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": files}).encode()
             )
         content = Path("ckpt", self.path.rpartition("/")[2]).read_bytes()
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+        commit = COMMIT
+        if server.pushed and stage == "weights" and COMMIT not in self.path:
+            commit, content = "b" * 40, content[:-8] + bytes(8)
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
+        if fault == "too much":
+            return self.answer(206, content * 2, headers)
         if (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")) and not fault:
             return self.answer(206, content[int(span[1]) : int(span[2]) + 1], headers)
         return self.answer(200, content, headers)
@@ -63,6 +68,7 @@ def server(monkeypatch):
     saved(tiny(vocab_size=2000))
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.requests, server.faults, server.closing = [], {}, threading.Event()
+    server.pushed = False
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
         "ENDPOINT": endpoint,
@@ -96,6 +102,7 @@ def server(monkeypatch):
         ("weights", [(429, "")] * 4, "limiting your requests"),
         ("weights", [(503, "")] * 4, "did not answer"),
         ("weights", ["ignores ranges"], "ignores range requests"),
+        ("weights", ["too much"] * 4, "received"),
     ],
 )
 def test_a_failure_is_named_after_bounded_retries(server, stage, faults, cause):
@@ -108,6 +115,11 @@ def test_a_failure_is_named_after_bounded_retries(server, stage, faults, cause):
 def test_passing_failures_are_retried(server):
     server.faults = {"listing": [(429, ""), (502, "")], "weights": ["silence", (429, "")]}
     assert ckptdiff.inspect("org/model").tensors == ckptdiff.inspect("ckpt").tensors
+
+
+def test_a_push_after_the_listing_mixes_no_versions(server):
+    server.pushed = True
+    assert ckptdiff.compare("org/model", "ckpt").ok
 
 
 @pytest.mark.skipif(IS_V4, reason="its hub library reads the setting once, for its session")

@@ -10,6 +10,7 @@ import pickle
 import shutil
 import socket
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ import pytest
 import torch
 
 import ckptdiff
+from ckptdiff.expected.live import sanitize
+from ckptdiff.expected.live.session import quiet_and_offline
 from fixtures.writers import tiny, tokenizer
 from tests.support import FIXTURES, assert_healthy, cli, edit_config, edit_json, finding, saved
 
@@ -152,6 +155,66 @@ def test_a_config_can_neither_run_code_nor_fetch_any(model_type, monkeypatch):
     explained = cli("explain", "error.txt", "--against", "ckpt", "--no-cache")[0]
     every_command("ckpt")
     assert not attempts and explained == (0 if model_type == "llama" else 2)
+
+
+def test_a_call_in_a_pickle_that_fails_its_checksum():
+    saved()
+    torch.save({"x": payload(), "text": "AAAA"}, path := Path("ckpt/training_args.bin"))
+    path.write_bytes(path.read_bytes().replace(b"AAAA", b"AAAB"))
+    assert finding(ckptdiff.verify("ckpt"), "pickled-call").severity == "error"
+    assert not MARKER.exists()
+    torch.load(path, weights_only=False)
+    assert MARKER.exists()  # the damage does not keep torch from making it
+
+
+def aliased(field, value):
+    return {"attribute_map": {"alias": field}, "alias": value}
+
+
+@pytest.mark.parametrize("stripped", [True, False])
+def test_an_alias_cannot_bring_back_remote_code(stripped, monkeypatch):
+    saved()
+    Path("ckpt/own.py").write_text(f"open({str(MARKER.absolute())!r}, 'w')")
+    vision = {"model_type": "encoder-decoder", "name_or_path": "ckpt"}
+    vision |= {side: {"model_type": "bert"} for side in ("encoder", "decoder")}
+    edit_config(
+        model_type="llava",
+        architectures=["LlavaForConditionalGeneration"],
+        text_config={"model_type": "llama", "num_hidden_layers": 1},
+        vision_config=vision | aliased("auto_map", {"AutoModel": "own.Own"}),
+    )
+    monkeypatch.setattr("sys.stdin", answers := io.StringIO("y\n" * 9))
+    if not stripped:  # the second line of defence, on its own
+        monkeypatch.setattr(sanitize, "_NEVER_OBEYED", ())
+    assert not ckptdiff.verify("ckpt", cache=False).ok
+    assert not MARKER.exists() and answers.tell() == 0
+
+
+def test_an_alias_cannot_bring_back_a_kernel():
+    saved()
+    edit_config(**aliased("_attn_implementation_internal", "org/kernel"))
+    assert_healthy(cache=False)
+
+
+def test_while_transformers_runs_only_other_threads_may_unpickle():
+    torch.save(torch.ones(1), "x.pt")
+    with quiet_and_offline(), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.load, "x.pt").result() == 1
+        with pytest.raises(FileNotFoundError, match="loads no code"):
+            torch.load("x.pt")
+    assert torch.load("x.pt") == 1
+
+
+def test_a_link_to_a_folder_is_not_copied():
+    saved()
+    Path("private").mkdir()
+    Path("private/key").write_text("secret")
+    Path("ckpt/logs").mkdir()
+    for link in ("ckpt/a", "ckpt/logs/b"):
+        Path(link).symlink_to(Path("private").absolute())
+    result = ckptdiff.repair("ckpt", "out")
+    assert result.ok and not list(Path("out").rglob("key"))
+    assert {"a/", "logs/b/"} <= set(result.not_carried)
 
 
 def test_metadata_cannot_point_outside_its_folder():

@@ -3,7 +3,9 @@
 import errno
 import itertools
 import os
+import shutil
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -91,6 +93,45 @@ def test_no_room_to_write(broken, source):
     against = [] if source == "ckpt" else ["--against", FIXTURES / "partitions/config.json"]
     assert in_child(small_disk, "repair", source, "-o", "out", *against) == 2
     assert sorted(os.listdir()) == ["ckpt", "whole", "whole.pt"]
+
+
+def test_a_disk_that_really_fills_up(broken):
+    Path("disk").mkdir()
+    mount = "mount -t tmpfs -o size=32k tmpfs disk"  # seen only inside the namespace
+    in_namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if not shutil.which("unshare") or subprocess.run([*in_namespace, mount]).returncode:
+        pytest.skip("this system allows no private mounts")
+    script = (
+        f'{mount}; for out in a b.pt; do "$0" -m ckptdiff repair ckpt -o disk/$out; echo $?; done'
+    )
+    process = subprocess.run(
+        [*in_namespace, f"{script}; ls -A disk", sys.executable], capture_output=True, text=True
+    )
+    assert process.stdout.split() == ["2", "2"] and process.stderr.count("No space left") == 2
+
+
+def test_a_folder_that_cannot_be_synced_is_not_published(broken, monkeypatch):
+    def failing(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", failing)
+    assert (cli("repair", "ckpt", "-o", "out")[0], Path("out").exists()) == (2, False)
+
+
+def test_a_change_in_a_subfolder_after_it_was_copied(monkeypatch):
+    saved()
+    Path("ckpt/logs").mkdir()
+    Path("ckpt/logs/a.txt").write_text("before")
+
+    def change_once_copied(_):
+        if any(Path().glob(".ckptdiff-*/out/logs/a.txt")):
+            Path("ckpt/logs/a.txt").write_text("and after")
+
+    monkeypatch.setattr(os, "fsync", change_once_copied)
+    with pytest.raises(ckptdiff.CkptdiffError, match="changed while"):
+        ckptdiff.repair("ckpt", "out")
+    assert os.listdir() == ["ckpt"]
 
 
 def test_a_disk_that_is_found_full_only_at_the_sync(broken, monkeypatch):

@@ -1,11 +1,13 @@
 import contextlib
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import FIXTURES, cli
+import ckptdiff
+from tests.support import FIXTURES, cli, edit_config, editing_weights, finding, saved
 
 pty = pytest.importorskip("pty")
 COMMANDS = ["compare", "explain", "inspect", "repair", "rules", "timeline", "verify"]
@@ -50,3 +52,23 @@ def test_shell_completion(typed, offered):
     environment = {**os.environ, "_CKPTDIFF_COMPLETE": "complete_bash", **words}
     process = subprocess.run(COMPARE[:3], env=environment, capture_output=True, text=True)
     assert process.stdout.split() == offered
+
+
+@pytest.mark.parametrize("name", ["it's $(touch ran)", "e\x1b[31m\nx", os.fsdecode(b"caf\xe9")])
+def test_the_next_command_can_be_pasted(name):
+    saved()
+    edit_config(vocab_size=7)
+    os.rename("ckpt", name)
+    (command,) = re.findall(r"Next +ckptdiff (.*)", cli("verify", name)[1])
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"]).split(b"\0")
+    assert cli(*map(os.fsdecode, words[:-1]))[0] == 0
+    assert sorted(os.listdir()) == [name, f"{name}-fixed"]
+
+
+def test_a_suggested_flag_is_quoted():
+    saved()
+    with editing_weights() as weights:
+        both = {f"{top}.{n}": t for top in ("$(touch ran)", "b") for n, t in weights.items()}
+        weights.clear()
+        weights.update(both)
+    assert "--rename '$(touch ran)='" in finding(ckptdiff.verify("ckpt"), "other-model").message

@@ -57,9 +57,9 @@ def _trainer_state(case: Case) -> Iterator[Diagnosis]:
     state, _ = read_json(case.checkpoint.folder.files.get(TRAINER_STATE))
     if state is None:
         return
-    types = {"global_step": int, "log_history": list}
+    types = {"global_step": (int, float), "log_history": (list,)}
     given = {"log_history": [], **state}
-    if wrong := [field for field, kind in types.items() if type(given.get(field)) is not kind]:
+    if wrong := [field for field, kinds in types.items() if type(given.get(field)) not in kinds]:
         yield STATE.found(
             f"{TRAINER_STATE} has no usable {listing(wrong)}, so a resume fails or starts over. "
             "The weights do not depend on it.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import json
 import os
@@ -13,6 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ckptdiff.expected.answers import Unavailable
+
 _MAX_BYTES = 256 << 20
 
 
@@ -22,13 +25,20 @@ class Cache:
     def __init__(self, on_disk: bool = True) -> None:
         self._folder = cache_folder() if on_disk else None
         self._memory: dict[str, Any] = {}
+        self._refusals: dict[str, Unavailable] = {}
 
     def answer(self, question: Any, compute: Callable[[], Any]) -> Any:
         key = _digest(json.dumps([_environment(), question], sort_keys=True).encode())
+        if key in self._refusals:  # every rule asks, and a refusal can take long
+            raise copy.copy(self._refusals[key])
         if key not in self._memory:
             stored = self._read(key)
             if stored is None:
-                stored = json.dumps(compute()).encode()
+                try:
+                    stored = json.dumps(compute()).encode()
+                except Unavailable as refusal:
+                    self._refusals[key] = copy.copy(refusal)  # without its frames
+                    raise
                 self._write(key, stored)
             self._memory[key] = json.loads(stored)
         return self._memory[key]

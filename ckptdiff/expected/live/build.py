@@ -19,10 +19,10 @@ from ckptdiff.checkpoint import Config
 from ckptdiff.errors import CkptdiffError, one_line
 from ckptdiff.expected.answers import Blueprint, InvalidConfig, Unavailable
 from ckptdiff.expected.config_edits import edited, flat_fields, leaf
+from ckptdiff.expected.live.budget import effort_limit, module_limit
 from ckptdiff.expected.live.sanitize import sanitized
 from ckptdiff.expected.live.session import replaced
 
-MAX_MODULES = 500_000
 _MATRIX_LAYERS = (nn.Linear, nn.Embedding, Conv1D, nn.modules.conv._ConvNd)
 
 
@@ -51,7 +51,7 @@ def _declared(config: Config) -> list[Any]:
 def make_config(config: Config) -> Any:
     config_class = _config_class(config)
     plain = sanitized(config)
-    with refusals():
+    with refusals(), effort_limit():
         if decode := getattr(config_class, "_decode_special_floats", None):
             plain = decode(plain)
         return config_class.from_dict(plain)
@@ -154,7 +154,7 @@ def without_padding(config: Config) -> Config:
 def _build(config: Config, class_name: str | None) -> Any:
     built = make_config(config)
     chosen = model_class(config, class_name)
-    with refusals(), torch.device("meta"), _module_limit(), skip_initialisation():
+    with refusals(), torch.device("meta"), module_limit(), skip_initialisation(), effort_limit():
         return chosen(config_for(chosen, built))
 
 
@@ -181,20 +181,7 @@ def skip_initialisation() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _module_limit() -> Iterator[None]:
-    seen = 0
-
-    def count(*_: Any) -> None:
-        nonlocal seen
-        seen += 1
-        if seen > MAX_MODULES:
-            raise InvalidConfig(f"it has more modules than ckptdiff's limit of {MAX_MODULES:,}")
-
-    with nn.modules.module.register_module_module_registration_hook(count):
-        yield
-
-
+@effort_limit()
 def blueprint(config: Config, class_name: str | None) -> Blueprint:
     model, refusal = build(config, class_name)
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
