@@ -33,6 +33,7 @@ _LIMITS = (
         r"(^n|^num)_.*(layer|block|head|stage|codebook)s?$|layers$|depths?$|^attention_types$",
         10_000,
     ),
+    (r"^attention_types$|_cycles$", 10_000),
     (r"experts?$", 200_000),
     (r"labels$", 1_000_000),
     (r"positions$|position_embeddings$", 1 << 28),
