@@ -24,6 +24,7 @@ corpus = Path("build/fuzz", name, "corpus")
 corpus.mkdir(parents=True, exist_ok=True)
 for number, seed in enumerate(target.seeds()):
     (corpus / f"seed-{number}").write_bytes(seed)
+    target.run(seed)  # so that imports count against no input's time
 limits = [
     "-max_total_time=600",
     "-max_len=16384",

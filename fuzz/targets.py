@@ -112,8 +112,9 @@ def _each_file(*folders):
 
 def _training_files():
     files = _files(FIXTURES / "ddp/trainer/checkpoint-2")
-    names = ("optimizer.pt", "training_args.bin", "scheduler.pt", "rng_state_0.pth")
-    return [(files, name) for name in names]
+    fewer = {name: content for name, content in files.items() if "rng" not in name}  # long pickles
+    choices = [(fewer, name) for name in ("optimizer.pt", "training_args.bin", "scheduler.pt")]
+    return [*choices, (fewer | {"rng_state.pth": files["rng_state_0.pth"]}, "rng_state.pth")]
 
 
 def _json_files():

@@ -55,6 +55,13 @@ def test_a_text_file_in_another_encoding(older_tokenizer, name, encoding):
     assert ckptdiff.repair("ckpt", "out").ok and tokens_of("out") == older_tokenizer
 
 
+@pytest.mark.parametrize(("encoding", "rules"), [("utf-8", []), ("utf-16", ["text-encoding"])])
+def test_a_word_list_from_windows(encoding, rules):
+    rows = saved(tiny("BertForMaskedLM")).config.vocab_size
+    Path("ckpt/vocab.txt").write_text("".join(f"w{n}\r\n" for n in range(rows)), encoding)
+    assert problems(ckptdiff.verify("ckpt")) == rules
+
+
 def test_windows_line_ends_are_harmless(older_tokenizer):
     for path in Path("ckpt").iterdir():
         if path.suffix != ".safetensors":

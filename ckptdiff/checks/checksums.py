@@ -38,7 +38,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
 
 def _check_shares(case: Case) -> Iterator[Diagnosis]:
     """With a rank's file lost there are no tensors, but the other ranks' files can be checked."""
-    case.skip("values", "the ranks' shares cannot be put together")
+    case.skip("values", "the weights cannot be put together")
     for file in case.checkpoint.part(case.part_name).files:
         if file.damage:
             continue

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from ckptdiff.checks.checksums import MISMATCH, check_weights
 from ckptdiff.checks.damaged_files import UNREADABLE
 from ckptdiff.diagnosis import Case, Options
-from ckptdiff.errors import CkptdiffError, DamagedFile, Unsupported
+from ckptdiff.errors import DamagedFile, NotACheckpoint
 from ckptdiff.findings import Finding, Skipped, errors_in, passes
 from ckptdiff.history.logs import Logs, number_in
 from ckptdiff.history.movement import JUMPED, Movement
@@ -75,9 +75,7 @@ class _Walk:
         row = TimelineRow(member.name, member.number, False, member.location.text)
         try:
             case = self._case_of(member)
-        except Unsupported:  # then so are the others, and none of them is broken
-            raise
-        except CkptdiffError as error:
+        except (NotACheckpoint, DamagedFile) as error:
             return self._judged(row, [UNREADABLE.found(f"{error}.").finding])
         checkpoint = case.checkpoint
         self.layout = checkpoint.layout

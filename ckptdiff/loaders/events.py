@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.errors import CkptdiffError, DamagedFile, one_line
 from ckptdiff.loaders.runs import is_numbered
 from ckptdiff.storage import Folder, Source
 
@@ -26,7 +26,7 @@ def event_files(folder: Folder, depth: int = 0) -> list[Source]:
     found = [source for name, source in folder.files.items() if "tfevents" in name]
     for name, child in folder.folders.items() if depth < _DEPTH else ():
         if not (is_numbered(child) or name.startswith(".")):
-            with suppress(CkptdiffError):  # such as a lost+found that only root may list
+            with suppress(DamagedFile):  # such as a lost+found that only root may list
                 found += event_files(child, depth + 1)
     return sorted(found, key=lambda source: source.name)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
-from ckptdiff.loaders.side_files import json_object
+from ckptdiff.loaders.side_files import MAX_JSON_BYTES, json_object
 from ckptdiff.storage import Folder
 
 
@@ -39,8 +40,10 @@ def read_vocabulary(folder: Folder) -> Vocabulary | None:
 
     fast, settings = side("tokenizer.json"), side("tokenizer_config.json")
     ids = _numbered(_as(dict, fast.get("model")).get("vocab")) or _numbered(side("vocab.json"))
-    if not ids and (lines := folder.files.get("vocab.txt")):
-        ids = _numbered([[line] for line in lines.read().decode(errors="replace").split("\n")])
+    if not ids and (listed := folder.files.get("vocab.txt")):
+        raw = listed.read(0, MAX_JSON_BYTES)
+        lines = raw.decode(json.detect_encoding(raw), errors="replace").split("\n")
+        ids = _numbered([[line.removesuffix("\r")] for line in lines])
         ids.pop("", None)
     complete = bool(ids)
     added = [(t.get("content"), t.get("id")) for t in _dicts(fast.get("added_tokens"))]

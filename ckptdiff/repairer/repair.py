@@ -132,6 +132,7 @@ class _Repair:
                 self._early = self._stack.enter_context(early)
 
     def give_up(self) -> None:
+        self.applied, self.not_carried = [], []
         self.remaining = self.examination.check_values().findings
 
     def prepare(self) -> None:

@@ -91,7 +91,7 @@ class LocalFolder(Folder):
             with os.scandir(self.path) as entries:
                 return sorted(entries, key=lambda entry: entry.name)
         except OSError as error:
-            raise CkptdiffError(f"cannot list {self.path}: {error.strerror}") from error
+            raise DamagedFile(self.path, f"cannot be listed: {error.strerror}") from error
 
     @cached_property
     def files(self) -> dict[str, Source]:

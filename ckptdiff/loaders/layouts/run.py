@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckptdiff import loaders
 from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import DamagedFile, NotACheckpoint
 from ckptdiff.loaders.runs import numbered_folders, unfinished
 from ckptdiff.names import count
 from ckptdiff.storage import Folder
@@ -19,7 +19,7 @@ def open_folder(folder: Folder) -> Checkpoint | None:
     for child in reversed(children):
         try:
             checkpoint = loaders.open_folder(child)
-        except CkptdiffError as error:
+        except (NotACheckpoint, DamagedFile) as error:
             passed_over.append(f"passed over {child.name}: {error}")
             refusal = refusal or error
             continue
