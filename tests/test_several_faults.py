@@ -30,6 +30,17 @@ def flip(path):
     path.write_bytes(content)
 
 
+def refuse_reads(monkeypatch, path, number, offset=0):
+    inode, read = path.stat().st_ino, os.preadv
+
+    def failing(descriptor, buffers, start):
+        if os.fstat(descriptor).st_ino == inode and start + len(buffers[0]) > offset:
+            raise OSError(number, os.strerror(number))
+        return read(descriptor, buffers, start)
+
+    monkeypatch.setattr(os, "preadv", failing)
+
+
 def shards_with_a_nan():
     """The first shard, which is sound; the last has the NaN."""
     saved(max_shard_size="20KB")
@@ -44,14 +55,7 @@ def shards_with_a_nan():
     ("number", "offset"), [(errno.EIO, 0), (errno.EIO, 3000), (errno.EACCES, 0)]
 )
 def test_a_shard_that_the_system_will_not_read(number, offset, monkeypatch):
-    inode, read = shards_with_a_nan().stat().st_ino, os.preadv
-
-    def failing(descriptor, buffers, start):
-        if os.fstat(descriptor).st_ino == inode and start + len(buffers[0]) > offset:
-            raise OSError(number, os.strerror(number))
-        return read(descriptor, buffers, start)
-
-    monkeypatch.setattr(os, "preadv", failing)
+    refuse_reads(monkeypatch, shards_with_a_nan(), number, offset)
     assert problems(ckptdiff.verify("ckpt")) == ["file-unreadable", "non-finite"]
     assert ckptdiff.repair("ckpt", "out").output is None
 
@@ -129,6 +133,11 @@ def test_falling_back_from_lost_masters_is_said():
     for result in results:
         (notice,) = result.notices
         assert "less precise" in notice and ZERO.format(0) in notice
+
+
+def test_masters_that_only_lack_permission_are_not_given_up(monkeypatch):
+    refuse_reads(monkeypatch, copied("partitions/zero2/ckpt") / ZERO.format(0), errno.EACCES)
+    assert ckptdiff.repair("ckpt", "out.safetensors").output is None
 
 
 def test_ranks_of_different_dtypes_are_not_joined():

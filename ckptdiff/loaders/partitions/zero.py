@@ -123,7 +123,8 @@ class _Save:
         with structure_of(self.folder.name, part):
             # Stages 1 and 2 also keep whole weights, in the training dtype.
             lost_masters = self.damage("optim")
-            part.damage = self.damage("model") + (lost_masters if self.stage_3 else [])
+            locked = any(damage.form == "no-permission" for damage in lost_masters)  # not lost
+            part.damage = self.damage("model") + (lost_masters if self.stage_3 or locked else [])
             if part.damage:
                 return part
             first = self.roots("model")[0]
