@@ -13,6 +13,7 @@ from ckptdiff.tensors import Tensor
 
 Config = dict[str, Any]
 PARTITIONED = ("zero", "dcp", "dtensor")
+MAX_RANKS = 1 << 16  # a file's name or content can claim any number
 DamageKind = Literal[
     "truncated", "lfs-pointer", "missing", "unreadable", "invalid-json", "encoding", "limit"
 ]

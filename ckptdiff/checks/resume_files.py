@@ -3,9 +3,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ckptdiff.checkpoint import PARTITIONED
+from ckptdiff.checkpoint import MAX_RANKS, PARTITIONED
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
 from ckptdiff.loaders.side_files import TRAINER_STATE
+from ckptdiff.loaders.training_files import TRAINER_FOLDER
 from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS
 from ckptdiff.names import brief, count, listing
 
@@ -31,8 +32,6 @@ PARTIAL = Rule(
     "None. For names, build the model with from_pretrained on the checkpoint itself before "
     "resuming.",
 )
-
-_MAX_RANKS = 1 << 16
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
@@ -72,7 +71,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     ):
         lost[listing(absent)] = "the random state of those ranks"
     # A run's final folder has the state file alone, by design.
-    meant_to_resume = len(lost) < 3 or re.fullmatch(r"checkpoint-\d+", folder.name)
+    meant_to_resume = len(lost) < 3 or TRAINER_FOLDER.fullmatch(folder.name)
     if lost and meant_to_resume and case.training.arguments.get("save_only_model") is not True:
         yield PARTIAL.found(
             f"The folder lacks {listing(list(lost))}. Trainer resumes all the same, and starts "
@@ -100,5 +99,5 @@ def _absent_ranks(case: Case, stem: str, ending: str) -> list[str]:
     files = case.checkpoint.folder.files
     pattern = re.compile(rf"{stem}_(\d{{1,5}})\{ending}")
     ranks = {int(match[1]) for name in files if (match := pattern.fullmatch(name))}
-    total = min(max(max(ranks, default=0) + 1, case.training.processes or 1), _MAX_RANKS)
+    total = min(max(max(ranks, default=0) + 1, case.training.processes or 1), MAX_RANKS)
     return [f"{stem}_{rank}{ending}" for rank in range(total) if rank not in ranks]

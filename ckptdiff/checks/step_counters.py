@@ -1,11 +1,11 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
 from ckptdiff.diagnosis.training import Training, whole_number
+from ckptdiff.loaders.training_files import TRAINER_FOLDER
 from ckptdiff.names import count
 
 ORDER = 950
@@ -51,7 +51,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if step is None:
         return
     taken, scheduled = training.optimizer_steps, training.scheduler_steps
-    named = re.fullmatch(r"checkpoint-(\d+)", case.checkpoint.folder.name)
+    named = TRAINER_FOLDER.fullmatch(case.checkpoint.folder.name)
     # The scheduler sits out the steps that the scaler skips, where Trainer can see that.
     lag = max(step - scheduled, 0) if training.scales_gradients and scheduled is not None else 0
     skipped = max(lag, training.logged_overflows)

@@ -36,7 +36,7 @@ _MOST_BRACES = 8
 
 
 @dataclass
-class LoadReport:
+class PrintedReport:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     mismatched: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)  # stored, expected
@@ -45,8 +45,8 @@ class LoadReport:
         return bool(self.missing or self.unexpected or self.mismatched)
 
 
-def parse_load_report(text: str) -> LoadReport:
-    sentence, report = unwrapped_lines(text), LoadReport()
+def parse_load_report(text: str) -> PrintedReport:
+    sentence, report = unwrapped_lines(text), PrintedReport()
     for wording in _MISMATCHES:
         for name, stored, expected in re.findall(wording, sentence):
             report.mismatched[name] = (_shape(stored), _shape(expected))

@@ -6,7 +6,7 @@ import re
 
 from ckptdiff.checkpoint import Checkpoint
 from ckptdiff.loaders.side_files import TRAINER_STATE, read_json
-from ckptdiff.loaders.training_files import STATE_FILE, state_file
+from ckptdiff.loaders.training_files import STATE_FILE, TRAINER_FOLDER, state_file
 from ckptdiff.storage import Folder
 
 _NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[-_]?(\d+)")
@@ -28,10 +28,7 @@ def unfinished(checkpoint: Checkpoint) -> str | None:
     """Why the folder looks like a save that was interrupted, if it does."""
     files = checkpoint.folder.files
     # Both libraries write these last.
-    if (
-        re.fullmatch(r"checkpoint-\d+", checkpoint.folder.name)
-        and checkpoint.layout != "accelerate"
-    ):
+    if TRAINER_FOLDER.fullmatch(checkpoint.folder.name) and checkpoint.layout != "accelerate":
         state, damage = read_json(files.get(TRAINER_STATE))
         if state is None:
             return damage.message if damage else f"it has no {TRAINER_STATE}"

@@ -20,6 +20,7 @@ from ckptdiff.loaders.state_dicts import optimizer_of
 from ckptdiff.storage import Folder
 from ckptdiff.tensors import Tensor
 
+TRAINER_FOLDER = re.compile(r"checkpoint-(\d+)")
 _OPTIMIZER_FILE = re.compile(r"(optimizer(?:_\d+)?)\.(?:pt|bin)")
 STATE_FILE = re.compile(
     r"(?:optimizer|scheduler|sampler|dl_state_dict)(?:_\d+)?\.(?:pt|bin)|scaler\.pt"
@@ -34,7 +35,7 @@ def writer_of(folder: Folder) -> str | None:
         return "trainer"
     if any(name in files for name in ("random_states_0.pkl", "optimizer.bin", "scheduler.bin")):
         return "accelerate"
-    if "training_args.bin" in files and re.fullmatch(r"checkpoint-\d+", folder.name):
+    if "training_args.bin" in files and TRAINER_FOLDER.fullmatch(folder.name):
         return "trainer"
     return None
 

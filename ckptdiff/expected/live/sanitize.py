@@ -29,10 +29,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 }
 # Model code loops over these, or computes tables of this size outside the meta device.
 _LIMITS = (
-    (
-        r"(^n|^num)_.*(layer|block|head|stage|codebook)s?$|layers$|depths?$|^attention_types$",
-        10_000,
-    ),
+    (r"(^n|^num)_.*(layer|block|head|stage|codebook)s?$|layers$|depths?$", 10_000),
     (r"^attention_types$|_cycles$", 10_000),
     (r"experts?$", 200_000),
     (r"labels$", 1_000_000),

@@ -13,7 +13,7 @@ from ckptdiff.diagnosis import Case, advice
 from ckptdiff.dtypes import BY_NAME, FLOAT32
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.expected import Blueprint, ExpectedModel
-from ckptdiff.explainer.load_report import LoadReport, parse_load_report
+from ckptdiff.explainer.load_report import PrintedReport, parse_load_report
 from ckptdiff.explainer.question import Question
 from ckptdiff.findings import Finding
 from ckptdiff.loaders.adapters import LORA, PREFIX, saved_spelling
@@ -95,7 +95,7 @@ def _wrapped_model(prefix: str) -> Finding:
     ).finding
 
 
-def _adapter_rank(report: LoadReport) -> Iterator[Finding]:
+def _adapter_rank(report: PrintedReport) -> Iterator[Finding]:
     for name, (stored, expected) in report.mismatched.items():
         match = LORA.fullmatch(name)
         if match and match["piece"] == "lora_A" and len(stored) == len(expected) == 2:
@@ -116,7 +116,7 @@ def _all_shapes(blueprint: Blueprint) -> dict[str, list[int]]:
     return blueprint.unsaved | blueprint.shapes
 
 
-def _in_model_names(report: LoadReport, blueprint: Blueprint) -> str:
+def _in_model_names(report: PrintedReport, blueprint: Blueprint) -> str:
     """Respell the names that the loading model gave. Returns the wrapper's prefix, if any."""
     shapes, base = _all_shapes(blueprint), f"{blueprint.base_prefix}."
 
@@ -139,7 +139,9 @@ def _in_model_names(report: LoadReport, blueprint: Blueprint) -> str:
     return prefixes.pop() if len(prefixes) == 1 else ""
 
 
-def _as_in_the_error(question: Question, model: ExpectedModel, report: LoadReport) -> ExpectedModel:
+def _as_in_the_error(
+    question: Question, model: ExpectedModel, report: PrintedReport
+) -> ExpectedModel:
     """MODEL may be the checkpoint's side of the mismatch, or neither side."""
     shapes = _all_shapes(model.blueprint)
     expected = {name: pair[1] for name, pair in report.mismatched.items() if name in shapes}
@@ -157,13 +159,13 @@ def _edits_for(model: ExpectedModel, known: dict[str, Shape]) -> dict[str, objec
     return next(iter(model.solve(found, [], []).options), {})
 
 
-def _whole_story(model: ExpectedModel, report: LoadReport) -> dict[str, list[int]] | None:
+def _whole_story(model: ExpectedModel, report: PrintedReport) -> dict[str, list[int]] | None:
     edits = _edits_for(model, {name: pair[0] for name, pair in report.mismatched.items()})
     return _all_shapes(model.with_edits(edits).blueprint) if edits else None
 
 
 def _judge(
-    question: Question, model: ExpectedModel, report: LoadReport, shapes: dict[str, list[int]]
+    question: Question, model: ExpectedModel, report: PrintedReport, shapes: dict[str, list[int]]
 ) -> list[Finding]:
     part = Part(_header(model.blueprint, report, shapes))
     checkpoint = Checkpoint(
@@ -176,7 +178,7 @@ def _judge(
 
 
 def _header(
-    blueprint: Blueprint, report: LoadReport, shapes: dict[str, list[int]]
+    blueprint: Blueprint, report: PrintedReport, shapes: dict[str, list[int]]
 ) -> dict[str, Tensor]:
     absent = {alias for name in report.missing for alias in blueprint.tie_of.get(name, [name])}
     absent &= {*report.missing, *(copy for group in blueprint.tied for copy in group[1:])}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, Part, WeightFile
+from ckptdiff.checkpoint import MAX_RANKS, Damage, Part, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.torch_pickle import Wrapped, sizes
 from ckptdiff.errors import NotACheckpoint, Unsupported
@@ -151,7 +151,7 @@ def _from_slices(folder: Folder, names: list[str]) -> Part:
     whole = Part(files=[read_file(folder.files[name]) for name in names])
     whole.damage = [file.damage for file in whole.files if file.damage]
     ranks = {int(name.split("-")[1]) for name in names}
-    for rank in sorted(set(range(1, min(max(ranks), 1 << 16))) - ranks):
+    for rank in sorted(set(range(1, min(max(ranks), MAX_RANKS))) - ranks):
         name = f"shard-{rank:05}-*.safetensors"
         whole.damage.append(Damage("missing", name, f"{name} is missing"))
     if whole.damage:

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, Part, WeightFile
+from ckptdiff.checkpoint import MAX_RANKS, Damage, Part, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.records import Record
 from ckptdiff.containers.torch_pickle import sizes
@@ -26,7 +26,6 @@ from ckptdiff.tensors import Joined, Shape, Tensor, view
 _FILE = re.compile(r"(bf16_)?(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_(model|optim)_states\.pt")
 _OTHER_PARALLELISM = re.compile(r"(layer_|expp_rank_).*_states\.pt")
 _LATEST = "latest"
-_MAX_RANKS = 1 << 16
 
 
 def find(folder: Folder) -> Partitions | None:
@@ -101,7 +100,7 @@ class _Save:
         stated = [root.get("partition_count", 1) for root in self.roots("optim")]
         stated = stated or [root.get("dp_world_size", 1) for root in self.roots("model")]
         counts = [max(sizes(count if isinstance(count, list) else [count])) for count in stated]
-        return min(max(1, *counts, *(r + 1 for n in self.names.values() for r in n)), _MAX_RANKS)
+        return min(max(1, *counts, *(r + 1 for n in self.names.values() for r in n)), MAX_RANKS)
 
     def damage(self, kind: str) -> list[Damage]:
         per_rank = kind == "optim" or self.stage_3
