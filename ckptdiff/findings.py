@@ -17,6 +17,8 @@ class Fix:
     kind: Literal["lossless", "lossy", "advice"]
     summary: str
     flags: tuple[str, ...] = ()
+    witness: str | None = None
+    """For a lossless fix: what rules out every other history that leaves the same files."""
 
 
 @dataclass(frozen=True)

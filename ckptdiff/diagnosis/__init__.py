@@ -2,6 +2,16 @@
 
 from ckptdiff.diagnosis.case import Case, Options
 from ckptdiff.diagnosis.draft import Draft
-from ckptdiff.diagnosis.rule import Diagnosis, Rule, advice, lossless, lossy
+from ckptdiff.diagnosis.rule import Diagnosis, Rule, advice, lossless, lossy, undecided
 
-__all__ = ["Case", "Diagnosis", "Draft", "Options", "Rule", "advice", "lossless", "lossy"]
+__all__ = [
+    "Case",
+    "Diagnosis",
+    "Draft",
+    "Options",
+    "Rule",
+    "advice",
+    "lossless",
+    "lossy",
+    "undecided",
+]

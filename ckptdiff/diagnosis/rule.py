@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +55,14 @@ class Rule:
         return Diagnosis(finding, mended, tuple(settles), files, blocks_repair)
 
 
-def lossless(summary: str) -> Fix:
-    return Fix("lossless", summary)
+def lossless(summary: str, witness: str = "") -> Fix:
+    """`witness` is the clause that shows it. A fix that has none is a guess: see `undecided`."""
+    return Fix("lossless", summary, witness=witness)
+
+
+def undecided(readings: Mapping[str, str]) -> Fix:
+    """Several histories leave these files. Each reading has what to do, such as a flag to give."""
+    return advice("; ".join(f"if {history}, {step}" for history, step in readings.items()))
 
 
 def lossy(summary: str, *flags: str) -> Fix:
