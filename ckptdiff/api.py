@@ -351,4 +351,6 @@ def _sound_part(checkpoint: Checkpoint, name: str | None) -> Part:
     part = checkpoint.part(name)
     if damage := part.damage:
         raise CkptdiffError(f"{checkpoint.location} is damaged: {damage[0].message}")
+    if part.unknown:
+        raise CkptdiffError(part.unknown)
     return part

@@ -15,8 +15,9 @@ Config = dict[str, Any]
 PARTITIONED = ("zero", "dcp", "dtensor")
 MAX_RANKS = 1 << 16  # a file's name or content can claim any number
 DamageKind = Literal[
-    "truncated", "lfs-pointer", "missing", "unreadable", "invalid-json", "encoding", "limit"
-]
+    "truncated", "lfs-pointer", "missing", "unreadable", "invalid-json", "encoding", "limit",
+    "mixed-saves",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,16 @@ class WeightFile:
         )
 
 
+@dataclass(frozen=True)
+class Replica:
+    """Values that a partitioned save holds twice: those that were taken, and the other copy."""
+
+    name: str
+    taken: Tensor
+    other: Tensor
+    binding: bool = False  # whether the files rule out an innocent difference
+
+
 @dataclass
 class Part:
     """A model's or an optimizer's tensors. Optimizer names are `<parameter>::<slot>`."""
@@ -79,6 +90,9 @@ class Part:
     trained: set[str] = field(default_factory=set)
     # For an optimizer: its state dict, with `state` and `param_groups`.
     state: dict[str, Any] | None = None
+    # Why it has no tensors, if its files are intact but of a form that is not known.
+    unknown: str | None = None
+    replicas: list[Replica] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
     def fetch(self) -> None:

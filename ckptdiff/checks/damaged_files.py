@@ -77,6 +77,17 @@ LIMIT = Rule(
     "docs/security.md lists the limits.",
     "None. Do not load the file with anything else either.",
 )
+RANKS_DISAGREE = Rule(
+    "ranks-disagree",
+    "error",
+    "The ranks' files are not all of one save.",
+    "They state different steps or meshes, or values that two of them hold differ. A save was "
+    "killed while it overwrote an earlier one, or files of two saves were collected in one folder. "
+    "It is a warning if only a few tensors differ, as when each rank keeps a buffer of its own.",
+    "None: joined, they would give a model that never existed. verify names a sound checkpoint "
+    "of the same run if there is one.",
+    loses_values=True,
+)
 REPEATED = Rule(
     "header-key-repeated",
     "warning",
@@ -95,6 +106,7 @@ _RULES = {
     ),
     "missing": (MISSING, "fetch what is missing from where the checkpoint was saved"),
     "unreadable": (UNREADABLE, "copy or download the file again"),
+    "mixed-saves": (RANKS_DISAGREE, "collect the files of one save, or use another checkpoint"),
     "invalid-json": (INVALID_JSON, "correct the file by hand"),
     "encoding": (INVALID_JSON, "save the file as plain UTF-8"),
 }
@@ -173,7 +185,7 @@ def report(damages: list[Damage], effect: str = "", severity: Severity = "error"
         severity=severity,
         about_files=files,
         # Nothing may replace settings that cannot be read.
-        blocks_repair=files[0] in (CONFIG, ADAPTER_CONFIG),
+        blocks_repair=files[0] in (CONFIG, ADAPTER_CONFIG) or damages[0].form == "suspect-weights",
         damage=damages[0].form or damages[0].kind,
     )
 

@@ -12,7 +12,8 @@ ORDER = 90
 
 
 def open_folder(folder: Folder) -> Checkpoint | None:
-    writer = writer_of(folder)
+    by_hand = "optimizer.pt" in folder.files or "scheduler.pt" in folder.files
+    writer = writer_of(folder) or ("torch" if by_hand else None)
     if writer is None:
         return None
     message = f"the folder has training state but no {SAFE_WEIGHTS} or other weights"
