@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 BIN_V4 := .venv-v4/bin
 
-.PHONY: demo test test-v4 test-wheel lint docs sweep bench fuzz
+# Packages are installed without compiling them, so what is imported must be compiled once and kept.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-v4 test-wheel trials lint docs sweep bench fuzz chromium
 
 demo: .venv/ready
 	$(BIN)/ckptdiff verify fixtures/gpt2-run || test $$? -eq 1
@@ -10,8 +13,8 @@ demo: .venv/ready
 	$(BIN)/ckptdiff repair fixtures/gpt2-run -o build/demo
 	$(BIN)/ckptdiff compare build/demo fixtures/gpt2-base || test $$? -eq 1
 
-# Without a network or Chromium: make test PYTEST='-m "not hub and not browser"'
-test: .venv/ready
+# Without a network: make test PYTEST='-m "not hub"'
+test: .venv/ready chromium
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST)
 
 test-v4: .venv-v4/ready
@@ -21,6 +24,9 @@ test-v4: .venv-v4/ready
 
 test-wheel: .venv/ready
 	$(BIN)/python -m tests.wheel
+
+trials: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m trials $(TRIALS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -41,6 +47,10 @@ bench: .venv/ready
 fuzz: .venv/ready
 	$(BIN)/pip install -q atheris==3.0.0
 	$(BIN)/python -m fuzz $(TARGET)
+
+# Where it cannot be installed, the browser tests skip; with CI=true they fail.
+chromium:
+	@.ci/install-chromium || echo "Chromium could not be installed; the browser tests need it" >&2
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """The page in a real browser, and Markdown through a real renderer."""
 
 import json
+import os
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -21,7 +22,9 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     program = shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, 'no Chromium on PATH; install it, or pass -m "not browser"'
+    if not program:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("no Chromium on PATH; `make chromium` installs it with apt, as root or through sudo")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=quiet)
