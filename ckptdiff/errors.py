@@ -13,6 +13,10 @@ class Unsupported(CkptdiffError):
     """The files may be sound, but are of a kind that ckptdiff does not read."""
 
 
+class Unreachable(CkptdiffError):
+    """A server or a disk did not deliver. That says nothing about the files, so it is no damage."""
+
+
 class BeyondLimit(CkptdiffError):
     """A file asks for more than any real checkpoint does. The message lacks the file's name."""
 

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import wraps
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import CkptdiffError, DamagedFile
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import Reference, open_reference
+from ckptdiff.results import Result
+from ckptdiff.storage import watching_cache
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result", bound=Result)
 
 
 class _Module(Protocol):
@@ -44,3 +51,20 @@ def open_model(against: Model | None) -> Reference | None:
             f"{type(against).__name__}"
         )
     return Reference(f"<{type(against).__name__}>", config, None)
+
+
+def naming_stand_ins(command: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """The result, or the error, says for which inputs the hub cache stood in for the hub."""
+
+    @wraps(command)
+    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with watching_cache() as cache:
+            try:
+                result = command(*args, **kwargs)
+            except CkptdiffError as error:
+                if cache.notices and not isinstance(error, DamagedFile):
+                    error.args = ("; ".join([str(error), *cache.notices]),)
+                raise
+        return replace(result, notices=[*result.notices, *cache.notices])
+
+    return run

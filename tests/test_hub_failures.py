@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants, file_download
 
 import ckptdiff
-from ckptdiff.storage import hub
+from ckptdiff.storage import retry
 from fixtures.writers import tiny
 from tests.support import IS_V4, saved
 
@@ -31,7 +31,7 @@ class Hub(BaseHTTPRequestHandler):
         if fault == "silence":
             return server.closing.wait(5)
         if isinstance(fault, tuple):
-            return self.answer(fault[0], headers={"X-Error-Code": fault[1]})
+            return self.answer(fault[0], headers={"X-Error-Code": fault[1], **dict(*fault[2:])})
         if listing:
             files = [
                 {"rfilename": p.name, "size": p.stat().st_size} for p in Path("ckpt").iterdir()
@@ -82,7 +82,7 @@ def server(monkeypatch):
     name = "HUGGINGFACE_CO_URL_TEMPLATE"
     monkeypatch.setattr(file_download, name, getattr(constants, name), raising=False)
     assert file_download.hf_hub_url("org/model", "config.json").startswith(endpoint)
-    monkeypatch.setattr(hub, "_FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(retry, "_FIRST_WAIT_SECONDS", 0)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.closing.set()

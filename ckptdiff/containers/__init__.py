@@ -8,7 +8,7 @@ from contextlib import suppress
 from ckptdiff.checkpoint import Damage, WeightFile
 from ckptdiff.containers import safetensors, torch_legacy, torch_zip
 from ckptdiff.containers.walk import check_extent
-from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile
+from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile, Unreachable
 from ckptdiff.storage import Source
 
 SNIFF_BYTES = 512
@@ -34,6 +34,8 @@ def read_among_others(source: Source, *refusals: type[CkptdiffError]) -> WeightF
     """As read_file, but these refusals are damage too, so that they hide nothing in other files."""
     try:
         return read_file(source)
+    except Unreachable:
+        raise
     except refusals as error:
         return WeightFile(source, "unknown", damage=Damage("unreadable", source.name, str(error)))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptdiff.diagnosis.case import Case
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.errors import CkptdiffError, Unreachable
 from ckptdiff.expected import Blueprint, ExpectedModel, Unavailable
 from ckptdiff.loaders.adapters import LORA, PREFIX
 from ckptdiff.loaders.reference import Reference, open_reference
@@ -94,6 +94,8 @@ def base_of(case: Case) -> Reference:
         return open_reference(
             locate(name, revision if isinstance(revision, str) else None, bare_ids=True)
         )
+    except Unreachable:
+        raise
     except CkptdiffError as error:
         raise Unavailable(f"its base model is out of reach ({error}); use --against") from error
 

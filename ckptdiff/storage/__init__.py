@@ -3,6 +3,7 @@
 from ckptdiff.storage.base import Folder, Slice, Source, keep_open
 from ckptdiff.storage.local import LocalFile, LocalFolder
 from ckptdiff.storage.locate import Location, locate
+from ckptdiff.storage.snapshot import watching_cache
 
 __all__ = [
     "Folder",
@@ -13,4 +14,5 @@ __all__ = [
     "Source",
     "keep_open",
     "locate",
+    "watching_cache",
 ]

@@ -2,41 +2,38 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
-import time
-from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, utils
 
-from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.errors import CkptdiffError, Unreachable, one_line
 from ckptdiff.storage.base import Folder, Source
-from ckptdiff.storage.local import LocalFile, LocalFolder
+from ckptdiff.storage.local import LocalFile
+from ckptdiff.storage.retry import TRANSIENT, rate_limit, retrying, status_of
+from ckptdiff.storage.snapshot import stand_in
 
-Result = TypeVar("Result")
-
-_FIRST_WAIT_SECONDS = 0.5
 _BLOCK = 100_000  # most headers fit in the first request
 _TEXT_FILES = (".json", ".txt", ".jinja")
-_ATTEMPTS = 4
-_TRANSIENT = (429, 500, 502, 503, 504)
 
 
 def open_repo(repo: str, revision: str | None) -> Folder:
     label = f"{repo}@{revision}" if revision else repo
     try:
         ask = partial(hub.HfApi().model_info, repo, revision=revision, files_metadata=True)
-        info = _retrying(partial(ask, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT), _TRANSIENT)
+        info = retrying(partial(ask, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT), _is_busy)
     except Exception as error:  # the HTTP library, and so its exceptions, differ between releases
-        snapshot = _cached_snapshot(repo, revision)
-        if snapshot is None:
-            raise CkptdiffError(f"{label} is not a local path, and {_explain(error)}") from error
-        snapshot.published = True
-        return snapshot
+        why = _explain(error)
+        if snapshot := _cached_snapshot(repo, revision):
+            return stand_in(snapshot, label, why, partial(_never_existed, repo, revision))
+        why += ", and the hub cache lacks it" if constants.HF_HUB_OFFLINE else ""
+        kind = Unreachable if _is_busy(error) else CkptdiffError
+        raise kind(f"{label} is not a local path, and {why}") from error
     sources: dict[str, Source] = {
         sibling.rfilename: HubFile(repo, revision, info.sha, sibling.rfilename, sibling.size)
         for sibling in info.siblings or ()
@@ -45,19 +42,15 @@ def open_repo(repo: str, revision: str | None) -> Folder:
     return HubFolder(label, sources)
 
 
-def _retrying(request: Callable[[], Result], statuses: tuple[int | None, ...]) -> Result:
-    """None among the statuses stands for no answer at all."""
-    for attempt in range(_ATTEMPTS - 1):
-        try:
-            return request()
-        except Exception as error:
-            if isinstance(error, CkptdiffError) or _status(error) not in statuses:
-                raise
-            time.sleep(_FIRST_WAIT_SECONDS * 2**attempt)
-    return request()
+def _is_busy(error: Exception) -> bool:
+    return status_of(error) in TRANSIENT
 
 
-def _cached_snapshot(repo: str, revision: str | None) -> LocalFolder | None:
+def _is_busy_or_silent(error: Exception) -> bool:
+    return status_of(error) in (None, *TRANSIENT)
+
+
+def _cached_snapshot(repo: str, revision: str | None) -> str | None:
     # snapshot_download(local_files_only=True) refuses a partial snapshot, and ours usually are.
     for name in ("config.json", "adapter_config.json", "model.safetensors", "pytorch_model.bin"):
         try:
@@ -65,35 +58,33 @@ def _cached_snapshot(repo: str, revision: str | None) -> LocalFolder | None:
         except ValueError:
             return None
         if isinstance(path, str):
-            return LocalFolder(os.path.dirname(path))
+            return os.path.dirname(path)
     return None
 
 
-def _status(error: BaseException | None) -> int | None:
-    while error is not None:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(status, int):
-            return status
-        error = error.__cause__
-    return None
+def _never_existed(repo: str, revision: str | None, name: str) -> bool:
+    """The cache marks each file that was asked for and that the hub did not have."""
+    return hub.try_to_load_from_cache(repo, name, revision=revision) is hub._CACHED_NO_EXIST
 
 
 def _explain(error: Exception) -> str:
     if constants.HF_HUB_OFFLINE:
-        return "the hub cache lacks it while offline mode is on (HF_HUB_OFFLINE)"
+        return "offline mode is on (HF_HUB_OFFLINE)"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"the hub cache has no room for it ({error.strerror})"
     if any(isinstance(e, hub.errors.GatedRepoError) for e in (error, error.__cause__)):
         return "the repository is gated: accept its terms on the hub, then run `hf auth login`"
     if isinstance(error, hub.errors.RevisionNotFoundError):
         return "the hub repository has no such revision"
     if isinstance(error, hub.errors.DisabledRepoError):
         return "the hub has disabled the repository"
-    status = _status(error)
+    status = status_of(error)
     if status in (401, 403, 404):
         return (
             f"the hub has no such model or revision, or your token may not read it (HTTP {status})"
         )
     if status == 429:
-        return "the hub is limiting your requests (HTTP 429); log in or try again later"
+        return f"the hub {rate_limit(error)}; log in or try again later"
     return f"the hub did not answer: {one_line(error)}"
 
 
@@ -136,12 +127,18 @@ class HubFile(Source):
         if name != "size":
             raise AttributeError(name)
         # Some mirrors list files without their sizes; ask only about those that are read.
+        size = self._local.size if self._local else self._remote_size()
+        if size is None:
+            raise Unreachable(f"the hub does not say how large {self._path} of {self._repo} is")
+        self.size = size
+        return size
+
+    def _remote_size(self) -> int | None:
         try:
-            remote = None if self._local else hub.get_hf_file_metadata(self._url, timeout=30)
+            ask = partial(hub.get_hf_file_metadata, self._url, timeout=30)
+            return retrying(ask, _is_busy).size
         except Exception as error:
             raise self._failure(error) from error
-        self.size = self._local.size if self._local else (remote and remote.size) or 0
-        return self.size
 
     @cached_property
     def _local(self) -> LocalFile | None:
@@ -154,6 +151,8 @@ class HubFile(Source):
 
     def fetch(self) -> None:
         if self._local is None:
+            # This meets any rate limit first, as the download would wait it out without a cap.
+            self._remote_size()
             try:
                 # By the user's revision, so that the cache learns the ref and works offline.
                 path = hub.hf_hub_download(self._repo, self._path, revision=self._revision)
@@ -181,7 +180,7 @@ class HubFile(Source):
 
     def _request(self, start: int, stop: int) -> bytes:
         try:
-            return _retrying(partial(self._get_range, start, stop), (None, *_TRANSIENT))
+            return retrying(partial(self._get_range, start, stop), _is_busy_or_silent)
         except CkptdiffError:
             raise
         except Exception as error:
@@ -203,7 +202,7 @@ class HubFile(Source):
         with request as response:
             utils.hf_raise_for_status(response)
             if response.status_code != 206 and stop - start < self.size:
-                raise CkptdiffError(
+                raise Unreachable(
                     f"the server of {self._repo} ignores range requests; "
                     f"download the model first: hf download {self._repo}"
                 )
@@ -217,5 +216,5 @@ class HubFile(Source):
             raise OSError(f"received {len(data)} bytes of {stop - start}")
         return bytes(data)
 
-    def _failure(self, error: Exception) -> CkptdiffError:
-        return CkptdiffError(f"cannot read {self._path} of {self._repo}: {_explain(error)}")
+    def _failure(self, error: Exception) -> Unreachable:
+        return Unreachable(f"cannot read {self._path} of {self._repo}: {_explain(error)}")

@@ -8,7 +8,7 @@ import io
 import os
 from functools import cached_property
 
-from ckptdiff.errors import CkptdiffError, DamagedFile
+from ckptdiff.errors import CkptdiffError, DamagedFile, Unreachable
 from ckptdiff.storage.base import (
     MACOS_ATTRIBUTES,
     Folder,
@@ -40,7 +40,7 @@ class LocalFile(Source):
         try:
             status = os.stat(self._absolute)
         except OSError as error:
-            raise CkptdiffError(f"cannot read {self.path}: {error.strerror}") from error
+            raise Unreachable(f"cannot read {self.path}: {error.strerror}") from error
         return status.st_size, status.st_mtime_ns
 
     def check_unchanged(self) -> None:
@@ -57,8 +57,8 @@ class LocalFile(Source):
             else Seeking(io.FileIO(self._absolute))
         )
 
-    def _changed(self) -> CkptdiffError:
-        return CkptdiffError(f"{self.path} changed while it was being read; is a run still saving?")
+    def _changed(self) -> Unreachable:
+        return Unreachable(f"{self.path} changed while it was being read; is a run still saving?")
 
     def read_into(self, offset: int, out: memoryview) -> None:
         try:
@@ -70,7 +70,7 @@ class LocalFile(Source):
             if error.errno == errno.EACCES:
                 problem = f"cannot be read: {error.strerror}"
                 raise DamagedFile(self.name, problem, "no-permission") from error
-            raise CkptdiffError(f"cannot read {self.path}: {error.strerror}") from error
+            raise Unreachable(f"cannot read {self.path}: {error.strerror}") from error
         if done < len(out):
             raise self._changed()
 

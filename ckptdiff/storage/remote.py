@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.errors import CkptdiffError, Unreachable, one_line
 from ckptdiff.storage.base import MACOS_ATTRIBUTES, Folder, Source, with_handle
+from ckptdiff.storage.retry import TRANSIENT, rate_limit, retrying, status_of
 
 Result = TypeVar("Result")
 
-_ATTEMPTS = 3
 # A request costs as much as some megabytes, so reading values asks for more than one chunk.
 _BULK_READ_BYTES, _READ_AHEAD_BYTES = 256 << 10, 8 << 20
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -41,27 +40,39 @@ def open_url(url: str) -> tuple[Folder, Source | None]:
     file = RemoteFile(system, path, url, info["size"])
     try:
         folder.files[file.name] = file
-    except CkptdiffError:  # reading one object may be allowed where listing is not
+    except Unreachable as error:  # reading one object may be allowed where listing is not
+        if _may_pass(error.__cause__ or error):
+            raise
         folder.entries = []
         folder.files[file.name] = file
     return folder, file
 
 
+def _is_refusal(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or "credential" in repr(error).lower()
+
+
+def _may_pass(error: BaseException) -> bool:
+    if status := status_of(error):  # over HTTP, fsspec calls any failure a FileNotFoundError
+        return status in TRANSIENT
+    return not (isinstance(error, FileNotFoundError) or _is_refusal(error))
+
+
 def _retrying(url: str, request: Callable[[], Result]) -> Result:
-    attempt = 0
-    while True:
-        try:
-            return request()
-        except FileNotFoundError as error:
-            raise CkptdiffError(f"no such object or folder: {url}") from error
-        except Exception as error:  # each backend has exceptions of its own
-            if isinstance(error, PermissionError) or "credential" in repr(error).lower():
-                message = f"cannot read {url}: credentials are missing or were refused"
-                raise CkptdiffError(f"{message} ({one_line(error, 120)})") from error
-            attempt += 1
-            if attempt == _ATTEMPTS:
-                raise CkptdiffError(f"cannot read {url}: {one_line(error)}") from error
-            time.sleep(attempt / 2)
+    try:
+        return retrying(request, _may_pass)
+    except Exception as error:  # each backend has exceptions of its own
+        if status_of(error) == 429:
+            message = f"cannot read {url}: the server {rate_limit(error)}"
+        elif isinstance(error, FileNotFoundError) and status_of(error) in (None, 404):
+            message = f"no such object or folder: {url}"
+        elif _is_refusal(error):
+            message = f"cannot read {url}: credentials are missing or were refused"
+            message += f" ({one_line(error, 120)})"
+        else:
+            cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
+            message = f"cannot read {url}: {one_line(cause or error)}"
+        raise Unreachable(message) from error
 
 
 class RemoteFolder(Folder):
@@ -103,10 +114,21 @@ class RemoteFolder(Folder):
 class RemoteFile(Source):
     def __init__(self, system: Any, key: str, url: str, size: int | None) -> None:
         self.name = key.rpartition("/")[2]
-        self.size = size or 0
         self._system = system
         self._key = key
         self._url = url
+        if size is not None:
+            self.size = size
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "size":
+            raise AttributeError(name)
+        # An HTTP index lists no sizes; ask only about the files that are read.
+        size = _retrying(self._url, lambda: self._system.info(self._key))["size"]
+        if size is None:
+            raise Unreachable(f"the server does not say how large {self._url} is; download it")
+        self.size = size
+        return size
 
     @property
     def at_hand(self) -> bool:

@@ -14,6 +14,7 @@ from ckptdiff.errors import DamagedFile, NotACheckpoint
 from ckptdiff.expected import Unavailable
 from ckptdiff.findings import SEVERITIES, Finding
 from ckptdiff.loaders.reference import Reference
+from ckptdiff.verifier.doubts import beyond_doubt
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Examination:
         """False if it met a damaged file, and is worth running again on the others."""
         case = self.case
         try:
-            for diagnosis in check.check(case):
+            for diagnosis in beyond_doubt(check.check, case):
                 self._take(diagnosis)
         except DamagedFile as damage:
             if not any(d.finding.evidence.get("file") == damage.file for d in self.found):

@@ -1,0 +1,99 @@
+"""The hub's cache, standing in for the hub.
+
+A snapshot holds only the files that someone downloaded, so a file's absence from it proves nothing.
+Each look for such a file is recorded as a doubt, and no finding may rest on one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ckptdiff.errors import Unreachable
+from ckptdiff.storage.base import Folder, Source
+from ckptdiff.storage.local import LocalFolder
+
+
+@dataclass
+class CacheUse:
+    notices: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # the files looked for in vain
+
+
+_watchers: ContextVar[tuple[CacheUse, ...]] = ContextVar("cache_watchers", default=())
+
+
+@contextmanager
+def watching_cache() -> Iterator[CacheUse]:
+    use = CacheUse()
+    token = _watchers.set((*_watchers.get(), use))
+    try:
+        yield use
+    finally:
+        _watchers.reset(token)
+
+
+def stand_in(path: str, label: str, why: str, never_existed: Callable[[str], bool]) -> Folder:
+    """`never_existed` says whether the hub has denied having a file."""
+    notice = f"{label} was read from the hub cache, which may be old or incomplete, as {why}"
+    for use in _watchers.get():
+        use.notices += [notice] * (notice not in use.notices)
+    return Snapshot(path, label, never_existed)
+
+
+class Snapshot(LocalFolder):
+    published = True
+
+    def __init__(self, path: str, label: str, never_existed: Callable[[str], bool]) -> None:
+        super().__init__(path)
+        self._label = label
+        self._never_existed = never_existed
+
+    @cached_property
+    def files(self) -> dict[str, Source]:
+        return _Downloaded(LocalFolder(self.path).files, self._doubt)
+
+    @cached_property
+    def folders(self) -> dict[str, Folder]:
+        def below(name: str) -> Folder:
+            return Snapshot(
+                self.path_of(name),
+                f"{self._label}/{name}",
+                lambda file: self._never_existed(f"{name}/{file}"),
+            )
+
+        return {name: below(name) for name in LocalFolder(self.path).folders}
+
+    @cached_property
+    def broken_links(self) -> dict[str, str]:
+        return {}  # a blob that was deleted from the cache is still on the hub
+
+    def find(self, relative: str) -> Source | None:
+        """It is asked for what must be there, such as a shard."""
+        source = super().find(relative)
+        if source is None and not self._never_existed(relative):
+            raise Unreachable(f"{relative} of {self._label} has not been downloaded")
+        return source
+
+    def _doubt(self, name: str) -> None:
+        doubt = f"{name} of {self._label}"
+        for use in () if self._never_existed(name) else _watchers.get():
+            use.doubts += [doubt] * (doubt not in use.doubts)
+
+
+class _Downloaded(dict[str, Source]):
+    def __init__(self, files: dict[str, Source], missed: Callable[[str], None]) -> None:
+        super().__init__(files)
+        self._missed = missed
+
+    def __contains__(self, name: object) -> bool:
+        if not (found := super().__contains__(name)):
+            self._missed(str(name))
+        return found
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
