@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -56,7 +57,12 @@ class _Guard:
             try:
                 sound = self._report(folder, self._verify(folder, model))
             except Exception as error:
-                _log.warning("ckptdiff could not check %s: %s", folder, printable(one_line(error)))
+                # That says nothing about the checkpoint, so it stops no run; but it is no pass.
+                _log.error(
+                    "ckptdiff could not check %s: %s. It is NOT VERIFIED, and the run goes on.",
+                    folder,
+                    printable(one_line(error)),
+                )
         return bool(broadcast_object_list([sound])[0])
 
     def _verify(self, folder: Path, model: Any) -> list[dict[str, Any]]:
@@ -78,9 +84,13 @@ class _Guard:
                 capture_output=True,
                 timeout=self.timeout,
             )
-        result = json.loads(done.stdout or "{}")
-        if "error" in result or "findings" not in result:
-            raise CkptdiffError(result.get("error", f"verify ended with code {done.returncode}"))
+        result: dict[str, Any] = {}
+        with suppress(ValueError):  # it was killed, or its output was cut short
+            result = json.loads(done.stdout)
+        if done.returncode not in (0, 1) or "findings" not in result:
+            last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            ending = f"verify ended with code {done.returncode} {last_words}".strip()
+            raise CkptdiffError(result.get("error", ending))
         return list(result["findings"])
 
     def _report(self, folder: Path, findings: list[dict[str, Any]]) -> bool:
@@ -132,7 +142,7 @@ def verify_saved(
     """Call it on every rank after `save_state`. False if the checkpoint has an error.
 
     `model` supplies the config, which `save_state` does not write. With `on_error="stop"`, an error
-    raises CkptdiffError on every rank.
+    raises CkptdiffError on every rank. A check that could not run is logged, and gives True.
     """
     sound = _Guard(on_error, shapes_only, rule_names(ignore), timeout).is_sound(Path(folder), model)
     if not sound and on_error == "stop":

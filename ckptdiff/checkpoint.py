@@ -114,6 +114,7 @@ class Checkpoint:
     notices: list[str] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)  # to files that belong to no part
     state_files: dict[str, WeightFile] = field(default_factory=dict)  # those parsed so far
+    given: Folder | None = None  # the folder that the user named, such as a whole run
     _opened: dict[str, Part] = field(default_factory=dict)
 
     @property

@@ -7,14 +7,13 @@ import math
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
-from typing import Any, TextIO
-
-import typer
+from typing import Any, NoReturn, TextIO
 
 from ckptdiff import report
 from ckptdiff.errors import CkptdiffError
@@ -23,6 +22,17 @@ from ckptdiff.report.page import Page, printable
 from ckptdiff.results import SCHEMA, Result
 
 _QUIET_SECONDS = 0.5  # work that ends sooner shows no bar
+
+
+class Delivered(BaseException):
+    """Ends a command whose whole result was written: the only way to exit with 0 or 1."""
+
+    def __init__(self, ok: bool) -> None:
+        self.ok = ok
+
+
+class ClosedPipe(BaseException):
+    """The reader has seen enough. As an OSError it could be taken for a file's."""
 
 
 def page_for(stream: TextIO) -> Page:
@@ -38,8 +48,26 @@ def write(stream: TextIO, text: str) -> None:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()
     except BrokenPipeError:
-        # The reader has seen enough. Left to click, this would exit 1, which is a verdict.
-        raise typer.Exit(141) from None
+        raise ClosedPipe from None
+    except OSError as error:
+        if stream is not sys.stderr:  # a remark that is lost takes nothing from the result
+            raise CkptdiffError(f"cannot write the result: {error.strerror or error}") from error
+
+
+def _replace(path: Path, text: str) -> None:
+    """An older page gives way only to a complete one."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        path.write_text(text, "utf-8")
+        return
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(".partial", ".ckptdiff-", path.parent) as scratch:
+        with open(finished := Path(scratch, path.name), "w", encoding="utf-8") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        with suppress(OSError):  # there is no older page, or the file system has no modes
+            shutil.copymode(path, finished)
+        os.replace(finished, path)
 
 
 @dataclass(frozen=True)
@@ -65,10 +93,10 @@ class Output:
             ):
                 raise CkptdiffError(f"{self.html} exists, and --html replaces only .html files")
 
-    def finish(self, result: Result, **options: Any) -> None:
+    def finish(self, result: Result, **options: Any) -> NoReturn:
         if self.html is not None:
             try:
-                Path(self.html).expanduser().write_text(report.as_html(result, **options), "utf-8")
+                _replace(Path(self.html).expanduser(), report.as_html(result, **options))
             except OSError as error:
                 raise CkptdiffError(f"cannot write {self.html}: {error.strerror}") from error
         if self.as_json:
@@ -78,14 +106,18 @@ class Output:
         else:
             text = report.as_text(result, page_for(sys.stdout), **options)
         write(sys.stdout, text)
-        raise typer.Exit(0 if result.ok else 1)
+        raise Delivered(result.ok)
 
 
 def fail(command: str | None, cause: str, as_json: bool) -> int:
-    if as_json:
-        failure = {"schema": SCHEMA, "command": command, "ok": False, "error": cause}
-        print(json.dumps({**failure, "findings": [], "skipped": []}))
-    write(sys.stderr, f"ckptdiff: {printable(cause)}")
+    try:
+        if as_json:
+            failure = {"schema": SCHEMA, "command": command, "ok": False, "error": cause}
+            with suppress(CkptdiffError):  # it may be stdout that failed
+                write(sys.stdout, json.dumps({**failure, "findings": [], "skipped": []}))
+        write(sys.stderr, f"ckptdiff: {printable(cause)}")
+    except ClosedPipe:
+        return 141
     return 2
 
 

@@ -24,6 +24,7 @@ def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:
         raise NotACheckpoint(f"{location.text} has no model weights; {holds}")
     if checkpoint.folder is location.folder and location.folder.published:
         checkpoint.location = location.text  # offline, the folder is somewhere in the cache
+    checkpoint.given = location.folder
     return checkpoint
 
 

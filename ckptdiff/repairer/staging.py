@@ -21,10 +21,10 @@ def checked_output(where: str, checkpoint: Checkpoint) -> Path:
     output = Path(os.path.abspath(os.path.expanduser(where)))
     if os.path.lexists(output):
         raise _exists(where)
-    folder = checkpoint.folder
-    local = checkpoint.owns_folder and isinstance(folder, LocalFolder)
-    if local and output.resolve().is_relative_to(Path(folder.path).resolve()):
-        raise CkptdiffError(f"{where} is inside the input, which repair never changes")
+    for folder in (checkpoint.given, checkpoint.folder if checkpoint.owns_folder else None):
+        local = isinstance(folder, LocalFolder) and Path(folder.path).resolve()
+        if local and output.resolve().is_relative_to(local):
+            raise CkptdiffError(f"{where} is inside the input, which repair never changes")
     return output
 
 
@@ -41,7 +41,10 @@ def staged(output: Path) -> Iterator[Path]:
         try:
             yield Path(scratch, output.name)
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            try:
+                shutil.rmtree(scratch, ignore_errors=True)
+            finally:  # a second signal may have cut that short
+                shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         raise CkptdiffError(f"cannot write {output}: {error.strerror or error}") from error
 
