@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 
 from ckptdiff.comparator.pairing import Pairing, Side, pair
 from ckptdiff.comparator.ties import join_swapped_copies, tied_copies
+from ckptdiff.containers.recipes import Unread
+from ckptdiff.errors import Unsupported
 from ckptdiff.expected import Cache
 from ckptdiff.results import NonFiniteValues, Status, TensorDiff
 from ckptdiff.stats import Difference, NonFinite, Tolerance, Workers, differences, scans
@@ -35,10 +37,12 @@ class Settings:
 
 def is_same(row: TensorDiff, ignore_dtype: bool = False) -> bool:
     same_type = ignore_dtype or row.dtype_a == row.dtype_b
-    return row.status == "tied" or (row.status in ("identical", "close", "cast") and same_type)
+    needless = row.status in ("tied", "ignored", "rebuilt")
+    return needless or (row.status in ("identical", "close", "cast") and same_type)
 
 
 def compare_sides(a: Side, b: Side, settings: Settings) -> tuple[list[TensorDiff], Pairing]:
+    _refuse_unread(a, b, settings)
     pairing = pair(a, b)
     swapped = join_swapped_copies(pairing, a, b)
     chosen = {name: p for name, p in pairing.pairs.items() if settings.selects(name, p[0])}
@@ -58,6 +62,14 @@ def compare_sides(a: Side, b: Side, settings: Settings) -> tuple[list[TensorDiff
     rows |= _unpaired_rows(pairing.only_a, a, b, "only_a", settings)
     ordered = [rows[name] for name in a.tensors if name in rows]
     return [*ordered, *_unpaired_rows(pairing.only_b, b, a, "only_b", settings).values()], pairing
+
+
+def _refuse_unread(a: Side, b: Side, settings: Settings) -> None:
+    for label, side in (("A", a), ("B", b)):
+        for name, tensor in side.tensors.items():
+            unread = isinstance(tensor, Unread) and settings.selects(name) and tensor
+            if unread and not (unread.is_meta and settings.shapes_only):
+                raise Unsupported(f"{name} in {label} was {unread.reason}; see --exclude")
 
 
 def _overlaps(pairs: dict[str, tuple[str, Tensor]], a: Side) -> dict[str, tuple[Tensor, Tensor]]:

@@ -10,13 +10,17 @@ from typing import IO, Any
 import numpy as np
 
 from ckptdiff.containers.inert import Globals, InertUnpickler
+from ckptdiff.containers.recipes import Signed, Unread
 from ckptdiff.containers.records import Record, origin_of
+from ckptdiff.containers.walk import flatten
 from ckptdiff.dtypes import BY_NAME, BY_TORCH_STORAGE, UINT8, DType
 from ckptdiff.errors import Unsupported
 from ckptdiff.storage import Source
 from ckptdiff.tensors import InMemory, Stored, Tensor, Window, view
 
 _MOST_PIECES = 64
+_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
+_META = "torch._utils._rebuild_meta_tensor_no_storage"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,23 @@ class Wrapped(Window):
         return Window, (self.base, self.shape, 0)  # a cluster needs the values, not the records
 
 
+class _Unpickler(InertUnpickler):
+    def call(self, function: Any, arguments: Any, constructs: bool = False) -> Any:
+        result = super().call(function, arguments, constructs)
+        origin = origin_of(function)
+        return Unread(origin) if _makes_tensor(origin, arguments) else result
+
+
+def _makes_tensor(origin: str, arguments: Any) -> bool:
+    """A function that we do not know: a later torch's, or that of a package for another device."""
+    if not origin or origin == _SUBCLASS:
+        return False
+    if "rebuild" in origin.rpartition(".")[2]:
+        from_torch = origin.startswith("torch") or "tensor" in origin
+        return from_torch or any(isinstance(each, (Storage, Tensor)) for each in arguments)
+    return any(isinstance(each, Storage) for each in arguments)
+
+
 class TorchPickle:
     """Reads one pickle. `find_storage(key, nbytes)` says where a storage's bytes are."""
 
@@ -56,15 +77,16 @@ class TorchPickle:
             "torch._tensor._rebuild_from_type": self._from_type,
             "torch._tensor._rebuild_from_type_v2": self._from_type,
             "torch._utils._rebuild_tensor": _tensor,
-            "torch._utils._rebuild_tensor_v2": _tensor,
+            "torch._utils._rebuild_tensor_v2": _tensor_with_flags,
             "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
             "torch._utils._rebuild_parameter": _first,
             "torch._utils._rebuild_parameter_with_state": _first,
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
             "torch._utils._rebuild_qtensor": self._quantized,
             "torch._utils._rebuild_sparse_tensor": self._sparse,
+            _META: _meta,
         }
-        self._unpickler = InertUnpickler(stream, self._seen, builders, self._storage)
+        self._unpickler = _Unpickler(stream, self._seen, builders, self._storage)
         return self._unpickler.load()
 
     def _storage(self, reference: Any) -> Any:
@@ -77,14 +99,15 @@ class TorchPickle:
 
     def _from_type(self, rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
         inner = self._unpickler.call(rebuild, args)
-        if isinstance(inner, Record) and inner.origin.endswith("_rebuild_wrapper_subclass"):
+        if isinstance(inner, Record) and inner.origin == _SUBCLASS:
             self.rewritable = False
             inner.state = state
             if len(inner.attributes) > _MOST_PIECES:
                 raise ValueError("a tensor subclass has too many attributes")
             if "_local_tensor" in inner.attributes:
                 return Wrapped(sizes(inner.args[2]), inner.attributes)
-            return {k: v for k, v in inner.attributes.items() if isinstance(v, (Tensor, dict))}
+            pieces = {k: v for k, v in inner.attributes.items() if isinstance(v, (Tensor, dict))}
+            return pieces if flatten(pieces) else Unread(origin_of(kind) or _SUBCLASS)
         if origin_of(kind).endswith("ShardedTensor"):
             raise Unsupported("ckptdiff does not read FSDP1's ShardedTensors in per-rank files")
         return inner
@@ -140,6 +163,23 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Ten
     return view(Stored(storage.dtype, (capacity,), storage.source, 0), shape, offset, strides)
 
 
+def _meta(dtype: Any, shape: Any, *_: Any) -> Tensor:
+    if math.prod(filter(None, shape := sizes(shape))) >= 2**63:
+        raise ValueError("a tensor has an impossible shape")
+    return Unread(_META, BY_NAME.get(origin_of(dtype).removeprefix("torch.")), shape)
+
+
+def _flagged(tensor: Tensor, metadata: Any = None, *_: Any) -> Tensor:
+    flags = [flag for flag, on in metadata.items() if on] if isinstance(metadata, dict) else []
+    if any(flag not in ("neg", "conj") for flag in flags):
+        return Unread("a tensor flag other than neg and conj")
+    return Signed(tensor, "neg" in flags, "conj" in flags) if flags else tensor
+
+
+def _tensor_with_flags(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
+    return _flagged(_tensor(storage, offset, shape, strides), *rest[2:])
+
+
 def _tensor_with_dtype(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
     name = origin_of(rest[2]).removeprefix("torch.")
     if name == "float4_e2m1fn_x2":
@@ -149,5 +189,8 @@ def _tensor_with_dtype(storage: Any, offset: Any, shape: Any, strides: Any, *res
         values.dtype = BY_NAME["float4_e2m1fn"]
         return values
     if name not in BY_NAME:
-        raise ValueError(f"a tensor has the unknown dtype {name}")
-    return _tensor(Storage(BY_NAME[name], storage.source), offset, shape, strides)
+        if not name:
+            raise ValueError("a tensor has no dtype")
+        return Unread(f"the dtype torch.{name}")
+    typed = Storage(BY_NAME[name], storage.source)
+    return _flagged(_tensor(typed, offset, shape, strides), *rest[3:])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from ckptdiff.containers.recipes import Unread
 from ckptdiff.containers.records import Record
 from ckptdiff.errors import BeyondLimit
 from ckptdiff.tensors import Tensor
@@ -19,7 +20,8 @@ _ALWAYS_ALLOWED_BYTES = 256 << 20
 
 def check_extent(root: Any, file_size: int) -> None:
     """Views, repeated names and compression all let a small file claim a great many bytes."""
-    claimed = sum(tensor.nbytes for tensor in flatten(contents(root)).values())
+    tensors = flatten(contents(root)).values()
+    claimed = sum(tensor.nbytes for tensor in tensors if not isinstance(tensor, Unread))
     if claimed > max(_MOST_EXPANSION * file_size, _ALWAYS_ALLOWED_BYTES):
         raise BeyondLimit(f"unpacks to more than the limit of {_MOST_EXPANSION} times its size")
 
