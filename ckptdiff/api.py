@@ -14,7 +14,7 @@ from ckptdiff.checkpoint import Checkpoint, Part, is_optimizer
 from ckptdiff.dtypes import BY_NAME
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.findings import Skipped
-from ckptdiff.inputs import Model, Weights, Where, open_model, open_weights
+from ckptdiff.inputs import Model, Weights, Where, naming_stand_ins, open_model, open_weights
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import open_reference
 from ckptdiff.loaders.shards import INDEX
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from ckptdiff.stats import Workers
 
 
+@naming_stand_ins
 def inspect(checkpoint: Weights, *, part: str | None = None) -> InspectResult:
     """List what a checkpoint holds, without reading its values."""
     opened = open_weights(checkpoint)
@@ -66,6 +67,7 @@ def inspect(checkpoint: Weights, *, part: str | None = None) -> InspectResult:
     )
 
 
+@naming_stand_ins
 def compare(
     a: Weights,
     b: Weights,
@@ -82,7 +84,7 @@ def compare(
     cache: bool = True,
 ) -> CompareResult:
     """Say how the weights of `a` differ from those of `b`, which may also be a config."""
-    from ckptdiff.comparator import Settings, Side, compare_sides, is_same
+    from ckptdiff.comparator import Settings, Side, compare_sides, excuse_unneeded, is_same
     from ckptdiff.comparator.implied import against_config
     from ckptdiff.comparator.integrity import check_few_changes
     from ckptdiff.expected import Cache
@@ -133,6 +135,8 @@ def compare(
     check_few_changes(first.location, side_a.tensors, (r.name for r in changed), settings.workers)
     check_few_changes(name_b, side_b.tensors, (r.name_b for r in changed), settings.workers)
     skipped = [Skipped("values", "only shapes were compared")] if shapes_only else []
+    rows, unasked = excuse_unneeded(rows, side_a, side_b, settings)
+    skipped += unasked
     if pairing.untranslated:
         skipped.append(Skipped("pairing through transformers' renames", pairing.untranslated))
     return CompareResult(
@@ -147,6 +151,7 @@ def compare(
     )
 
 
+@naming_stand_ins
 def verify(
     checkpoint: Weights,
     against: Model | None = None,
@@ -185,6 +190,7 @@ def verify(
     return verifier.verify(opened, open_model(against), options, strict=strict, data=rows)
 
 
+@naming_stand_ins
 def timeline(
     run: Where,
     against: Model | None = None,
@@ -215,6 +221,7 @@ def timeline(
     return history.timeline(locate(run), open_model(against), options, strict)
 
 
+@naming_stand_ins
 def explain(
     error: Where | BaseException,
     against: Model | None = None,
@@ -230,6 +237,7 @@ def explain(
     return explainer.explain(text_of(error), open_model(against), options)
 
 
+@naming_stand_ins
 def repair(
     checkpoint: Weights,
     output: Where | None = None,

@@ -18,6 +18,11 @@ WRAPPERS = {
     "_original_module": "Lightning Fabric",
 }
 
+# Constants that older releases of transformers and torch saved among the weights.
+OLD_BUFFER = re.compile(
+    r"(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|(cos|sin)_cached|_float_tensor"
+    r"|relative_position_index|num_batches_tracked|(en|de)coder\.version)$"
+)
 _MOST_NESTED_LISTS = 16
 _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.:])")
 

@@ -12,7 +12,10 @@ from ckptdiff.findings import Finding, Skipped
 SCHEMA = 1
 
 Resume = Literal["yes", "partly", "weights-only", "no"]
-Status = Literal["identical", "close", "tied", "cast", "changed", "reshaped", "only_a", "only_b"]
+Status = Literal[
+    "identical", "close", "tied", "ignored", "rebuilt", "cast", "changed", "reshaped", "only_a",
+    "only_b",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

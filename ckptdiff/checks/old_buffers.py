@@ -1,10 +1,9 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule
-from ckptdiff.names import brief
+from ckptdiff.names import OLD_BUFFER, brief
 
 ORDER = 405
 
@@ -17,18 +16,13 @@ IGNORED = Rule(
     "None is needed. repair keeps them, as the release that wrote them expects them.",
 )
 
-_OLD_BUFFER = re.compile(
-    r"(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|(cos|sin)_cached|_float_tensor"
-    r"|relative_position_index|num_batches_tracked|(en|de)coder\.version)$"
-)
-
 
 def check(case: Case) -> Iterator[Diagnosis]:
     view = case.view
     buffers = [
         name
         for name in case.unexpected
-        if view.qualified(name) in case.blueprint.unsaved or _OLD_BUFFER.search(name)
+        if view.qualified(name) in case.blueprint.unsaved or OLD_BUFFER.search(name)
     ]
     ignored = [name for name in view.load.ignored if name not in case.settled]
     stored = view.stored_or_own([*buffers, *ignored])

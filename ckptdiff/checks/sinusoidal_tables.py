@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, lossless, lossy
 from ckptdiff.diagnosis.config_fix import as_flags
-from ckptdiff.diagnosis.formula import Agreement, agreement
 from ckptdiff.diagnosis.positions import position_field, positional_tensors
 from ckptdiff.diagnosis.resize import Resize, with_resized_moments
 from ckptdiff.dtypes import FLOAT32, Array
 from ckptdiff.expected import Unavailable
+from ckptdiff.expected.formula import Agreement, agreement
 from ckptdiff.findings import Fix, Severity
 from ckptdiff.tensors import Cast, InMemory
 

@@ -2,5 +2,6 @@
 
 from ckptdiff.comparator.pairing import Side
 from ckptdiff.comparator.rows import Settings, compare_sides, is_same
+from ckptdiff.comparator.unneeded import excuse_unneeded
 
-__all__ = ["Settings", "Side", "compare_sides", "is_same"]
+__all__ = ["Settings", "Side", "compare_sides", "excuse_unneeded", "is_same"]

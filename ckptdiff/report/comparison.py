@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 
 from ckptdiff.names import brief, count, fold, parent
@@ -13,7 +14,15 @@ from ckptdiff.results import CompareResult, TensorDiff
 _MOST_LINES = 12
 _MOST_MODULES = 24
 _MOVERS = 5
-_ORDER = ("changed", "reshaped", "cast", "only_a", "only_b", "close", "tied", "identical")
+_ORDER = (
+    "changed", "reshaped", "cast", "only_a", "only_b", "close", "tied", "ignored", "rebuilt",
+    "identical",
+)  # fmt: skip
+_NO_DIFFERENCE = {
+    "tied": "stored on one side only",
+    "ignored": "stored on one side only; the loader ignores such buffers",
+    "rebuilt": "stored on one side only; the loader computes the same fixed table for the other",
+}
 _WORDS = {"only_a": "only in A", "only_b": "only in B"}
 
 
@@ -47,10 +56,9 @@ def comparison(page: Page, result: CompareResult, every_row: bool = False) -> No
         _casts(page, rows)
         _movement(page, having["changed"] + having["close"], having["identical"] + having["cast"])
     page.gap()
-    if having["tied"]:
-        page.labelled(
-            "Tied", [f"{brief(row.name for row in having['tied'])}: stored on one side only"]
-        )
+    for status, why in _NO_DIFFERENCE.items():
+        if names := [row.name for row in having[status]]:
+            page.labelled(status.capitalize(), [f"{brief(names)}: {why}"])
     remarks(page, result)
 
 
@@ -126,17 +134,29 @@ def _movement(page: Page, moved: Sequence[TensorDiff], still: Sequence[TensorDif
         page.paragraph(
             f"and {count(len(groups) - _MOST_MODULES, 'more module')}; --all lists every tensor"
         )
-    movers = sorted((row for row in moved if row.rel_l2), key=lambda row: -(row.rel_l2 or 0))
+    movers = _by_movement(moved, still)
     if len(moved) > len(groups) and movers:
-        page.heading("Largest movers")
+        page.heading("Largest movers", "by L2, relative to B or to its median matrix if larger")
         table = [
-            (r.name, number(r.max_abs), number(r.rel_l2), _cosine(r)) for r in movers[:_MOVERS]
+            (r.name, number(r.max_abs), number(r.l2), number(r.rel_l2), _cosine(r))
+            for r in movers[:_MOVERS]
         ]
-        page.table(("tensor", "max abs", "rel L2", "cosine"), table, numeric=3)
+        page.table(("tensor", "max abs", "L2", "rel L2", "cosine"), table, numeric=4)
     if still:
         frozen = (row.name if _module(row) in by_module else _module(row) for row in still)
         page.heading("Unchanged", count(len(still), "tensor"))
         page.paragraph(brief(set(frozen), _MOST_LINES))
+
+
+def _by_movement(moved: Sequence[TensorDiff], still: Sequence[TensorDiff]) -> list[TensorDiff]:
+    """Against its own norm alone, any step of a tensor that began at zero would be the largest."""
+    sized = [row for row in (*moved, *still) if row.norm_b]
+    matrices = [row for row in sized if len(row.shape_b or ()) > 1] or sized
+    floor = statistics.median_high(row.norm_b or 0.0 for row in matrices) if matrices else 1.0
+    return sorted(
+        (row for row in moved if row.l2),
+        key=lambda row: -(row.l2 or 0.0) / max(row.norm_b or 0.0, floor),
+    )
 
 
 def _module_row(label: str, rows: list[TensorDiff]) -> tuple[str, ...]:

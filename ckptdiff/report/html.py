@@ -99,7 +99,7 @@ def _tensors(result: Result) -> dict[str, Any]:
 def _change(row: TensorDiff) -> float | str:
     if row.non_finite_a or row.non_finite_b:
         return "not finite"
-    if row.status in ("identical", "tied"):
+    if row.status in ("identical", "tied", "ignored", "rebuilt"):
         return 0.0
     distance = _rounded(row.rel_l2)
     return row.status if distance is None or row.status == "reshaped" else distance
