@@ -1,0 +1,84 @@
+"""Holds ckptdiff to its promises. Exits 1 if a trial breaks one."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m trials", description=__doc__)
+    parser.add_argument("--count", type=int, default=1200, help="trials; each scene gives two")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[],
+        help="workflows or architectures; or numbers of scenes, whose files are then kept",
+    )
+    parser.add_argument("--cache", type=Path, default=Path("build/trials"), help="for the saves")
+    parser.add_argument("--log", type=Path, help="JSON lines; by default log.jsonl in the cache")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = _arguments()
+    cache = arguments.cache.resolve()
+    # The libraries read these as they are imported.
+    os.environ |= {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "OMP_NUM_THREADS": "1",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "DS_ACCELERATOR": "cpu",
+        "CUDA_VISIBLE_DEVICES": "",
+        "CKPTDIFF_CACHE": str(cache / "predictions"),
+    }
+    from tqdm import tqdm
+
+    import ckptdiff
+    from trials.plan import missing_packages, plans
+    from trials.runner import run_scene
+    from trials.saves import WORKFLOWS
+    from trials.summary import summary
+
+    missing = missing_packages()
+    chosen = plans(arguments.seed, arguments.count, arguments.only)
+    chosen = [plan for plan in chosen if WORKFLOWS[plan.workflow].needs not in missing]
+    left_out = [
+        f"NOT RUN  {', '.join(n for n, w in WORKFLOWS.items() if w.needs == package)}: "
+        f"{package} is not installed"
+        for package in missing
+    ]
+    if not chosen:
+        print("No trial to run; see --only and --count.", *left_out, sep="\n", file=sys.stderr)
+        return 2
+    replay = arguments.only and all(word.isdecimal() for word in arguments.only)
+    work = partial(run_scene, cache=cache, keep=cache / "kept" if replay else None)
+    log_path = arguments.log or cache / ("replay.jsonl" if replay else "log.jsonl")
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    print(f"Trying {Path(ckptdiff.__file__).parent}", *left_out, sep="\n", flush=True)
+    records = []
+    with ExitStack() as stack:
+        log = stack.enter_context(log_path.open("w", buffering=1))
+        each = map
+        if arguments.jobs > 1:
+            pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"))
+            stack.callback(pool.shutdown, cancel_futures=True)
+            each = pool.map
+        for scene in tqdm(each(work, chosen), total=len(chosen), unit="scene", disable=None):
+            records += scene
+            log.writelines(f"{json.dumps(record)}\n" for record in scene)
+    kept = [f"The files are in {cache / 'kept'}"] if replay else []
+    print("", summary(records), *left_out, f"The log is {log_path}", *kept, sep="\n")
+    return int(any(record["broken"] for record in records))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

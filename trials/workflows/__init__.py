@@ -1,0 +1,1 @@
+"""One way to train and save a file, each with a list `WORKFLOWS`."""
