@@ -109,7 +109,7 @@ def is_transformers_4() -> bool:
 def _environment() -> list[Any]:
     """All that an answer depends on besides its question, down to an edited checkout."""
     stamps = []
-    for name in ("transformers", "torch"):
+    for name in ("transformers", "torch", "peft"):
         spec = find_spec(name)
         stamps += [library_version(name), spec and spec.origin and os.stat(spec.origin).st_mtime]
     code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))

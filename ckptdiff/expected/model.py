@@ -11,6 +11,7 @@ from typing import Any
 
 from ckptdiff.checkpoint import Config
 from ckptdiff.errors import one_line
+from ckptdiff.expected.adapter_load import AdapterLoad
 from ckptdiff.expected.answers import (
     Blueprint,
     Headers,
@@ -98,6 +99,10 @@ class ExpectedModel:
     def trainer_state_fields(self) -> list[str]:
         return list(self._ask("settings", "trainer_state_fields"))
 
+    def load_adapter(self, settings: Config, shapes: dict[str, list[int]]) -> AdapterLoad:
+        """What PEFT makes of an adapter with this config and these tensors, on this model."""
+        return AdapterLoad(**self._ask("adapter", "load_adapter", settings, shapes))
+
     def _ask(self, module: str, function: str, *arguments: Any) -> Any:
         config = without(self.config, _VOLATILE)
 
@@ -115,7 +120,8 @@ def live(module: str) -> Any:
     try:
         return importlib.import_module(f"ckptdiff.expected.live.{module}")
     except (ImportError, OSError, RuntimeError) as error:
-        raise Unavailable(f"transformers cannot be imported: {one_line(error)}") from error
+        library = "peft" if module == "adapter" else "transformers"
+        raise Unavailable(f"{library} cannot be imported: {one_line(error)}") from error
     finally:
         if collecting:
             gc.enable()
