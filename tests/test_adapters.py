@@ -115,8 +115,8 @@ def test_alpha_is_never_guessed():
 def test_rank_and_targets_follow_the_tensors(wrong):
     model = adapted()
     edit_json(CONFIG, **wrong)
-    assert problems(ckptdiff.verify("ckpt")) == ["adapter-config"]
-    assert_restored(model)
+    assert "lora_alpha" in assert_not_mended("adapter-config").fix.summary
+    assert_restored(model, set_config={"lora_alpha": 12})
 
 
 def test_dead_modules_are_named():
@@ -135,8 +135,8 @@ def test_a_grown_vocabulary_is_never_cut():
     adapted(prepare=lambda model: model.resize_token_embeddings(105), **ATTENTION)
     found = finding(ckptdiff.verify("ckpt"), "adapter-base-mismatch")
     assert found.severity == "error" and "resize_token_embeddings(105)" in found.fix.summary
-    assert ckptdiff.repair("ckpt", "out", "base", truncate_embeddings=True).ok
-    assert ckptdiff.compare("ckpt", "out").ok
+    result = ckptdiff.repair("ckpt", "out", "base", truncate_embeddings=True)
+    assert not result.ok and result.output is None  # as verify would say of a copy
 
 
 @pytest.mark.parametrize(

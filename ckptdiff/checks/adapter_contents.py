@@ -1,194 +1,214 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
+from ckptdiff.checks.damaged_files import report
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, lossless
-from ckptdiff.diagnosis.adapter import adapter_config, layers_of, mistyped_fields
+from ckptdiff.diagnosis.adapter import (
+    adapter_config,
+    config_path,
+    is_judged,
+    layers_of,
+    mistyped_fields,
+    whole_tensors,
+    with_adapter_config,
+)
+from ckptdiff.diagnosis.adapter_fit import Fit, fit_of
+from ckptdiff.diagnosis.adapter_rewrite import rewritten
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.loaders.adapters import PREFIX, adapter_names, saved_spelling
+from ckptdiff.loaders.adapters import PREFIX, adapter_names, in_adapter_file
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, read_json
-from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS
-from ckptdiff.names import WRAPPERS, brief, count, listing, without_segments
+from ckptdiff.names import brief, count, listing, parent
 
 ORDER = 195
 
-EMPTY = Rule(
-    "adapter-empty",
-    "error",
-    "The adapter file holds no tensors.",
-    "A script filtered the state dict before PEFT filtered it again, or the model was compiled. "
-    "PEFT loads it without an error, and the model behaves like its base.",
-    "repair recovers it from ZeRO or FSDP partitions beside it. Otherwise verify names a sound "
-    "checkpoint of the same run.",
-    loses_values=True,
-)
-NAMES = Rule(
-    "adapter-names",
-    "error",
-    "The adapter's names are not those that PEFT looks for.",
-    "They carry a wrapper such as `_orig_mod`, a doubled or absent `base_model.model.`, or the "
-    "adapter's in-memory name. PEFT then loads nothing, and the model behaves like its base. In a "
-    "file other than adapter_model, the in-memory spelling is normal, and a note.",
-    "repair renames them.",
-)
 CONFIG = Rule(
     "adapter-config",
     "error",
     "adapter_config.json is absent, or disables or contradicts the tensors.",
-    "With `lora_alpha` 0 the adapter has no effect. A rank other than the tensors' stops it from "
-    "loading, and a module that `target_modules` does not name is dropped.",
-    "repair corrects the rank and the targets. The weights cannot show alpha, and a guess would "
-    "rescale the fine-tune: give it with `--set lora_alpha=VALUE`, which also writes an absent "
-    "config.",
+    "PEFT's own load refuses the config, drops stored tensors, or expects them in another rank. "
+    "With `lora_alpha` 0 the adapter has no effect. A config that contradicts the tensors may be "
+    "another run's, so its alpha cannot be trusted either.",
+    "repair takes the config from another checkpoint of the same run. Otherwise the weights cannot "
+    "show alpha, and a guess would rescale the fine-tune: give it with `--set lora_alpha=VALUE`, "
+    "and a plain LoRA's or DoRA's config is written from the tensors.",
 )
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
-    if not case.is_adapter or case.incomplete:
+    if not is_judged(case):
         return
-    if not case.draft.tensors:
-        yield EMPTY.found(
-            "The adapter holds no tensors. PEFT loads it without an error, and the model then "
-            "behaves exactly like its base.",
-            advice(
-                "use another checkpoint of the run; switching to .bin would only hide the emptiness"
-            ),
-        )
-        return
-    yield from _names(case)
-    if layers_of(case.draft.tensors) and case.settled.isdisjoint(case.draft.tensors):
-        yield from _config(case)
-
-
-def _in_adapter_file(case: Case) -> bool:
-    return any(file.source.name in ADAPTER_WEIGHTS for file in case.draft.source.files)
-
-
-def _names(case: Case) -> Iterator[Diagnosis]:
-    if len(names := adapter_names(case.draft.source)) > 1:
-        case.skip("adapter checks", f"the file holds several adapters: {', '.join(sorted(names))}")
-        case.settled.update(case.draft.tensors)
-        return
-    if not layers_of({saved_spelling(name): t for name, t in case.draft.tensors.items()}):
-        return
-    new_names = {}
-    for name in case.draft.tensors:
-        plain = saved_spelling(without_segments(name, WRAPPERS))
-        new_names[name] = PREFIX + re.sub(
-            r"^(module\.)*(.*base_model\.(module\.)?model\.(module\.)*)?", "", plain
-        )
-    free = case.draft.free_renames(new_names)
-    if free:
-        old, new = next(iter(free.items()))
-        fatal = _in_adapter_file(case)
-        effect = " PEFT would skip them, and the model would behave like its base." * fatal
-        yield NAMES.found(
-            f"{count(len(free), 'name')} differ from those of a saved adapter, such as {old} for "
-            f"{new}.{effect}",
-            lossless(f"rename {count(len(free), 'tensor')}"),
-            tensors=free,
-            severity="error" if fatal else "note",
-            mended=case.draft.renamed(free),
-        )
-
-
-def _config(case: Case) -> Iterator[Diagnosis]:
-    config, tensors = adapter_config(case), case.draft.tensors
-    layers = layers_of(tensors)
-    ranks = {
-        m: tensors[layer.a].shape[0]
-        for m, layer in layers.items()
-        if layer.a and tensors[layer.a].shape
-    }
-    on_disk, damage = read_json(case.checkpoint.folder.files.get(ADAPTER_CONFIG))
+    path = config_path(case)
+    on_disk, damage = read_json(case.checkpoint.folder.find(path))
     if on_disk is None and damage:
-        return  # that finding has said it all
-    if "peft_type" not in config and not on_disk:
-        yield from _absent_config(case, config, ranks)
+        case.settled.update(case.draft.tensors)
+        if path != ADAPTER_CONFIG:  # the folder's own has been reported
+            yield report([damage])
         return
-
-    def corrected(message: str, **edits: Any) -> Diagnosis:
-        files = {ADAPTER_CONFIG: adapter_config(case) | edits}
-        fix = lossless(f"correct {' and '.join(edits)} in {ADAPTER_CONFIG}")
-        return CONFIG.found(message, fix, mended=case.draft.with_files(files), edits=edits)
-
-    if not isinstance(config.get("peft_type"), str):
-        message = f"{ADAPTER_CONFIG} has no peft_type, and PEFT cannot load the adapter without it."
-        yield CONFIG.found(message, advice("if it is a LoRA, repair with --set peft_type=LORA"))
+    given = case.options.config_edits
+    if not isinstance(given.get("lora_alpha", 1), (int, float)):
+        raise CkptdiffError("lora_alpha must be a number")
+    if not on_disk and given.get("peft_type", "LORA") == "LORA":
+        yield from _absent(case)
         return
-    for field in ("peft_type", "task_type"):
-        if isinstance(value := config.get(field), str) and value != value.upper():
-            message = f"PEFT refuses the {field} {value}; it knows only names in capitals."
-            yield corrected(message, **{field: value.upper()})
-    if config["peft_type"].upper() != "LORA":
+    yield from _slips(case)
+    config = adapter_config(case)
+    if fault := _unusable(case, config):
+        yield fault
         return
-    if mistyped := mistyped_fields(config):
-        message = f"{ADAPTER_CONFIG} holds the wrong kind of value in {listing(mistyped)}."
-        yield CONFIG.found(message, advice("correct it with repair --set FIELD=VALUE"))
-        return
-    if config.get("lora_alpha") == 0 and not any((config.get("alpha_pattern") or {}).values()):
+    if config.get("lora_alpha") == 0 and not config.get("alpha_pattern"):
         yield CONFIG.found(
             "lora_alpha is 0, so the adapter is multiplied by zero and has no effect.",
             advice(
                 "look up the alpha that it was trained with, and repair with --set lora_alpha=VALUE"
             ),
         )
-    found = set(ranks.values())
-    plain = not config.get("rank_pattern") and not config.get("target_parameters")
-    if plain and len(found) == 1 and config.get("r", 8) not in found:
-        (rank,) = found
-        yield corrected(
-            f"The tensors have rank {rank}; {ADAPTER_CONFIG} says r {config.get('r')}.", r=rank
+    yield from _frozen_head(case, config)
+    yield from _contradictions(case, config, on_disk or {})
+
+
+def _absent(case: Case) -> Iterator[Diagnosis]:
+    needed = in_adapter_file(case.draft.source) and case.checkpoint.owns_folder
+    asked = "lora_alpha" in case.options.config_edits
+    if needed or asked:
+        fix, config = rewritten(case, None)
+        yield CONFIG.found(
+            f"There is no {ADAPTER_CONFIG}, and PEFT cannot load the adapter without one."
+            + " The tensors cannot show use_rslora, alpha_pattern or a PiSSA start; --set any "
+            "that was used." * bool(config and asked),
+            fix,
+            severity="note" if config and asked else "error",
+            mended=with_adapter_config(case, config) if config else None,
+            blocks_repair=asked,
         )
-    targets = config.get("target_modules")
-    dropped = [module for module in layers if _is_not_targeted(module, targets)]
-    if dropped and not config.get("target_parameters"):
-        message = f"target_modules does not name {brief(dropped)}, so PEFT drops what they learned."
-        if isinstance(targets, str):
-            message = (
-                f"target_modules is a string, which PEFT holds against whole names: {targets}."
-            )
-        yield corrected(message, target_modules=sorted(layers))
 
 
-def _is_not_targeted(module: str, targets: Any) -> bool:
-    if isinstance(targets, list):
-        return not any(module == target or module.endswith(f".{target}") for target in targets)
-    # A string is a pattern for the whole name. Only a bare word is judged: none is ever run.
-    return isinstance(targets, str) and targets.isidentifier() and module != targets
+def _slips(case: Case) -> Iterator[Diagnosis]:
+    """Values that PEFT cannot have trained with, and that can mean only one thing."""
+    for field in ("peft_type", "task_type"):
+        config = adapter_config(case)
+        if isinstance(value := config.get(field), str) and value != value.upper():
+            message = f"PEFT refuses the {field} {value}; it knows only names in capitals."
+            witness = "only the capitals differ"
+            yield _corrected(case, message, witness, {field: value.upper()})
+    config, layers = adapter_config(case), layers_of(case.draft.tensors)
+    word = config.get("target_modules")
+    if isinstance(word, str) and layers and all(module.endswith(f".{word}") for module in layers):
+        message = f"target_modules is a string, which PEFT holds against whole names: {word}."
+        witness = "as a list it names every stored module, and as a string none"
+        yield _corrected(case, message, witness, {"target_modules": [word]})
 
 
-def _absent_config(case: Case, given: dict[str, Any], ranks: dict[str, int]) -> Iterator[Diagnosis]:
-    if "lora_alpha" not in given or not ranks:
-        if _in_adapter_file(case) and case.checkpoint.owns_folder:
-            yield CONFIG.found(
-                f"There is no {ADAPTER_CONFIG}, and PEFT cannot load the adapter without one.",
-                advice("repair with --set lora_alpha=VALUE, and the rest is read from the tensors"),
-            )
-        return
-    if not isinstance(given["lora_alpha"], (int, float)):
-        raise CkptdiffError("lora_alpha must be a number")
+def _corrected(case: Case, message: str, witness: str, edits: dict[str, Any]) -> Diagnosis:
+    fix = lossless(f"correct {' and '.join(edits)} in {ADAPTER_CONFIG}", witness)
+    mended = with_adapter_config(case, adapter_config(case) | edits)
+    return CONFIG.found(message, fix, mended=mended, edits=edits)
+
+
+def _unusable(case: Case, config: dict[str, Any]) -> Diagnosis | None:
+    """Faults that are plain without PEFT, and that its own errors would not name."""
     tensors = case.draft.tensors
-    usual = max(set(ranks.values()), key=list(ranks.values()).count)
-    whole = {
-        n.removeprefix(PREFIX).rpartition(".")[0]
-        for n in tensors
-        if "lora_" not in n and "base_layer" not in n
-    }
-    derived = {
-        "peft_type": "LORA",
-        "base_model_name_or_path": case.reference.name if case.reference else None,
-        "r": usual,
-        "rank_pattern": {module: rank for module, rank in ranks.items() if rank != usual},
-        "target_modules": sorted(ranks),
-        "modules_to_save": sorted(whole) or None,
-        "use_dora": any("lora_magnitude_vector" in name for name in tensors),
-    }
+    if not isinstance(config.get("peft_type"), str):
+        message = f"{ADAPTER_CONFIG} has no peft_type, and PEFT cannot load the adapter without it."
+        remedy = "if it is a LoRA, repair with --set peft_type=LORA"
+    elif config["peft_type"] == "LORA" and (mistyped := mistyped_fields(config)):
+        message = f"{ADAPTER_CONFIG} holds the wrong kind of value in {listing(mistyped)}."
+        remedy = "correct it with repair --set FIELD=VALUE"
+    elif config.get("enable_lora") and any(
+        layer.b and len(tensors[layer.b].shape) == 3 for layer in layers_of(tensors).values()
+    ):
+        message = (
+            "The adapter is in the enable_lora (merged linear) format of PEFT's first releases: "
+            "lora_A stacks one block for each enabled part of a fused layer, and lora_B is a "
+            "grouped convolution. Today's PEFT stops with size mismatches, whatever r is."
+        )
+        remedy = "load it with the PEFT release that wrote it, and merge it into its base there"
+    else:
+        return None
+    return CONFIG.found(message, advice(remedy), settles=tensors, blocks_repair=True)
+
+
+def _contradictions(
+    case: Case, config: dict[str, Any], on_disk: dict[str, Any]
+) -> Iterator[Diagnosis]:
+    given = case.options.config_edits
+    fit = fit_of(case, config)
+    message = _contradiction(case, config, fit)
+    if not message and given and "lora_alpha" not in given and "lora_alpha" in on_disk:
+        # Setting the rank makes another run's config load, and leaves it that run's alpha.
+        before = fit_of(case, config | {f: on_disk[f] for f in given if f in on_disk})
+        if before.contradicted and not before.load.refusal:
+            message = f"Without --set, {ADAPTER_CONFIG} contradicts the tensors."
+    # Absent tensors may as well be lost, so the config is doubted only if the user doubts it.
+    surplus = not message and "lora_alpha" in given and fit.load.missing and not fit.wrong_base
+    if not (message or surplus):
+        return
+    fix, new = rewritten(case, fit)
+    if surplus and not new:
+        return
     yield CONFIG.found(
-        f"There is no {ADAPTER_CONFIG}. The tensors cannot show use_rslora; --set it if it was on.",
-        lossless(f"write {ADAPTER_CONFIG} from the tensors and the given alpha"),
-        severity="note",
-        mended=case.draft.with_files({ADAPTER_CONFIG: derived | given}),
+        message or f"{ADAPTER_CONFIG} asks for more than was trained.",
+        fix,
+        tensors=[*fit.load.dropped, *fit.load.mismatched],
+        mended=with_adapter_config(case, new) if new else None,
+        blocks_repair=True,
+        edits={field: value for field, value in (new or {}).items() if config.get(field) != value},
     )
+
+
+def _contradiction(case: Case, config: dict[str, Any], fit: Fit) -> str:
+    load = fit.load
+    if not fit.contradicted:
+        if fit.wrong_base or not (tie := _one_end_of_a_tie(case, config, fit)):
+            return ""
+        return (
+            f"The adapter holds its own {parent(tie[0])}, which modules_to_save does not name, so "
+            f"PEFT also loads it over the tied {parent(tie[1])}."
+        )
+    if load.refusal:
+        return f"PEFT refuses {ADAPTER_CONFIG}: {load.refusal.rstrip('.')}."
+    sentences = []
+    if load.mismatched:
+        name, (found, expected) = next(iter(load.mismatched.items()))
+        sentences.append(
+            f"PEFT stops at {count(len(load.mismatched), 'tensor')} whose shape contradicts "
+            f"{ADAPTER_CONFIG}: {name.removeprefix(PREFIX)} is {found}, and the config makes it "
+            f"{expected}."
+        )
+    if load.dropped:
+        sentences.append(
+            f"{ADAPTER_CONFIG} has no place for "
+            f"{brief(name.removeprefix(PREFIX) for name in load.dropped)}, so PEFT drops what they "
+            "learned."
+        )
+    return " ".join(sentences)
+
+
+def _one_end_of_a_tie(case: Case, config: dict[str, Any], fit: Fit) -> tuple[str, str] | None:
+    """The stored end and the other. PEFT saves both, or else a `modules_to_save` copy."""
+    if config.get("modules_to_save") or not fit.blueprint:
+        return None
+    whole = whole_tensors(case.draft.tensors)
+    for group in fit.blueprint.tied:
+        if len(group) == 2 and group[0] in fit.blueprint.embeddings:
+            table, head = group
+            if table not in whole and whole.get(head) == PREFIX + head:
+                return head, table
+    return None
+
+
+def _frozen_head(case: Case, config: dict[str, Any]) -> Iterator[Diagnosis]:
+    """Asked for the trained tensors alone, FSDP also saves the second name of a frozen tie."""
+    stored = case.draft.source.tensors
+    tie = adapter_names(stored) and _one_end_of_a_tie(case, config, fit_of(case, config))
+    if tie and not any(".modules_to_save." in name for name in stored):
+        head, table = tie
+        adapted = parent(table) in layers_of(case.draft.tensors)
+        name = f"{PREFIX}{parent(table)}{'.base_layer' * adapted}.weight"
+        yield CONFIG.found(
+            f"The frozen {head} is stored, without the {table} that it is tied to.",
+            lossless(f"store it as {table} too", "a trained copy would be named modules_to_save"),
+            severity="note",
+            mended=case.draft.with_tensors({name: case.draft.tensors[PREFIX + head]}),
+        )

@@ -29,6 +29,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if dead and everything and case.checkpoint.step == 1 and _warming_up(case):
         message = "The adapter is still at zero: its one step was at the start of the warm-up."
         yield DEAD.found(message, severity="note")
+    elif dead and everything and case.part_name == "ref":
+        message = "The adapter is at zero: as DPO's frozen reference, it stands for the base model."
+        yield DEAD.found(message, severity="note")
     elif dead:
         effect = "The adapter changes nothing." if everything else "They learned nothing."
         yield DEAD.found(

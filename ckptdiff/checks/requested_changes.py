@@ -3,10 +3,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
-from ckptdiff.diagnosis.adapter import adapter_config
+from ckptdiff.diagnosis.adapter import adapter_config, with_adapter_config
 from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.names import count
 
 ORDER = 190
@@ -24,7 +23,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     for field, value in case.options.config_edits.items():
         unknown = case.has_model and field not in case.blueprint.fields
         if case.is_adapter:
-            mended = case.draft.with_files({ADAPTER_CONFIG: adapter_config(case) | {field: value}})
+            mended = with_adapter_config(case, adapter_config(case) | {field: value})
         elif case.draft.config is not None:
             mended = case.draft.with_config({field: value})
         else:

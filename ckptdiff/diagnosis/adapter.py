@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ckptdiff.diagnosis.case import Case
+from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.errors import CkptdiffError, Unreachable
 from ckptdiff.expected import Blueprint, ExpectedModel, Unavailable
-from ckptdiff.loaders.adapters import LORA, PREFIX
+from ckptdiff.loaders.adapters import LORA, PREFIX, in_base
 from ckptdiff.loaders.reference import Reference, open_reference
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, json_object
+from ckptdiff.names import parent
+from ckptdiff.storage import Source
 from ckptdiff.storage.locate import locate
 from ckptdiff.tensors import Tensor
 
@@ -35,6 +40,8 @@ _TASK_CLASSES = {
     "TOKEN_CLS": "TokenClassification",
     "QUESTION_ANS": "QuestionAnswering",
 }
+# Several rules ask for the base, and a hub should be asked once. A string says why there is none.
+_BASES: WeakKeyDictionary[Case, dict[tuple[str, str | None], Reference | str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,26 @@ class Layer:
 
 
 def adapter_config(case: Case) -> dict[str, Any]:
-    return case.side_json(ADAPTER_CONFIG) or {}
+    path = config_path(case)
+    content = case.draft.side_files.get(path, case.checkpoint.folder.find(path))
+    return (json_object(content) if isinstance(content, Source) else content) or {}
+
+
+def config_path(case: Case) -> str:
+    """An adapter that is not called "default" has a subfolder, with its config in it."""
+    files = case.checkpoint.part(case.part_name).files
+    return (files[0].subfolder if files and case.checkpoint.owns_folder else "") + ADAPTER_CONFIG
+
+
+def with_adapter_config(case: Case, config: dict[str, Any]) -> Draft:
+    return case.draft.with_files({config_path(case): config})
+
+
+def is_judged(case: Case) -> bool:
+    """Whether this is an adapter whose tensors are known, and which no earlier finding explains."""
+    tensors = case.draft.tensors
+    listed = case.is_adapter and bool(tensors) and not case.incomplete
+    return listed and case.settled.isdisjoint(tensors)
 
 
 def mistyped_fields(config: dict[str, Any]) -> list[str]:
@@ -73,10 +99,22 @@ def layers_of(tensors: dict[str, Tensor]) -> dict[str, Layer]:
 def whole_tensors(tensors: dict[str, Tensor]) -> dict[str, str]:
     """Saved embeddings and `modules_to_save`: the base model's name, and the stored one."""
     return {
-        name.removeprefix(PREFIX).replace(".base_layer.", "."): name
+        in_base(name): name
         for name in tensors
-        if not LORA.fullmatch(name) and "trainable_tokens" not in name
+        if not re.search(r"\.(lora_|trainable_tokens_|modules_to_save\.)", name)
     }
+
+
+def modules_of(names: Iterable[str], blueprint: Blueprint) -> dict[str, str | None]:
+    """The base's module that each stored tensor belongs to; None if the base has no such module."""
+    known = set(map(parent, blueprint.shapes))
+
+    def module(name: str) -> str | None:
+        while (name := parent(name)) and name not in known:
+            pass
+        return name or None
+
+    return {name: module(name.removeprefix(PREFIX)) for name in names if name.startswith(PREFIX)}
 
 
 def base_of(case: Case) -> Reference:
@@ -90,33 +128,39 @@ def base_of(case: Case) -> Reference:
         raise Unavailable("the adapter names no base model; give one with --against")
     if "://" in name:
         raise Unavailable(f"its base is at a URL, {name}; give it with --against to have it read")
-    try:
-        return open_reference(
-            locate(name, revision if isinstance(revision, str) else None, bare_ids=True)
-        )
-    except Unreachable:
-        raise
-    except CkptdiffError as error:
-        raise Unavailable(f"its base model is out of reach ({error}); use --against") from error
+    known = _BASES.setdefault(case, {})
+    key = name, revision if isinstance(revision, str) else None
+    if key not in known:
+        try:
+            known[key] = open_reference(locate(*key, bare_ids=True))
+        except Unreachable:
+            raise
+        except CkptdiffError as error:
+            known[key] = f"its base model is out of reach ({error}); use --against"
+    if isinstance(base := known[key], str):
+        raise Unavailable(base)
+    return base
 
 
-def base_model(case: Case, base: Reference) -> ExpectedModel:
+def base_model(case: Case, base: Reference, names: Collection[str] = ()) -> ExpectedModel:
     """The base under the class that has most of the adapter's modules, by preference its task's."""
     model = ExpectedModel(base.config, case.options.model_class, case.options.cache)
     if case.options.model_class:
         return model
-    wanted = {f"{m}.weight" for m in layers_of(case.draft.tensors)} | set(
-        whole_tensors(case.draft.tensors)
-    )
 
     def absent(blueprint: Blueprint) -> int:
-        return len(wanted - blueprint.shapes.keys())
+        return list(modules_of(names or case.draft.tensors, blueprint).values()).count(None)
 
-    task = _TASK_CLASSES.get(str(adapter_config(case).get("task_type")))
-    names = model.classes() if task or absent(model.blueprint) else []
-    for_task = [name for name in names if task and re.search(task, name)]
-    candidates = [ExpectedModel(base.config, name, model.cache) for name in for_task]
-    candidates += [model, *(ExpectedModel(base.config, name, model.cache) for name in names)]
+    config = adapter_config(case)
+    task = _TASK_CLASSES.get(str(config.get("task_type")))
+    mapping = config.get("auto_mapping")
+    # Only ever compared with the names of transformers' own classes.
+    recorded = mapping.get("base_model_class") if isinstance(mapping, dict) else None
+    other = recorded not in (None, model.blueprint.class_name)
+    classes = model.classes() if task or other or absent(model.blueprint) else []
+    meant = [name for name in classes if name == recorded or (task and re.search(task, name))]
+    candidates = [ExpectedModel(base.config, name, model.cache) for name in meant]
+    candidates += [model, *(ExpectedModel(base.config, name, model.cache) for name in classes)]
     best = candidates[0]
     for candidate in candidates:
         if not absent(best.blueprint):

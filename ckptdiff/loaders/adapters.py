@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ckptdiff.checkpoint import Checkpoint, Part, is_optimizer
@@ -17,29 +18,57 @@ LORA = re.compile(
 )
 
 # In memory, the adapter's name follows each of its pieces.
-_NAMED = re.compile(r"\.(lora_\w+|modules_to_save)\.(?!weight$|bias$)([\w-]+)(?=\.|$)")
+_LORA_NAME = re.compile(
+    r"\.(lora_(?:embedding_)?[AB]|lora_E|lora_magnitude_vector)\.(?!weight$|bias$)([\w-]+)(?=\.|$)"
+)
+_COPY_NAME = re.compile(r"\.modules_to_save\.(?!weight$|bias$)[\w-]+(?=\.)")
+_FROZEN = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)")
+_DIFFUSION = re.compile(
+    r"^(unet|text_encoder(_\d)?|diffusion_model)\.|^lora_(unet|te\d?|transformer)_"
+    r"|(^|\.)((down|up|double|single|(single_)?transformer)_blocks|mid_block|to_[qkv])\."
+)
+_DIFFUSION_FACTOR = re.compile(r"lora(_A|[._]down|_linear_layer\.down)\.")
 
 
-def saved_spelling(name: str) -> str:
-    """A state dict's name as save_pretrained writes it."""
-    if "lora_" not in name and "modules_to_save" not in name:
-        return name
-    name = _NAMED.sub(lambda match: "" if match[1] == "modules_to_save" else f".{match[1]}", name)
+def saved_spelling(name: str, adapter: str | None = None) -> str:
+    """A state dict's name as save_pretrained writes it. `adapter` is its name, if that is known."""
+    if adapter:
+        name = f"{name}.".replace(f".modules_to_save.{adapter}.", ".")
+        name = name.replace(f".{adapter}.", ".")[:-1]
+    elif "lora_" in name or "modules_to_save" in name:
+        name = _COPY_NAME.sub("", _LORA_NAME.sub(r".\1", name))
     return name.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
 
 
-def adapter_names(part: Part) -> set[str]:
-    return {m[2] for name in part.tensors if "lora_" in name and (m := _NAMED.search(name))}
+def in_base(name: str) -> str:
+    """What the base model calls a tensor that PEFT's wrappers hold."""
+    return _FROZEN.sub("", name).replace(PREFIX, "", 1)
+
+
+def adapter_names(names: Iterable[str]) -> set[str]:
+    return {m[2] for name in names if "lora_" in name and (m := _LORA_NAME.search(name))}
+
+
+def is_diffusion_lora(part: Part) -> bool:
+    """diffusers and kohya have spellings of their own, and their loaders go by them."""
+    factors = [name for name in part.tensors if "lora" in name and _DIFFUSION_FACTOR.search(name)]
+    named_so = any(file.source.name.startswith("pytorch_lora_weights") for file in part.files)
+    return bool(factors) and (named_so or any(map(_DIFFUSION.search, factors)))
+
+
+def in_adapter_file(part: Part) -> bool:
+    return any(file.source.name in ADAPTER_WEIGHTS for file in part.files)
 
 
 def is_adapter(checkpoint: Checkpoint, part_name: str) -> bool:
     if is_optimizer(part_name) or part_name == "base":
         return False
     part = checkpoint.part(part_name)
-    if any(file.source.name in ADAPTER_WEIGHTS for file in part.files):
+    if in_adapter_file(part):
         return True
     if not part.tensors:
-        return checkpoint.layout == "peft"
+        absent = (damage.file.rpartition("/")[2] for damage in part.damage)
+        return checkpoint.layout == "peft" or any(name in ADAPTER_WEIGHTS for name in absent)
     has_config = ADAPTER_CONFIG in checkpoint.folder.files and checkpoint.config is None
     lora = [name for name in part.tensors if "lora_" in name and LORA.fullmatch(name)]
     # Some models have LoRA layers of their own, among all their other weights.
@@ -50,16 +79,34 @@ def is_adapter(checkpoint: Checkpoint, part_name: str) -> bool:
 
 def adapter_of(part: Part) -> Part:
     """The adapter in a PEFT model's full state dict; any other part as it is."""
-    if not any(".base_layer." in name for name in part.tensors) or not adapter_names(part):
+    names = adapter_names(part.tensors)
+    wraps = bool(names) and any(".base_layer." in name for name in part.tensors)
+    if not wraps and not _wraps_in_place(part):
         return part
     # PEFT saves an adapted embedding whole, as its vocabulary may have grown.
     tables = {parent(parent(name)) for name in part.tensors if ".lora_embedding_A." in name}
     adapter = {
         name: tensor
         for name, tensor in part.tensors.items()
-        if _NAMED.search(name) or name in part.trained or parent(parent(name)) in tables
+        if _is_added(name, names) or name in part.trained or parent(parent(name)) in tables
     }
     return replace(part, tensors=adapter)
+
+
+def _wraps_in_place(part: Part) -> bool:
+    """Before 0.6, PEFT kept the frozen weight on the adapted layer itself."""
+    return not in_adapter_file(part) and any(
+        f"{name.partition('.lora_A.')[0]}.weight" in part.tensors
+        for name in part.tensors
+        if ".lora_A." in name and PREFIX in name
+    )
+
+
+def _is_added(name: str, adapters: set[str]) -> bool:
+    named = not adapters.isdisjoint(name.split(".")[1:]) and re.search(
+        r"\.(lora_|modules_to_save\.|trainable_tokens_)", name
+    )
+    return bool(named or LORA.fullmatch(name))
 
 
 def split_off_base(checkpoint: Checkpoint) -> Checkpoint:
@@ -67,11 +114,8 @@ def split_off_base(checkpoint: Checkpoint) -> Checkpoint:
     whole = checkpoint.part()
     adapter = adapter_of(whole) if checkpoint.parts[0] == "model" else whole
     if adapter is not whole:
-        base = {
-            re.sub(r"\.(base_layer|original_module)\.", ".", name).replace(PREFIX, "", 1): tensor
-            for name, tensor in whole.tensors.items()
-            if not _NAMED.search(name)
-        }
+        names = adapter_names(whole.tensors)
+        base = {in_base(n): t for n, t in whole.tensors.items() if not _is_added(n, names)}
         rest = replace(whole, tensors=base)
         checkpoint.replace_parts({"model": ready(adapter), "base": ready(rest)})
         checkpoint.notices.append(

@@ -48,6 +48,7 @@ def load_adapter(
                 _hooked(peft.utils.save_and_load, "safe_load_file", watch.read),
                 _hooked(peft.peft_model, "set_peft_model_state_dict", watch.set_state),
                 _hooked(peft.tuners.boft.layer, "get_fbd_cuda", lambda _: None),  # it compiles
+                _hooked(peft.tuners.boft.layer.BOFTLayer, "perm2mat", _permutation_matrix),
                 torch.device("meta"),
                 skip_initialisation(),
                 bounded_patterns(),
@@ -59,12 +60,21 @@ def load_adapter(
     except Unavailable:
         raise
     except Exception as error:
-        if not isinstance(error, _REFUSALS) or _OF_META.search(str(error)) or watch.answer:
-            raise Unavailable(f"PEFT cannot load it without values: {one_line(error)}") from error
+        if isinstance(error, NotImplementedError) or _OF_META.search(str(error)):
+            raise Unavailable("PEFT needs real values to set up this kind of adapter") from error
+        if not isinstance(error, _REFUSALS) or watch.answer:
+            raise Unavailable(f"PEFT failed on the meta device: {one_line(error)}") from error
         return {"refusal": f"{type(error).__name__}: {one_line(error)}"}
     if not watch.answer:
         raise _changed("load_state_dict")
+    if settings.get("monteclora_config"):  # PEFT builds its samplers only off the meta device
+        dropped = watch.answer["dropped"]
+        watch.answer["dropped"] = [name for name in dropped if "monteclora_sampler" not in name]
     return watch.answer
+
+
+def _permutation_matrix(_original: Any, _layer: Any, order: Any) -> Any:
+    return torch.empty(len(order), len(order))
 
 
 def _hooked(owner: Any, name: str, hook: Callable[..., Any]) -> Any:
@@ -116,9 +126,9 @@ class _Watch:
             misfits = {k: own[k] for k, t in state.items() if k in own and own[k].shape != t.shape}
             result = load({k: t for k, t in state.items() if k not in misfits}, strict=False)
         own = model.state_dict(keep_vars=True)
-        landed: dict[int, list[str]] = {}
+        landed: dict[int, set[str]] = {}
         for key in state.keys() & own.keys():
-            landed.setdefault(id(own[key]), []).append(stored_as[key])
+            landed.setdefault(id(own[key]), set()).add(stored_as[key])
         unfilled = {id(own[key]) for key in result.missing_keys if key in own} - landed.keys()
         saved = _saved(model, own, embeddings=False)
         # What PEFT itself would write is no loss, though it reads only some of it back.

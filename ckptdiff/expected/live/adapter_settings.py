@@ -33,6 +33,8 @@ def sanitized(settings: dict[str, Any]) -> dict[str, Any]:
     """Raises Unavailable if PEFT could not follow them without reading or building something."""
     if settings.get("peft_type") == "XLORA" or settings.get("shadow_model", "mirror") != "mirror":
         raise Unavailable("its config has PEFT load further models, which ckptdiff does not allow")
+    if settings.get("peft_type") == "FROD":
+        raise Unavailable("PEFT derives its layers from the values of the base model")
     if settings.get("boft_n_butterfly_factor", 1) not in (0, 1):
         raise Unavailable("its shapes depend on a CUDA extension that PEFT would compile")
     for field, value in settings.items():

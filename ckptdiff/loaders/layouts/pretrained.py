@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.loaders.layouts.adapter import holds_adapter
 from ckptdiff.loaders.side_files import CONFIG, json_object
 from ckptdiff.loaders.training_files import folder_checkpoint, writer_of
 from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS, read_weight_set, weight_sets
@@ -21,7 +22,8 @@ _FURTHER_MODEL = re.compile(r"model_(\d+)\.safetensors|pytorch_model_(\d+)\.bin"
 def open_folder(folder: Folder) -> Checkpoint | None:
     sets = weight_sets(folder, json_object(folder.files.get(CONFIG)))
     writer = writer_of(folder)
-    if not sets and FSDP_WEIGHTS in folder.files:
+    # Beside an adapter, it is only the copy that a resume reads.
+    if not sets and FSDP_WEIGHTS in folder.files and not holds_adapter(folder):
         sets = [FSDP_WEIGHTS]
     if not sets:
         return None

@@ -1,0 +1,114 @@
+"""A config for an adapter whose own is absent or not to be trusted, if anything vouches for one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptdiff.diagnosis.adapter import adapter_config, config_path
+from ckptdiff.diagnosis.adapter_fit import Fit, fit_of
+from ckptdiff.diagnosis.adapter_options import (
+    TARGETING,
+    shown_options,
+    skipped_layers,
+    targeting_flag,
+    unshown_options,
+)
+from ckptdiff.diagnosis.case import Case
+from ckptdiff.diagnosis.rule import advice, lossless, undecided
+from ckptdiff.findings import Fix
+from ckptdiff.loaders.runs import is_numbered, numbered_folders
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, TRAINER_STATE, json_object
+from ckptdiff.names import brief, listing
+from ckptdiff.storage import Folder
+
+Rewrite = tuple[Fix, dict[str, Any] | None]
+
+_OWN_CONFIG = f"use the {ADAPTER_CONFIG} of the run that trained it"
+_MOST_SIBLINGS = 4
+
+
+def rewritten(case: Case, old: Fit | None) -> Rewrite:
+    """`old` is how the present config fits; None if there is none."""
+    return _from_the_run(case) or _from_the_tensors(case, old)
+
+
+def _from_the_run(case: Case) -> Rewrite | None:
+    folder = case.checkpoint.folder
+    if case.options.config_edits or not (is_numbered(folder) and folder.parent):
+        return None
+    others = [other for other in numbered_folders(folder.parent) if other.name != folder.name]
+    for other in others[::-1][:_MOST_SIBLINGS]:
+        config = json_object(other.find(config_path(case)))
+        if config and _same_run(folder, other):
+            fit = fit_of(case, config)
+            if fit.load.fits and not fit.unasked:
+                witness = "it logged the same losses, and PEFT loads every tensor with its config"
+                return lossless(f"take {ADAPTER_CONFIG} from {other.name}", witness), config
+    return None
+
+
+def _same_run(*folders: Folder) -> bool:
+    """Runs can share an output folder, but not their losses."""
+    logs = [json_object(each.files.get(TRAINER_STATE)).get("log_history") for each in folders]
+    if not all(isinstance(log, list) for log in logs):
+        return False
+    pairs = list(zip(*logs, strict=False))
+    # The first step's loss is the base model's, whatever the adapter's options.
+    telling = any(
+        isinstance(a, dict) and "loss" in a and a.get("step") not in (0, 1, 2) for a, _ in pairs
+    )
+    return telling and all(a == b for a, b in pairs)
+
+
+def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
+    tensors, given, present = case.draft.tensors, case.options.config_edits, adapter_config(case)
+    blueprint = (old or fit_of(case, present)).blueprint
+    shown = shown_options(tensors, blueprint)
+    if shown is None:
+        return advice(f"{_OWN_CONFIG}; only a plain LoRA's or DoRA's can be written anew"), None
+    if present.get("peft_type", "LORA") != "LORA":
+        present = {f: present[f] for f in ("base_model_name_or_path", "task_type") if f in present}
+    # A saved module that the config names and the file lacks may be lost, and must stay in sight.
+    if named := present.get("modules_to_save"):
+        named = [named] if isinstance(named, str) else named
+        more = shown["modules_to_save"] or ()
+        shown["modules_to_save"] = named + [
+            module for module in more if not any(f".{n}." in f".{module}." for n in named)
+        ]
+    base = {"base_model_name_or_path": case.reference.name if case.reference else None}
+    config = base | present | shown | given
+    asked = " ".join(
+        f"--set {f}=VALUE" for f in unshown_options(present, tensors) if f not in given
+    )
+
+    vouched = "base" in case.checkpoint.parts or not given.keys().isdisjoint(TARGETING)
+    if old and not (old.unasked or old.load.refusal or old.load.missing):
+        vouched |= not any(".lora_A" in name for name in old.load.dropped)
+    if not vouched and (gaps := skipped_layers(tensors, blueprint)):
+        readings = {
+            f"the tensors of {brief(gaps)} were lost": "use another checkpoint of the run",
+            "those were never adapted": f"repair with {targeting_flag(tensors, blueprint)} {asked}",
+        }
+        return undecided({history: step.strip() for history, step in readings.items()}), None
+    if asked:
+        step = f"repair with {asked}, and the rest is read from the tensors"
+        if "use_rslora" not in asked:
+            step += "; add --set use_rslora=true if that was on"
+        if old is None:
+            return advice(step), None
+        readings = {
+            "the config is another run's": f"{_OWN_CONFIG}, as its alpha may differ too",
+            "you know what it was trained with": step,
+        }
+        return undecided(readings), None
+
+    fit = fit_of(case, config)
+    if fit.contradicted or fit.load.missing:
+        remedy = (
+            f"{_OWN_CONFIG}, or another checkpoint: PEFT would not load every tensor with a new one"
+        )
+        return advice(remedy), None
+    witness = f"you gave {listing(list(given), 5)}, and the shapes show the rest"
+    if fit.load.fits and not fit.unasked:
+        witness += "; PEFT's own load agrees"
+    return lossless(f"write {ADAPTER_CONFIG} from the tensors and the given alpha", witness), config
