@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import IO, Any
 
 import numpy as np
@@ -12,7 +13,6 @@ import numpy as np
 from ckptdiff.containers.inert import Globals, InertUnpickler
 from ckptdiff.containers.recipes import Signed, Unread
 from ckptdiff.containers.records import Record, origin_of
-from ckptdiff.containers.walk import flatten
 from ckptdiff.dtypes import BY_NAME, BY_TORCH_STORAGE, UINT8, DType
 from ckptdiff.errors import Unsupported
 from ckptdiff.storage import Source
@@ -107,7 +107,7 @@ class TorchPickle:
             if "_local_tensor" in inner.attributes:
                 return Wrapped(sizes(inner.args[2]), inner.attributes)
             pieces = {k: v for k, v in inner.attributes.items() if isinstance(v, (Tensor, dict))}
-            return pieces if flatten(pieces) else Unread(origin_of(kind) or _SUBCLASS)
+            return pieces if _holds_tensor(pieces) else Unread(origin_of(kind) or _SUBCLASS)
         if origin_of(kind).endswith("ShardedTensor"):
             raise Unsupported("ckptdiff does not read FSDP1's ShardedTensors in per-rank files")
         return inner
@@ -128,6 +128,12 @@ class TorchPickle:
         return {
             f"sparse_{i}": p for i, p in enumerate(pieces[:_MOST_PIECES]) if isinstance(p, Tensor)
         }
+
+
+def _holds_tensor(pieces: dict[str, Any]) -> bool:
+    """A shallow look, as a few bytes of a pickle can hand one large dict to many tensors."""
+    inner = (islice(p.values(), _MOST_PIECES) for p in pieces.values() if isinstance(p, dict))
+    return any(isinstance(p, Tensor) for level in (pieces.values(), *inner) for p in level)
 
 
 def storage_key(key: Any) -> str:
@@ -170,10 +176,10 @@ def _meta(dtype: Any, shape: Any, *_: Any) -> Tensor:
 
 
 def _flagged(tensor: Tensor, metadata: Any = None, *_: Any) -> Tensor:
-    flags = [flag for flag, on in metadata.items() if on] if isinstance(metadata, dict) else []
+    flags = metadata if isinstance(metadata, dict) else {}
     if any(flag not in ("neg", "conj") for flag in flags):
         return Unread("a tensor flag other than neg and conj")
-    return Signed(tensor, "neg" in flags, "conj" in flags) if flags else tensor
+    return Signed(tensor, bool(flags.get("neg")), bool(flags.get("conj"))) if flags else tensor
 
 
 def _tensor_with_flags(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
