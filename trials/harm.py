@@ -51,9 +51,10 @@ def harm_to_model(save: Save, loaded: Loaded) -> Harm:
 
 
 def _has_earlier_values(save: Save, loaded: Loaded, lost: list[str]) -> bool:
-    earlier = save.earlier.weights
-    both = [n for n in lost if n in loaded.weights and loaded.weights[n].shape == earlier[n].shape]
-    return any((loaded.weights[name] == earlier[name]).any() for name in both)
+    """By value and not by tensor, as a rank holds a slice of each."""
+    now, earlier, trained = loaded.weights, save.earlier.weights, save.trained.weights
+    both = [n for n in lost if n in now and now[n].shape == earlier[n].shape]
+    return any(((now[n] == earlier[n]) & (now[n] != trained[n])).sum() > 1 for n in both)
 
 
 def harm_to_save(save: Save, loaded: Loaded, path: Path) -> Harm:

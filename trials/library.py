@@ -41,7 +41,7 @@ def logits_of(model: Any, job: Job, vocabulary: int) -> torch.Tensor:
     if job.architecture.task in ("Seq2SeqLM", "SpeechSeq2Seq"):
         batch["decoder_input_ids"] = labels
     with torch.no_grad():
-        return model.eval()(**batch).logits
+        return model.eval()(**batch).logits.float()
 
 
 def load(reader: Reader, path: Path, job: Job, vocabulary: int) -> Loaded:
@@ -51,7 +51,8 @@ def load(reader: Reader, path: Path, job: Job, vocabulary: int) -> Loaded:
         logits = logits_of(model, job, vocabulary)
     except FAILURES as error:
         return Loaded(error=brief(error))
-    weights = {n: t.clone() for n, t in model.state_dict().items() if t.is_floating_point()}
+    state = model.state_dict()
+    weights = {n: t.float().clone() for n, t in state.items() if t.is_floating_point()}
     return Loaded(None, reported, weights, logits, _tokenizer_error(path, model))
 
 
@@ -72,7 +73,8 @@ def reader_of(path: Path, saved_with: Reader | None = None) -> Reader:
         return _state_file
     if (path / ".metadata").exists():
         return _distributed
-    if any(path.glob("global_step*")):
+    exported = saved_with is _pretrained or (path / "model.safetensors").exists()
+    if any(path.glob("global_step*")) and not exported:
         return _zero
     if saved_with is _adapter or (path / "adapter_config.json").exists():
         return _adapter
