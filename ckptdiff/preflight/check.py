@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from array import array
 from collections.abc import Iterator
+from itertools import starmap
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from ckptdiff.diagnosis.positions import position_tables
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.expected import ExpectedModel, Unavailable
 from ckptdiff.findings import Finding
+from ckptdiff.loaders.datasets import splits
 from ckptdiff.names import count, listing
+from ckptdiff.preflight.accounts import account_for, skip_files
 from ckptdiff.preflight.bounds import bounds_of
 from ckptdiff.preflight.judge import Judge
 from ckptdiff.preflight.rules import MALFORMED
@@ -30,24 +33,35 @@ def check_data(case: Case, data: Data) -> list[Finding]:
         raise CkptdiffError(f"--data needs the model, but {reason}") from reason
     findings: list[Finding] = []
     seen = []
-    for columns in Survey(case, model, base, data, bounds_of(case, model.blueprint)).splits():
+    survey = Survey(case, model, base, data, bounds_of(case, model.blueprint))
+    files, unread = splits(data.location)
+    skip_files(case, unread)
+    for split in starmap(survey.split, files.items()):
+        findings += account_for(case, split)
+        columns = split.columns
         for column in (*columns.values(), *_pair(model, columns)):
             judge = Judge(case, model, column, np.array(column.lengths))
             rows = count(len(column.lengths), "row")
-            if column.are_classes:
-                findings += judge.strays()
+            if len(column.empty_rows) == len(column.lengths):
+                case.skip(f"the column {column.label}", "no row has a value in it")
+            elif column.are_classes and not column.has_numbers:
+                findings += judge.empty()
+                case.skip(f"the column {column.label}", "it holds names or scores, not class ids")
+            elif column.are_classes:
+                findings += [*judge.empty(), *judge.strays()]
                 seen.append(f"{column.label} ({rows})")
             elif (longest := max(column.lengths)) != NO_TOKENS:
                 findings += judge.findings(tables)
                 seen.append(f"{column.label} ({rows}, the longest {count(longest, 'token')})")
             else:
+                findings += judge.empty()
                 case.skip(
                     f"the column {column.label}", "it holds no tokens, and the model has no classes"
                 )
         findings += _unequal_labels(case, model, columns)
     if not seen:
         raise CkptdiffError(f"{data.location.text} has no rows of text or token ids")
-    case.checkpoint.notices.append(f"checked {listing(seen, 6)} in {data.location.text}")
+    case.checkpoint.notices.append(f"checked {listing(seen, len(seen))} in {data.location.text}")
     return [finding for finding in findings if finding.rule not in case.options.ignore]
 
 
@@ -71,7 +85,7 @@ def _unequal_labels(
         ids, labels = (np.array(columns[name].lengths) for name in ("input_ids", "labels"))
         yield from Judge(case, model, columns["labels"], labels).found(
             MALFORMED,
-            np.flatnonzero((ids != labels) & (labels != NO_TOKENS)),
+            np.flatnonzero((ids != labels) & (labels != NO_TOKENS) & (ids != NO_TOKENS)),
             "of another length than input_ids",
             "give each token a label, and -100 to those that are to be left out of the loss",
         )

@@ -19,6 +19,7 @@ from ckptdiff.preflight.survey import NO_TOKENS, Column
 
 _LISTED_ROWS = 10_000
 _LEAST_OUTLIER = 64
+_FILL = "drop or fill them; in CSV, cells such as NA, null and None are read as no value"
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,14 @@ class Judge:
             MALFORMED,
             np.flatnonzero(self.lengths == NO_TOKENS),
             "with no value, or a lone number, where the others have a sequence",
-            "drop or fill them",
+            _FILL,
         )
         yield from self._short()
         yield from self._outliers(fitting)
+
+    def empty(self) -> Iterator[Finding]:
+        rows = np.array(self.column.empty_rows)
+        return self.found(MALFORMED, rows, "with no value, where the others have one", _FILL)
 
     def strays(self) -> Iterator[Finding]:
         column, ids = self.column, sorted(self.column.stray_ids)

@@ -46,8 +46,10 @@ OUTLIERS = Rule(
 MALFORMED = Rule(
     "data-malformed",
     "error",
-    "Rows lack their text or ids, or have labels of another length than their ids.",
-    "The tokenizer, the collator or the loss fails on the first of them.",
+    "Rows lack a value, have labels of another length than their ids, or run into each other.",
+    "The tokenizer, the collator or the loss fails on the first of them. In CSV and TSV, a cell "
+    "that begins with a stray quote silently swallows the rows up to the next quote; that is a "
+    "warning where the quotes may be meant.",
     "Drop or correct the rows.",
 )
 RULES = (MALFORMED, TOO_LONG, REGROWS, TOO_SHORT, STRAY_IDS, OUTLIERS)

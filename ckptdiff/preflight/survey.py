@@ -5,27 +5,27 @@ from __future__ import annotations
 import math
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from ckptdiff.diagnosis import Case
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.expected import ExpectedModel
 from ckptdiff.expected.model import live
-from ckptdiff.loaders.datasets import Row, rows_of, splits
+from ckptdiff.loaders.datasets import Remarks, Row, rows_of
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.names import listing
 from ckptdiff.preflight.bounds import Bound, Bounds
-from ckptdiff.storage import Location
+from ckptdiff.preflight.counting import batches, tokens_of
+from ckptdiff.storage import Location, Source
 
 _ID_COLUMNS = ("input_ids", "decoder_input_ids", "labels", "label")
 _TEXT_COLUMNS = ("text", "messages", "sentence", "content", "document", "transcription", "ids")
 _TARGET_COLUMN = re.compile(r"label|decoder|target|summary|highlights|completion|answer|output")
 _WRITTEN_IDS = re.compile(r"\[?[-\d\s,;]*\]?")
-_ROWS_AT_ONCE = 256
 _IGNORED_LABEL = -100
 NO_TOKENS = -1  # the cell holds no sequence, as a class label does
 
@@ -60,7 +60,19 @@ class Column:
     lengths: array[int] = field(default_factory=lambda: array("i"))
     stray_rows: array[int] = field(default_factory=lambda: array("q"))  # have an id with no row
     stray_ids: set[int] = field(default_factory=set)
+    empty_rows: array[int] = field(default_factory=lambda: array("q"))  # have no value at all
     has_text: bool = False
+    has_numbers: bool = False
+
+
+@dataclass
+class Split:
+    name: str
+    columns: dict[str, Column] = field(default_factory=dict)
+    remarks: dict[str, Remarks] = field(default_factory=dict)  # by file
+
+    def label(self, name: str) -> str:
+        return f"{self.name}/{name}" if self.name else name
 
 
 @dataclass(frozen=True)
@@ -71,17 +83,24 @@ class Survey:
     data: Data
     bounds: Bounds
 
-    def splits(self) -> Iterator[dict[str, Column]]:
-        for split, sources in splits(self.data.location).items():
-            columns: dict[str, Column] = {}
-            rows = (row for source in sources for row in rows_of(source, self.data.choose))
-            while batch := list(islice(rows, _ROWS_AT_ONCE)):
-                for name in batch[0]:
-                    if name not in columns:
-                        label = f"{split}/{name}" if split else name
-                        columns[name] = self._column(label, name)
-                    self._add(columns[name], name, batch)
-            yield columns
+    def split(self, name: str, sources: list[Source]) -> Split:
+        split = Split(name, remarks={source.name: Remarks() for source in sources})
+        rows = (
+            row
+            for source in sources
+            for row in rows_of(source, self.data.choose, split.remarks[source.name])
+        )
+        before = 0
+        for batch in batches(rows, _size):
+            for key in dict.fromkeys(key for row in batch for key in row):
+                if key not in split.columns:
+                    column = split.columns[key] = self._column(split.label(key), key)
+                    column.lengths.extend(repeat(NO_TOKENS, before))
+                    column.empty_rows.extend(range(before))
+            for key, column in split.columns.items():
+                self._add(column, key, batch)
+            before += len(batch)
+        return split
 
     def _column(self, label: str, name: str) -> Column:
         if "label" in name.lower() and self.bounds.classes:
@@ -100,12 +119,18 @@ class Survey:
         cells = [self._cell(column, name, row.get(name), first + n) for n, row in enumerate(batch)]
         texts = [cell for cell in cells if isinstance(cell, str)]
         column.has_text |= bool(texts)
-        encoded = iter(self._encode(texts, column.is_target) if texts else ())
+        column.empty_rows.extend(n for n, row in enumerate(batch, first) if row.get(name) is None)
+        encoded = tokens_of(texts, lambda some: self._encode(some, column.is_target))
         size = column.bound.size if column.bound else math.inf
         for number, cell in enumerate(cells, first):
-            ids = next(encoded) if isinstance(cell, str) else cell
-            column.lengths.append(len(ids) if isinstance(ids, list) else NO_TOKENS)
-            ids = [ids] if isinstance(ids, int) else ids
+            if isinstance(cell, str):
+                length, ids = next(encoded)
+            elif isinstance(cell, list):
+                length, ids = len(cell), cell
+            else:
+                length, ids = NO_TOKENS, [] if cell is None else [cell]
+            column.lengths.append(length)
+            column.has_numbers |= bool(ids)
             if ids and not 0 <= min(ids) <= max(ids) < size:
                 masked = {_IGNORED_LABEL} if "label" in name.lower() else set()
                 if column.bound and (strays := {i for i in ids if not 0 <= i < size} - masked):
@@ -122,6 +147,8 @@ class Survey:
             listed = (
                 is_label or name.lower().endswith("ids") or re.match(r"\[-?\d.*\]$", bare, re.S)
             )
+            if is_label and not bare and not column.is_target:
+                return None
             if listed and _WRITTEN_IDS.fullmatch(bare):
                 ids = [int(word) for word in re.findall(r"-?\d{1,18}", bare)]
                 value = ids[0] if is_label and len(ids) == 1 and "[" not in bare else ids
@@ -141,7 +168,7 @@ class Survey:
             # Chat messages. Their template is a program, and so is not run.
             if all(isinstance(item, dict) and "content" in item for item in value):
                 return self._cell(
-                    column, "text", "\n".join(str(m["content"]) for m in value), number
+                    column, "text", "\n".join(str(m["content"] or "") for m in value), number
                 )
             if is_label:
                 return None  # scores, or a spectrogram
@@ -164,3 +191,15 @@ class Survey:
             "the data is text, and no tokenizer is in reach; give a model that has one with "
             "--against"
         )
+
+
+def _size(row: Row) -> int:
+    return sum(map(_size_of_cell, row.values()))
+
+
+def _size_of_cell(cell: Any) -> int:
+    if isinstance(cell, list) and cell and isinstance(cell[0], (dict, list)):
+        return sum(map(_size_of_cell, cell))
+    return (
+        _size(cell) if isinstance(cell, dict) else len(cell) if isinstance(cell, (str, list)) else 1
+    )
