@@ -106,6 +106,14 @@ class Movement:
             self._look_for_jumps(self._intervals[-1], moves, tensors)
         return distance
 
+    @property
+    def last_name(self) -> str | None:
+        return self._last[0] if self._last else None
+
+    def forget_last(self) -> None:
+        """Its files are gone, so the next checkpoint has nothing to be compared with."""
+        self._last = None
+
     def _reshaped(
         self,
         before: str,

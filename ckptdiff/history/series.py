@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import NotACheckpoint
+from ckptdiff.errors import CkptdiffError, NotACheckpoint
+from ckptdiff.history.presence import stamp, upheaval
 from ckptdiff.loaders import open_checkpoint, open_folder
 from ckptdiff.loaders.layouts.loose_files import weight_files
 from ckptdiff.loaders.runs import numbered_folders
@@ -47,10 +48,26 @@ def members(run: Location) -> list[Member]:
 def _in_folders(run: Folder) -> list[Member]:
     children = numbered_folders(run)
     for names in [] if children else _series(run.folders):
-        if open_folder(run.folders[names[0]]):
+        if _holds_checkpoints([run.folders[name] for name in names]):
             children = [run.folders[name] for name in names]
             break
     return [Member(child.name, Location(child.path, child)) for child in children]
+
+
+def _holds_checkpoints(series: list[Folder]) -> bool:
+    """Judged by the oldest that the run has not removed meanwhile."""
+    for folder in series:
+        location = Location(folder.path, folder)
+        before = stamp(location)
+        try:
+            if open_folder(folder):
+                return True
+        except CkptdiffError:
+            if not upheaval(location, before):
+                raise
+        if not upheaval(location, before):
+            break
+    return False
 
 
 def _in_files(run: Folder) -> list[Member]:

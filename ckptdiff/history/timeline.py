@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ckptdiff.checks.checksums import MISMATCH, check_weights
 from ckptdiff.checks.damaged_files import UNREADABLE
 from ckptdiff.diagnosis import Case, Options
-from ckptdiff.errors import DamagedFile, NotACheckpoint
+from ckptdiff.errors import CkptdiffError, DamagedFile, NotACheckpoint
 from ckptdiff.findings import Finding, Skipped, errors_in, passes
 from ckptdiff.history.logs import Logs, number_in
 from ckptdiff.history.movement import JUMPED, Movement
+from ckptdiff.history.presence import Stamp, stamp, upheaval
 from ckptdiff.history.series import Member, members
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.run_results import TimelineResult, TimelineRow
 from ckptdiff.storage import Location
 from ckptdiff.verifier import Examination, by_severity, open_case
 
+_State = TypeVar("_State")
+
 
 def timeline(
     run: Location, reference: Reference | None, options: Options, strict: bool
 ) -> TimelineResult:
     series = members(run)
-    walk = _Walk(reference, options)
+    walk = _Walk(reference, options, {member.name: stamp(member.location) for member in series})
     walk.logs.read_events(run.folder)
-    rows = [walk.visit(member) for member in series]
-    walk.confirm_last_good(series, rows)
-    walk.movement.finish(walk.last_good)
+    visited = {member: row for member in series if (row := walk.visit(member))}
+    if not visited:
+        raise CkptdiffError(f"every checkpoint of {run.text} changed while it was read; try again")
+    good, resume_with = walk.conclude(visited)
+    rows = list(visited.values())
     walk.logs.finish()
     of_run = [
         f for f in (*walk.logs.findings, *walk.movement.findings) if f.rule not in options.ignore
@@ -36,8 +43,8 @@ def timeline(
     marked = [(f.evidence.get("checkpoint"), f.rule) for f in of_run if f.severity != "note"]
     rows = [replace(r, rules=r.rules + [rule for n, rule in marked if n == r.name]) for r in rows]
     findings = by_severity([*of_run, *walk.first_findings()])
-    good = next((row for row in reversed(rows) if row.ok), None)
-    up_to_good = [row.name for row in rows[: rows.index(good) + 1]] if good else []
+    names = [row.name for row in rows]
+    up_to_good = names[: names.index(good.name) + 1] if good else []
     jumps = [f for f in of_run if f.rule == JUMPED.name and f.evidence["checkpoint"] in up_to_good]
     return TimelineResult(
         ok=passes(findings, strict),
@@ -52,7 +59,7 @@ def timeline(
         layout=walk.layout,
         checkpoints=rows,
         last_good=good.name if good else None,
-        resume_with=_resume_call(walk.last_good, good.path) if good and walk.last_good else None,
+        resume_with=resume_with,
         losses=walk.logs.losses,
         restarts=walk.logs.restarts,
         moved=walk.movement.moved,
@@ -63,20 +70,57 @@ def timeline(
 class _Walk:
     reference: Reference | None
     options: Options
+    stamps: dict[str, Stamp]  # from the start, and anew once a checkpoint has been read
     layout: str = "unknown"
-    last_good: Case | None = None
+    last_good: tuple[Member, Case] | None = None
     logs: Logs = field(default_factory=Logs)
     movement: Movement = field(default_factory=Movement)
     skipped: dict[Skipped, None] = field(default_factory=dict)
     # For each kind of finding, its first instance and the checkpoints that have it.
     _seen: dict[tuple[str, str], tuple[Finding, list[str]]] = field(default_factory=dict)
 
-    def visit(self, member: Member) -> TimelineRow:
+    _previous: Member | None = None  # whose tensors `movement` reads again
+
+    def visit(self, member: Member) -> TimelineRow | None:
+        """None if the run removed or wrote it meanwhile: what was read of it is then forgotten."""
+        at_start, before = self.stamps[member.name], stamp(member.location)
+        saved = (_copied(self.logs), _copied(self.movement), dict(self.skipped), self.last_good)
+        failure, findings, row = None, [], None
+        try:
+            row, findings = self._read(member)
+        except CkptdiffError as error:
+            failure = error
+        troubled = bool(failure or errors_in(findings))
+        reason = upheaval(member.location, before)
+        reason = reason or (upheaval(member.location, at_start) if troubled else None)
+        lost = self._previous and not reason and self._upheaval(self._previous)
+        if reason or (lost and (troubled or not row or row.distance is None)):
+            self.logs, self.movement, self.skipped, self.last_good = saved
+            if reason:
+                self.skipped[Skipped(member.name, reason)] = None
+                return None
+            assert self._previous and lost
+            self.skipped[Skipped(f"the distance from {self._previous.name}", lost)] = None
+            self._previous = None
+            self.movement.forget_last()
+            return self.visit(member)
+        if row is None:
+            assert failure
+            raise failure
+        self.stamps[member.name] = before
+        if self.movement.last_name == member.name:
+            self._previous = member
+        return self._judged(row, findings)
+
+    def _upheaval(self, member: Member) -> str | None:
+        return upheaval(member.location, self.stamps[member.name])
+
+    def _read(self, member: Member) -> tuple[TimelineRow, list[Finding]]:
         row = TimelineRow(member.name, member.number, False, member.location.text)
         try:
             case = self._case_of(member)
         except (NotACheckpoint, DamagedFile) as error:
-            return self._judged(row, [UNREADABLE.found(f"{error}.").finding])
+            return row, [UNREADABLE.found(f"{error}.").finding]
         checkpoint = case.checkpoint
         self.layout = checkpoint.layout
         step = row.step if checkpoint.step is None else checkpoint.step
@@ -101,18 +145,38 @@ class _Walk:
             learning_rate=next((rate for rate in rates if rate is not None), None),
         )
         if not errors_in(findings):
-            self.last_good = case
-        return self._judged(row, findings)
+            self.last_good = (member, case)
+        return row, findings
 
-    def confirm_last_good(self, series: list[Member], rows: list[TimelineRow]) -> None:
+    def conclude(self, rows: dict[Member, TimelineRow]) -> tuple[Member | None, str | None]:
+        """The newest sound checkpoint that is still there, and the call that resumes from it."""
+        for member in reversed([member for member, row in rows.items() if row.ok]):
+            movement = _copied(self.movement)
+            try:
+                found, call = self._confirm(member, movement)
+            except CkptdiffError:
+                if not self._upheaval(member):
+                    raise
+                found, call = [], None
+            if reason := self._upheaval(member):
+                self.skipped[Skipped(f"{member.name} as the one to resume from", reason)] = None
+            elif found:
+                rows[member] = self._judged(rows[member], found)
+            else:
+                self.movement = movement
+                return member, call
+        self.movement.finish(None)
+        return None, None
+
+    def _confirm(self, member: Member, movement: Movement) -> tuple[list[Finding], str]:
         """Checksums take another pass, so only the checkpoint to be recommended gets one."""
-        if self.options.shapes_only or MISMATCH.name in self.options.ignore:
-            return
-        for place in reversed([place for place, row in enumerate(rows) if row.ok]):
-            self.last_good = self.last_good or self._case_of(series[place])
-            if not (found := [each.finding for each in check_weights(self.last_good)]):
-                break
-            rows[place], self.last_good = self._judged(rows[place], found), None
+        kept, self.last_good = self.last_good, None
+        case = kept[1] if kept and kept[0] is member else self._case_of(member)
+        unwanted = self.options.shapes_only or MISMATCH.name in self.options.ignore
+        if found := [] if unwanted else [each.finding for each in check_weights(case)]:
+            return found, ""
+        movement.finish(case)
+        return [], _resume_call(case, member.location.text)
 
     def _case_of(self, member: Member) -> Case:
         return open_case(member.open(), self.reference, self.options, own_config_first=True)
@@ -134,6 +198,15 @@ class _Walk:
             )
             for finding, names in self._seen.values()
         ]
+
+
+def _copied(state: _State) -> _State:
+    """With lists, dicts and sets of its own, to go back to."""
+    twin = copy.copy(state)
+    for name, value in vars(state).items():
+        if isinstance(value, (list, dict, set)):
+            setattr(twin, name, value.copy())
+    return twin
 
 
 def _saved_loss(case: Case) -> float | None:
