@@ -53,7 +53,10 @@ def test_a_failed_load_gets_the_cause_that_verify_gives(name, trained, configure
     strict = error_of(tiny(name, **configured).load_state_dict, model.state_dict())
     for text in (strict, load_log(type(model), "ckpt")):
         (found,) = (f for f in ckptdiff.explain(text, "base").findings if f.severity != "note")
-        assert (found.rule, found.fix.summary) == (cause.rule, cause.fix.summary), text
+        summary = found.fix.summary
+        if "size mismatch for weight:" in text and "assumed" in found.evidence:  # names no tensor
+            summary = summary.partition("does not say, ")[2].partition("; if not")[0]
+        assert (found.rule, summary) == (cause.rule, cause.fix.summary), text
 
 
 def test_a_paste_that_is_cut_short_or_held_against_the_other_side():
@@ -62,7 +65,8 @@ def test_a_paste_that_is_cut_short_or_held_against_the_other_side():
     cut = "\n".join(error.splitlines()[:-4])
     for text, against in ((cut, "base"), (error, "trained")):
         (found,) = ckptdiff.explain(text, against).findings
-        assert found.fix.summary == "set intermediate_size to 40 in the config"
+        assert "set intermediate_size to 40 in the config" in found.fix.summary
+        assert found.fix.summary.startswith("if ") == (text is cut)
 
 
 def test_wrappers_on_either_side():

@@ -10,8 +10,10 @@ from ckptdiff.checks import rules_of
 from ckptdiff.diagnosis import Options, Rule
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.expected import Unavailable
+from ckptdiff.explainer.load_report import parse_load_report
 from ckptdiff.explainer.question import Question
-from ckptdiff.explainer.text import cleaned
+from ckptdiff.explainer.text import MAX_BYTES, cleaned
+from ckptdiff.explainer.wrapping import layouts
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.plugins import modules_in_order
 from ckptdiff.run_results import ExplainResult
@@ -24,9 +26,26 @@ def rules() -> list[Rule]:
 
 
 def explain(text: str, reference: Reference | None, options: Options) -> ExplainResult:
-    question = Question(cleaned(text), reference, options)
-    if not question.text.strip():
+    texts = [cleaned(layout) for layout in layouts(text[-MAX_BYTES:])]
+    if not texts[0].strip():
         raise CkptdiffError("the error text is empty")
+    # The wrong layout tears a load's names apart, or runs them together.
+    texts.sort(key=lambda each: -len(parse_load_report(each)))
+    unexplained, obstacle = [], None
+    for each in texts[:1] if parse_load_report(texts[0]) else texts:
+        try:
+            if (result := _answer(Question(each, reference, options))).ok:
+                return result
+            unexplained.append(result)
+        except CkptdiffError as error:
+            obstacle = obstacle or error
+    if obstacle:
+        raise obstacle
+    return unexplained[0]
+
+
+def _answer(question: Question) -> ExplainResult:
+    reference = question.reference
     findings, obstacle = [], None
     for kind in modules_in_order(_KINDS):
         try:

@@ -41,8 +41,8 @@ class PrintedReport:
     unexpected: list[str] = field(default_factory=list)
     mismatched: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)  # stored, expected
 
-    def __bool__(self) -> bool:
-        return bool(self.missing or self.unexpected or self.mismatched)
+    def __len__(self) -> int:
+        return len(self.missing) + len(self.unexpected) + len(self.mismatched)
 
 
 def parse_load_report(text: str) -> PrintedReport:

@@ -55,7 +55,6 @@ def decoded(raw: bytes) -> str:
 
 
 def cleaned(text: str) -> str:
-    text = text[-MAX_BYTES:]
     text = text.replace("\r\n", "\n").replace("\\n", "\n").replace("\\t", "\t")
     text = html.unescape(re.sub(r"&#[0-9]{10,}", "", text))  # it raises for a very long number
     return _LEAD.sub("", _ESCAPES.sub("", text)).translate(_PLAIN)

@@ -3,7 +3,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ckptdiff.diagnosis import Rule, advice
+from ckptdiff.diagnosis import Rule, advice, undecided
 from ckptdiff.diagnosis.positions import PositionTable, position_tables
 from ckptdiff.diagnosis.tokens import token_tables, vocabulary_fields
 from ckptdiff.explainer.question import NUMBER, Question
@@ -177,13 +177,26 @@ def _stray_id(question: Question, name: str, rows: int) -> Finding:
 
 def _label(question: Question, match: re.Match[str]) -> Finding:
     blueprint = question.model.blueprint
-    by_token = blueprint.generates or "MaskedLM" in blueprint.class_name
+    by_token = blueprint.generates or blueprint.class_name.endswith(("MaskedLM", "ForCTC"))
     sizes = vocabulary_fields(blueprint) if by_token else {}
     field, size = next(iter(sizes.items()), ("num_labels", blueprint.fields.get("num_labels")))
     question.observed.append(f'The loss refused a label: "{match[0]}". {field} is {size}.')
+    # A larger size in the config alone would make the next load fail.
+    readings = (
+        {
+            "the labels hold added tokens": "call resize_token_embeddings(len(tokenizer)), and "
+            "train the new rows",
+            "not": "encode them with the model's own tokenizer",
+        }
+        if by_token
+        else {
+            f"there are {size} classes": "number the labels from 0",
+            "there are more": f"train a new head, built on the base model with a larger {field}",
+        }
+    )
     return BEYOND.found(
         f"A label{f' is {int(match[1]):,},' if match[1] else ' is'} beyond the model's outputs: "
         f"{field} is {size}.",
-        advice(f"number the labels from 0, or build the model with a larger {field}"),
+        undecided(readings),
         field=field,
     ).finding

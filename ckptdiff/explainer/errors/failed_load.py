@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptdiff.checkpoint import Checkpoint, Part
-from ckptdiff.checks.adapter_contents import CONFIG as ADAPTER_CONFIG
 from ckptdiff.checks.wrapper_prefix import WRAPPER
-from ckptdiff.diagnosis import Case, advice
+from ckptdiff.diagnosis import Case, advice, undecided
 from ckptdiff.dtypes import BY_NAME, FLOAT32
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.expected import Blueprint, ExpectedModel
+from ckptdiff.explainer.adapter_shapes import adapter_misfits
 from ckptdiff.explainer.load_report import PrintedReport, parse_load_report
 from ckptdiff.explainer.question import Question
 from ckptdiff.findings import Finding
@@ -49,12 +49,13 @@ def explain(question: Question) -> Iterator[Finding]:
             f'That was only a warning. The log ends in "{raised[-1].strip()[:100]}".'
         )
         return
-    yield from _adapter_rank(report)
+    yield from adapter_misfits(report)
     report.mismatched = {n: s for n, s in report.mismatched.items() if not LORA.fullmatch(n)}
     if not report:
         return
 
     model = question.model
+    listed = set(report.mismatched)
     loader_prefix = _in_model_names(report, model.blueprint)
     named = (*report.missing, *report.mismatched)
     if named and not any(name in _all_shapes(model.blueprint) for name in named):
@@ -64,9 +65,16 @@ def explain(question: Question) -> Iterator[Finding]:
         return
     model = _as_in_the_error(question, model, report)
     findings = _judge(question, model, report, _all_shapes(model.blueprint))
+    # A bare `weight` stands for one tensor of that shape, and was taken for them all.
+    is_bare = any("." not in name and name not in report.mismatched for name in listed)
+    assumed = list(report.mismatched) if is_bare and len(report.mismatched) > 1 else []
     if any(f.rule == "shape-mismatch" for f in findings) and (whole := _whole_story(model, report)):
-        question.inferred.append("The text lists only some of the shapes that differ.")
+        question.inferred.append("The text may list only some of the shapes that differ.")
         findings = _judge(question, model, report, whole)
+        fitting = model.blueprint.shapes.items()
+        assumed += [n for n, s in fitting if whole.get(n) != s and n not in report.mismatched]
+    if assumed:
+        findings = [_resting_on(finding, assumed) for finding in findings]
     question.inferred.append(
         "Tensors that the text does not mention are taken to fit, and no value was seen; "
         "ckptdiff verify on the checkpoint settles both."
@@ -86,29 +94,24 @@ def explain(question: Question) -> Iterator[Finding]:
     yield from (f for f in findings if f.severity != "note" or f in notes)
 
 
-def _wrapped_model(prefix: str) -> Finding:
+def _resting_on(finding: Finding, assumed: list[str]) -> Finding:
+    """An edit that mends the load only if tensors changed of which the text says nothing."""
+    if not finding.fix or not set(finding.tensors).intersection(assumed):
+        return finding
+    readings = {
+        f"{brief(assumed, 2)} changed likewise, which the text does not say": finding.fix.summary,
+        "not": "no config fits; ckptdiff verify CKPT shows which it is",
+    }
+    evidence = {**finding.evidence, "assumed": assumed}
+    return replace(finding, fix=undecided(readings), evidence=evidence)
 
+
+def _wrapped_model(prefix: str) -> Finding:
     return WRAPPER.found(
         f"The model that was loading expects names that begin with {prefix!r}: it is wrapped, and "
         "the checkpoint is of the plain model.",
         advice("load the weights before wrapping the model, or into the model inside the wrapper"),
     ).finding
-
-
-def _adapter_rank(report: PrintedReport) -> Iterator[Finding]:
-    for name, (stored, expected) in report.mismatched.items():
-        match = LORA.fullmatch(name)
-        if match and match["piece"] == "lora_A" and len(stored) == len(expected) == 2:
-            ranks = stored[0] != expected[0]
-            yield ADAPTER_CONFIG.found(
-                f"The adapter has rank {stored[0]}; the config that loads it gives r {expected[0]}."
-                if ranks
-                else f"The adapter was trained on a layer of {stored[1]:,} inputs; "
-                f"this base has {expected[1]:,}.",
-                advice(f"set r to {stored[0]}" if ranks else "load it onto the base that it names"),
-                tensors=[name],
-            ).finding
-            return
 
 
 def _all_shapes(blueprint: Blueprint) -> dict[str, list[int]]:
@@ -167,7 +170,7 @@ def _whole_story(model: ExpectedModel, report: PrintedReport) -> dict[str, list[
 def _judge(
     question: Question, model: ExpectedModel, report: PrintedReport, shapes: dict[str, list[int]]
 ) -> list[Finding]:
-    part = Part(_header(model.blueprint, report, shapes))
+    part = Part(_header(model, report, shapes))
     checkpoint = Checkpoint(
         "the checkpoint", "torch", MemoryFolder(), {"model": lambda: part}, False
     )
@@ -178,15 +181,22 @@ def _judge(
 
 
 def _header(
-    blueprint: Blueprint, report: PrintedReport, shapes: dict[str, list[int]]
+    model: ExpectedModel, report: PrintedReport, shapes: dict[str, list[int]]
 ) -> dict[str, Tensor]:
+    blueprint = model.blueprint
     absent = {alias for name in report.missing for alias in blueprint.tie_of.get(name, [name])}
     absent &= {*report.missing, *(copy for group in blueprint.tied for copy in group[1:])}
     stored = {
         name: shapes[name] for name in blueprint.shapes if name in shapes and name not in absent
     }
-    for name, (shape, _) in report.mismatched.items():
-        stored |= {alias: list(shape) for alias in blueprint.tie_of.get(name, [name])}
+    # A tied copy is seldom stored, and so follows its owner unmentioned. Not so the owner, nor a
+    # head that the config unties, whatever the installed library makes of that.
+    untied = model.config.get("tie_word_embeddings") is False
+    for owner, *copies in blueprint.tied:
+        if owner in report.mismatched:
+            followers = (name for name in copies if name in blueprint.embeddings or not untied)
+            stored |= {name: list(report.mismatched[owner][0]) for name in followers}
+    stored |= {name: list(shape) for name, (shape, _) in report.mismatched.items()}
     # The text gives no shape for a stranger. It has that of the tensor that it most resembles.
     by_pattern = {pattern(name): shape for name, shape in shapes.items()}
     by_ending = {n.partition(".")[2]: s for n, s in by_pattern.items()} | by_pattern

@@ -141,7 +141,8 @@ def explain(question: Question) -> Iterator[Finding]:
             if rule is MISMATCH:
                 remedy = (
                     "build the model as it was when it was saved, with the same layers frozen, or "
-                    f"load the weights alone; ckptdiff verify {where} shows if the files disagree"
+                    "load the weights alone, which starts the optimizer afresh; "
+                    f"ckptdiff verify {where} shows if the files disagree"
                 )
             yield rule.found(f"{cause}.", advice(remedy), severity="error").finding
             return
@@ -158,7 +159,8 @@ def explain(question: Question) -> Iterator[Finding]:
             "is no sign of damage.",
             advice(
                 f"ckptdiff verify {where} reports any call that has no business in it, without "
-                f"running it; ckptdiff repair {where} -o weights.safetensors extracts the weights"
+                f"running it; if it holds weights, ckptdiff repair {where} -o weights.safetensors "
+                "extracts them"
             ),
             refused=names,
         ).finding

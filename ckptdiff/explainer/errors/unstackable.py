@@ -93,7 +93,9 @@ def explain(question: Question) -> Iterator[Finding]:
             f"pass {argument} expanded to the batch: torch.arange(length).expand(batch, length)"
         )
     if rest := [name for name in probe.leading if name not in cured and name in trained]:
-        remedies.append(f"freeze {brief(rest)} with requires_grad_(False)")
+        remedies.append(
+            f"freeze {brief(rest)} with requires_grad_(False), and so leave it untrained"
+        )
     yield UNBATCHED.found(
         f"The input of {brief(probe.leading)} has no batch dimension and is broadcast, so it has "
         f"{odd:,} per-sample gradient{'s' * (odd != 1)} where the others have {batch:,}.",

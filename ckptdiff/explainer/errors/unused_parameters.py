@@ -55,7 +55,8 @@ def explain(question: Question) -> Iterator[Finding]:
     if not set(names) & set(suspects):
         if names:
             question.observed.append(f"There, {brief(names)} always got a gradient.")
-        if suspects and not _dropped_layers(question, names):
+        # Names, unlike numbers, do not shift.
+        if suspects and not (question.last(_NAMES) or _dropped_layers(question, names)):
             question.inferred.append(
                 "The text does not point to the parameters below, but the probe does. Frozen "
                 "layers and adapters shift DDP's numbers."
@@ -113,8 +114,8 @@ def _causes(question: Question, usage: Usage, names: list[str]) -> Iterator[Find
             f"Never used{without}, as nothing leads from there to the model's output: "
             f"{brief(never)}.",
             advice(
-                f"freeze it with requires_grad_(False) before DDP wraps the model{always}; "
-                f"{_OR_FLAG}"
+                "unless your own loss uses it, freeze it with requires_grad_(False) before DDP "
+                f"wraps the model{always}; {_OR_FLAG}"
             ),
             tensors=never,
             used="never",
