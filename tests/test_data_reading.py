@@ -48,6 +48,7 @@ def texts_by_datasets(name, **options):
 FILES = {
     "quoted.csv": 'text,n\r\n"a, ""b""\r\n\r\nc",1\r\n\r\n5" nail,2\r\n"x" y,3\r\nlast,4',
     "nulls.csv": "n,text\n1,a\n2,\n3,NA\n4,None\n5\n6,none\n",
+    "alone.csv": 'text\na\n""\n\nb\n',
     "twice.csv": "text,text\na,b\n",
     "blocks.csv": "text,n\n" + '"a\nb\nc",1\nshort\n' * 700,
     "paired.tsv": 'text\tn\n"a\t1\nb\t2\nc"\t3\nd\t4\n',
@@ -73,6 +74,10 @@ def test_the_row_without_a_label_is_blamed(verify):
     for model in ("ckpt", "classifier"):
         result = verify("d.csv", "text,label\nw5,\nw6,1\nw7,0\n", model)
         assert finding(result, "data-malformed").evidence["rows"] == [0]
+    result = verify("d.csv", "text,label\nw5,1\nw6,yes\n", "classifier")
+    assert finding(result, "data-malformed").evidence["rows"] == [1]
+    result = verify("d.csv", "text,label\nw5,no\nw6,yes\n", "classifier")
+    assert result.ok and "the column label" in skipped(result)
 
 
 @pytest.mark.parametrize("before", [1, 1200])

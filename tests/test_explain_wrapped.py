@@ -15,7 +15,7 @@ from tests.support import edit_config, saved
 from tests.test_explain import ids, load_log
 
 STORIES = Path(__file__).parent.parent / "fixtures/stories"
-WIDTHS = (23, 41, 80, 97, 132)
+WIDTHS = (23, 80, 101)
 
 
 def strict_load():

@@ -13,6 +13,7 @@ from ckptdiff.findings import Skipped
 from ckptdiff.loaders.reference import Reference
 
 NUMBER = r"(\d{1,12})"
+_SPACE = re.compile(r"(\\.|\[[^\]]*\])| (?![?*+{])")  # in a pattern, outside its classes
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Question:
 
     def last(self, pattern: str) -> re.Match[str] | None:
         """In a log, the error that ended the run comes last."""
+        # Rejoining a wrapped line may have lost the space at which it was broken.
+        pattern = _SPACE.sub(lambda match: match[1] or " ?", pattern)
         match = None
         for match in re.finditer(pattern, self.sentence):  # noqa: B007
             pass

@@ -44,11 +44,11 @@ def check_data(case: Case, data: Data) -> list[Finding]:
             rows = count(len(column.lengths), "row")
             if len(column.empty_rows) == len(column.lengths):
                 case.skip(f"the column {column.label}", "no row has a value in it")
-            elif column.are_classes and not column.has_numbers:
+            elif len(column.odd_rows) + len(column.empty_rows) == len(column.lengths):
                 findings += judge.empty()
                 case.skip(f"the column {column.label}", "it holds names or scores, not class ids")
             elif column.are_classes:
-                findings += [*judge.empty(), *judge.strays()]
+                findings += [*judge.empty(), *judge.odd(), *judge.strays()]
                 seen.append(f"{column.label} ({rows})")
             elif (longest := max(column.lengths)) != NO_TOKENS:
                 findings += judge.findings(tables)

@@ -53,6 +53,14 @@ class Judge:
         rows = np.array(self.column.empty_rows)
         return self.found(MALFORMED, rows, "with no value, where the others have one", _FILL)
 
+    def odd(self) -> Iterator[Finding]:
+        return self.found(
+            MALFORMED,
+            np.array(self.column.odd_rows),
+            "with a name or a fraction, where the others have a class id",
+            "write every label as a whole number",
+        )
+
     def strays(self) -> Iterator[Finding]:
         column, ids = self.column, sorted(self.column.stray_ids)
         if column.bound:

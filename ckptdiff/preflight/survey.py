@@ -62,7 +62,7 @@ class Column:
     stray_ids: set[int] = field(default_factory=set)
     empty_rows: array[int] = field(default_factory=lambda: array("q"))  # have no value at all
     has_text: bool = False
-    has_numbers: bool = False
+    odd_rows: array[int] = field(default_factory=lambda: array("q"))  # a value, but no ids
 
 
 @dataclass
@@ -130,7 +130,8 @@ class Survey:
             else:
                 length, ids = NO_TOKENS, [] if cell is None else [cell]
             column.lengths.append(length)
-            column.has_numbers |= bool(ids)
+            if column.are_classes and cell is None and batch[number - first].get(name) is not None:
+                column.odd_rows.append(number)
             if ids and not 0 <= min(ids) <= max(ids) < size:
                 masked = {_IGNORED_LABEL} if "label" in name.lower() else set()
                 if column.bound and (strays := {i for i in ids if not 0 <= i < size} - masked):

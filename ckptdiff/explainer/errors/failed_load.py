@@ -39,7 +39,8 @@ def explain(question: Question) -> Iterator[Finding]:
                 f"The load {verb} {count(len(names), 'tensor')}: {brief(names, 2)}."
             )
     for name, (stored, expected) in list(report.mismatched.items())[:1]:
-        more = f" {len(report.mismatched) - 1:,} more shapes differ." * (len(report.mismatched) > 1)
+        others = len(report.mismatched) - 1
+        more = f" {count(others, 'more shape differs', 'more shapes differ')}." * bool(others)
         question.observed.append(
             f"{name} is stored as {list(stored)}; the model has {list(expected)}.{more}"
         )

@@ -45,11 +45,11 @@ def csv_rows(lines: Iterator[str], choose: Choose, remarks: Remarks, most: int) 
     nulls = {*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>"}
     empty = 0
     for cells in records:
-        if any(cell.strip() for cell in cells):
+        if cells == [""] or any(cell.strip() for cell in cells):
             cells += [""] * (len(names) - len(cells))
             yield {name: None if cells[n] in nulls else cells[n] for name, n in places.items()}
         else:
-            empty += len(cells) > 1 or cells == [""]
+            empty += len(cells) > 1
     if empty:
         remarks.passed_over[f"{count(empty, 'row')} of empty cells"] = (
             "not counted here; load_dataset keeps such rows, with None in every column"
@@ -148,7 +148,8 @@ def _parse(text: str, delimiter: str, width: int, quoting: bool = True) -> list[
         others.setdefault(row.actual_columns, []).append(row)
         return "skip"
 
-    raw, names = text.encode(), list(map(str, range(width)))
+    # pyarrow passes over a blank line, and would drop a byte-order mark that came first.
+    raw, names = f"\n{text}".encode(), list(map(str, range(width)))
     table = pyarrow.csv.read_csv(
         pyarrow.BufferReader(raw),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(raw) + 1, column_names=names),
