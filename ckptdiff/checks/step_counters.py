@@ -47,6 +47,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
     training = case.training
     if training.writer == "accelerate":
         yield from _accelerate(training)
+    if case.checkpoint.layout == "zero" and case.minds_optimizer:
+        yield from _zero(case)
     step = whole_number(training.state.get("global_step"))
     if step is None:
         return
@@ -133,6 +135,21 @@ def _restarted(training: Training, hidden: int, counters: Counters) -> Diagnosis
         batch_sizes=sizes,
         **counters,
     )
+
+
+def _zero(case: Case) -> Iterator[Diagnosis]:
+    """Under stage 3 the model's files hold no trained values to hold against the optimizer's."""
+    optimizer = case.training.optimizer
+    expected, taken = (optimizer.state or {}).get("steps", (None, None))
+    compared = any(case.checkpoint.part(name).replicas for name in case.checkpoint.parts)
+    if None not in (expected, taken) and expected != taken and not compared:
+        yield DIFFER.found(
+            f"DeepSpeed's model files count {count(expected, 'step')}, and its optimizer files, "
+            f"which hold the weights, {taken:,}. The run was resumed without its optimizer, or a "
+            "save was killed between the two and the weights are those of the other save.",
+            global_step=expected,
+            optimizer_steps=taken,
+        )
 
 
 def _accelerate(training: Training) -> Iterator[Diagnosis]:

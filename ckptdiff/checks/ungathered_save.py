@@ -6,11 +6,16 @@ from dataclasses import replace
 from ckptdiff.checkpoint import Part, is_optimizer
 from ckptdiff.comparator import Settings, Side, compare_sides, is_same
 from ckptdiff.containers.torch_pickle import Wrapped
-from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice, lossless
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice, lossless, undecided
+from ckptdiff.diagnosis.training import whole_number
 from ckptdiff.loaders.adapters import adapter_of
-from ckptdiff.loaders.partitions import find_partitions
+from ckptdiff.loaders.partitions import Partitions, find_partitions
 from ckptdiff.loaders.partitions.dtensor import SHARDING_INFO
+from ckptdiff.loaders.training_files import TRAINER_FOLDER
+from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, weight_sets
 from ckptdiff.names import brief, count
+from ckptdiff.results import TensorDiff
+from ckptdiff.tensors import Tensor
 
 ORDER = 150
 
@@ -20,13 +25,16 @@ UNGATHERED = Rule(
     "The weights were saved without being gathered from the ranks.",
     "Under ZeRO-3 a plain state_dict() has tensors of shape [0]; under FSDP it may have flat "
     "slices, or one rank's rows. `ignore_mismatched_sizes=True` would make a random model of it.",
-    "repair takes the weights from the ZeRO or FSDP partitions in the same folder, once the "
-    "tensors that survive show them to be of the same save. Otherwise verify names a sound "
+    "repair takes the weights from the ZeRO or FSDP partitions in the same folder, once a "
+    "trained tensor that survives, or Trainer's step, shows them to be of the same save; without "
+    "that, `--part partitions` takes them. With no partitions, verify names a sound "
     "checkpoint of the run. Holes are never filled from the base model.",
     loses_values=True,
 )
 
 _MAX_RANKS = 4096
+_SAMPLED_VALUES = 4096
+_SMALL = 2**-6  # below it, bfloat16 resolves a change of 1e-4
 
 
 def check(case: Case) -> Iterator[Diagnosis]:
@@ -39,22 +47,39 @@ def check(case: Case) -> Iterator[Diagnosis]:
     whole = partitions.openers["model"]() if partitions else Part()
     whole = adapter_of(whole) if case.is_adapter else whole
     own_files = [file.source for file in whole.files] == [f.source for f in case.draft.source.files]
-    if (
-        partitions
-        and whole.tensors
-        and not whole.damage
-        and not own_files
-        and _same_save(case, whole, names)
-    ):
-        stale = {file.path: None for file in case.draft.source.files}
+    usable = whole.tensors and not whole.damage and not own_files
+    rows = _held_against(case, whole) if usable else []
+    if partitions and usable and _complete_it(rows, names):
+        if witness := _witness(case, partitions, whole, rows, names):
+            stale = {file.path: None for file in case.draft.source.files}
+            yield UNGATHERED.found(
+                f"{symptom} The real weights are still in {partitions.where}.",
+                lossless(f"consolidate the weights from {partitions.where}", witness),
+                tensors=names,
+                mended=replace(
+                    Draft.of(whole, case.draft.config), side_files=stale | case.draft.side_files
+                ),
+                real_weights=partitions.where,
+            )
+            return
+        step = partitions.step()
+        # Only the usual weight files displace the partitions as the folder's model.
+        folder = case.checkpoint.folder
+        displaced = weight_sets(folder, None) or any(n in folder.files for n in ADAPTER_WEIGHTS)
+        flag = " with --part partitions" if displaced else ""
+        readings = {
+            "they are the save that you mean": f"repair the folder{flag}",
+            "training went on after them": "look for later partitions where it was trained",
+        }
         yield UNGATHERED.found(
-            f"{symptom} The real weights are still in {partitions.where}.",
-            lossless(f"consolidate the weights from {partitions.where}"),
+            f"{symptom} The partitions in {partitions.where} hold whole weights"
+            f"{'' if step is None else f', of step {step:,}'}, but nothing shows that they are of "
+            "the same save.",
+            undecided(readings),
             tensors=names,
-            mended=replace(
-                Draft.of(whole, case.draft.config), side_files=stale | case.draft.side_files
-            ),
-            real_weights=partitions.where,
+            settles=[*_explained(case, names), *(case.missing if case.has_model else ())],
+            blocks_repair=True,
+            partitions=partitions.where,
         )
     elif names:
         elsewhere = (
@@ -62,7 +87,6 @@ def check(case: Case) -> Iterator[Diagnosis]:
             if whole.damage
             else ""
         )
-        view = case.view if case.has_model else None
         yield UNGATHERED.found(
             f"{symptom} The missing values are not in this checkpoint.{elsewhere}",
             advice(
@@ -70,8 +94,13 @@ def check(case: Case) -> Iterator[Diagnosis]:
                 "trained"
             ),
             tensors=names,
-            settles=[*names, *case.model_names(names), *(view.load.mismatched if view else ())],
+            settles=_explained(case, names),
         )
+
+
+def _explained(case: Case, names: list[str]) -> list[str]:
+    misshapen = case.view.load.mismatched if case.has_model else ()
+    return [*names, *case.model_names(names), *misshapen]
 
 
 def _symptom(case: Case) -> tuple[str | None, list[str]]:
@@ -82,7 +111,7 @@ def _symptom(case: Case) -> tuple[str | None, list[str]]:
     if shares := [
         n for n, t in tensors.items() if isinstance(t, Wrapped) and t.shape != t.full_shape
     ]:
-        return f"The file holds one rank's share of {count(len(shares), 'tensor')}.", shares
+        return f"The file holds one rank's shard of {count(len(shares), 'tensor')}.", shares
     if not case.checkpoint.owns_folder and any(
         SHARDING_INFO in (f.metadata or {}) for f in case.draft.source.files
     ):
@@ -141,24 +170,61 @@ def _ranks_that_explain(shapes: list[list[list[int]]]) -> str | None:
     return None
 
 
-def _same_save(case: Case, whole: Part, broken: list[str]) -> bool:
-    """The partitions have every tensor, and agree with those that survived."""
+def _held_against(case: Case, whole: Part) -> list[TensorDiff]:
     settings = Settings(
         shapes_only=case.options.shapes_only, workers=case.options.workers, cache=case.options.cache
     )
-    rows, _ = compare_sides(
-        Side(case.draft.tensors), Side(whole.tensors, case.draft.config), settings
-    )
+    sides = Side(case.draft.tensors), Side(whole.tensors, case.draft.config)
+    return compare_sides(*sides, settings)[0]
+
+
+def _survivors(rows: list[TensorDiff], broken: list[str]) -> list[TensorDiff]:
     lost = set(broken)
-    shared = [
+    return [
         row
         for row in rows
         if row.status not in ("only_a", "only_b", "reshaped") and row.name not in lost
     ]
+
+
+def _complete_it(rows: list[TensorDiff], broken: list[str]) -> bool:
+    """The partitions have every tensor, and agree with those that survived."""
     absent = [row for row in rows if row.status == "only_a" and not row.name.endswith("flat_param")]
     more = bool(broken) or any(row.status == "only_b" for row in rows)
     return (
         more
-        and not lost.intersection(row.name for row in absent)
-        and all(is_same(row, ignore_dtype=True) for row in shared)
+        and not set(broken).intersection(row.name for row in absent)
+        and all(is_same(row, ignore_dtype=True) for row in _survivors(rows, broken))
     )
+
+
+def _witness(
+    case: Case, partitions: Partitions, whole: Part, rows: list[TensorDiff], broken: list[str]
+) -> str | None:
+    """What shows that the partitions are not those of an earlier or a later step."""
+    own = {file.source for file in case.draft.source.files}
+    if own <= {file.source for file in whole.files}:
+        return "the file is one of those partitions"
+    step = whole_number(case.training.state.get("global_step"))
+    numbered = TRAINER_FOLDER.fullmatch(case.checkpoint.folder.name)
+    if step is not None and numbered and partitions.step() in (step, None):
+        return f"Trainer wrote both in its save of step {step:,}"
+    first_rows = [row for row in rows if row.overlap and row.changed_values == 0]
+    for row in [] if case.options.shapes_only else (*_survivors(rows, broken), *first_rows):
+        # Frozen tensors and buffers are the same at every step.
+        tensor = case.draft.tensors.get(row.name)  # a tied copy may be in the partitions alone
+        trained = row.name_b in whole.trained or (not whole.trained and _has_moments(case, row))
+        if trained and tensor and tensor.dtype.kind == "float" and _would_show_a_step(tensor):
+            return f"{row.name} was being trained, and has the same values in both"
+    return None
+
+
+def _would_show_a_step(tensor: Tensor) -> bool:
+    """In 16 bits, values near 1, such as a norm's, can sit out a whole fine-tune."""
+    sample = tensor.values(0, _SAMPLED_VALUES)
+    telling = sample if tensor.dtype.bits > 16 else sample[abs(sample) < _SMALL]
+    return len(set(telling.tolist())) > 1
+
+
+def _has_moments(case: Case, row: TensorDiff) -> bool:
+    return row.name_b in (case.training.optimizer.state or {}).get("state", {})

@@ -59,6 +59,15 @@ class Training:
         return part if part.state and not part.damage else Part()
 
     @cached_property
+    def engine(self) -> dict[str, Any]:
+        """What DeepSpeed saved with the model: its counters, and its scheduler if it has one."""
+        checkpoint = self.checkpoint
+        name = "partitions" if "partitions" in checkpoint.parts else "model"
+        files = checkpoint.part(name).files if checkpoint.layout == "zero" else []
+        roots = (file.root for file in files if isinstance(file.root, dict))
+        return next((root for root in roots if "module" in root), {})
+
+    @cached_property
     def groups(self) -> list[dict[str, Any]]:
         return parameter_groups(self.optimizer.state or {})
 

@@ -22,6 +22,7 @@ from ckptdiff.tensors import Tensor
 
 TRAINER_FOLDER = re.compile(r"checkpoint-(\d+)")
 _OPTIMIZER_FILE = re.compile(r"(optimizer(?:_\d+)?)\.(?:pt|bin)")
+_TRAINER_TRACE = re.compile(r"training_args\.bin|pytorch_model_fsdp(_0|\.bin)|global_step\d+")
 STATE_FILE = re.compile(
     r"(?:optimizer|scheduler|sampler|dl_state_dict)(?:_\d+)?\.(?:pt|bin)|scaler\.pt"
     r"|training_args\.bin|rng_state(?:_\d+)?\.pth|(?:random_states|custom_checkpoint)_\d+\.pkl"
@@ -31,7 +32,10 @@ STATE_FILE = re.compile(
 def writer_of(folder: Folder) -> str | None:
     """Which library saved training state here: "trainer", "accelerate" or neither."""
     files = folder.files
-    if any(name in files for name in (TRAINER_STATE, "optimizer.pt", "scheduler.pt")):
+    # Hand-written loops use these two names as well, but leave none of Trainer's other traces.
+    has_state = "optimizer.pt" in files or "scheduler.pt" in files
+    traces = map(_TRAINER_TRACE.fullmatch, (*files, *folder.folders))
+    if TRAINER_STATE in files or (has_state and any(traces)):
         return "trainer"
     if any(name in files for name in ("random_states_0.pkl", "optimizer.bin", "scheduler.bin")):
         return "accelerate"

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.errors import DamagedFile, Unsupported
+from ckptdiff.loaders.adapters import adapter_of
 from ckptdiff.loaders.partitions import find_partitions
 from ckptdiff.loaders.single_file import ready
 from ckptdiff.loaders.training_files import folder_checkpoint
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, read_weight_set, weight_sets
+from ckptdiff.stats import equal_values
 from ckptdiff.storage import Folder
+from ckptdiff.tensors import Tensor, view
 
 ORDER = 10
+
+_SAMPLED_VALUES = 4096
 
 
 def open_folder(folder: Folder) -> Checkpoint | None:
@@ -19,7 +27,9 @@ def open_folder(folder: Folder) -> Checkpoint | None:
         return None
     openers = dict(partitions.openers)
     notices = []
-    if names:
+    if names and "model" not in openers:
+        openers = {"model": partial(read_weight_set, folder, names[0]), **openers}
+    elif names:
         exported, joined = read_weight_set(folder, names[0]), openers.pop("model")()
         if partitions.layout == "zero" and _is_rounded_copy(exported, joined):
             openers = {"model": ready(joined), "exported": ready(exported), **openers}
@@ -27,7 +37,14 @@ def open_folder(folder: Folder) -> Checkpoint | None:
                 f"took the float32 masters in {partitions.where}; --part exported is {names[0]}"
             )
         else:
+            joined = adapter_of(joined) if names[0] in ADAPTER_WEIGHTS else joined
             openers = {"model": ready(exported), "partitions": ready(joined), **openers}
+    else:
+        name, opener = next(iter(openers.items()))
+        first = opener()
+        if first.unknown and not first.damage:  # nothing at all could be checked
+            raise Unsupported(first.unknown)
+        openers[name] = ready(first)
     checkpoint = folder_checkpoint(folder, partitions.layout, openers)
     checkpoint.notices += notices
     checkpoint.damage += partitions.damage
@@ -45,4 +62,16 @@ def _is_rounded_copy(exported: Part, masters: Part) -> bool:
         and all(master and master.shape == tensor.shape for tensor, master in pairs)
         and provided.issuperset(masters.tensors.values())
         and any(master and master.dtype != tensor.dtype for tensor, master in pairs)
+        and _samples_agree([(t, m) for t, m in pairs if m and m.dtype != t.dtype])
     )
+
+
+def _samples_agree(pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    """Enough to tell another save or a bad extraction; verify goes on to compare every value."""
+    try:
+        return all(
+            equal_values(*(view(t, (min(t.numel, _SAMPLED_VALUES),)) for t in pair), rounded=True)
+            for pair in (pairs[0], pairs[len(pairs) // 2], pairs[-1])
+        )
+    except DamagedFile:
+        return False

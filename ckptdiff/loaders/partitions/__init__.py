@@ -1,4 +1,4 @@
-"""Weights that several ranks wrote a share of. They are read in place, with no process group."""
+"""Weights that several ranks wrote a shard of. They are read in place, with no process group."""
 
 from __future__ import annotations
 
@@ -10,4 +10,10 @@ __all__ = ["Partitions", "find_partitions"]
 
 
 def find_partitions(folder: Folder) -> Partitions | None:
-    return zero.find(folder) or dcp.find(folder) or dtensor.find(folder)
+    found = zero.find(folder) or dcp.find(folder)
+    if found and "model" in found.openers:
+        return found
+    weights = dtensor.find(folder)
+    if weights and found:  # the optimizer was saved by a call of its own
+        weights.openers |= found.openers
+    return weights or found

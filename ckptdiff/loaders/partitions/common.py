@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, Part, WeightFile
-from ckptdiff.names import count
+from ckptdiff.checkpoint import Damage, Part, Replica, WeightFile
+from ckptdiff.errors import DamagedFile, Unsupported
+from ckptdiff.names import count, listing, ranges
 from ckptdiff.tensors import Joined, Shape, Tensor
 
 # A block of a tensor: where it starts, and its values.
@@ -22,20 +23,71 @@ class Partitions:
     openers: dict[str, Callable[[], Part]]
     step: Callable[[], int | None] = lambda: None
     damage: list[Damage] = field(default_factory=list)  # to files that hold no tensors
+    # Whether from_pretrained reads these files together with the whole weights beside them.
+    read_with_weights: bool = False
+
+
+class Misfit(Exception):
+    """The files contradict each other, or their names, whatever the writer's version."""
 
 
 @contextmanager
 def structure_of(name: str, part: Part) -> Iterator[None]:
-    """Pickled metadata can hold anything; whatever does not fit the format is damage."""
+    """Writers change their formats, so an intact file that is not understood is not damaged."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except Misfit as misfit:
         part.tensors = {}
+        part.damage.append(Damage("unreadable", name, f"{name} cannot be put together: {misfit}"))
+    except Unsupported as refusal:
+        part.tensors, part.unknown = {}, str(refusal)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         # Not the error's own text, which may quote a pickled object of any size.
         detail = error.args[0] if error.args and isinstance(error.args[0], str) else ""
         cause = f"{type(error).__name__}: {detail[:200]}"
-        message = f"{name} does not have the structure that its writer gives it ({cause})"
-        part.damage.append(Damage("unreadable", name, message))
+        part.tensors = {}
+        part.unknown = f"{name} has a structure that ckptdiff does not know ({cause})"
+
+
+def disagreement(where: str, fact: str, stated: Mapping[int, Hashable | None]) -> list[Damage]:
+    """`stated` is what each rank gives for the fact; None where it does not say."""
+    ranks: dict[Hashable, list[int]] = {}
+    for rank, value in stated.items():
+        if value is not None:
+            ranks.setdefault(value, []).append(rank)
+    if len(ranks) < 2:
+        return []
+    claims = [f"{v} on rank{'s' * (len(r) > 1)} {ranges(r)}" for v, r in ranks.items()]
+    message = f"the files in {where} are of different saves: {fact} is {listing(claims)}"
+    return [Damage("mixed-saves", where, message)]
+
+
+def counter(value: Any) -> int | None:
+    """A step, which optimizers keep as a number or as a tensor."""
+    if isinstance(value, Tensor) and value.numel == 1:
+        try:
+            value = value.values()[0].item()
+        except DamagedFile:  # reported when the file's values are checked
+            return None
+    return int(value) if type(value) in (int, float) and 0 <= value < 2**63 else None
+
+
+def first_step(states: Iterable[Any]) -> int | None:
+    """That of the first of an optimizer's entries or groups to have one."""
+    steps = (counter(each.get("step")) for each in states if isinstance(each, dict))
+    return next((step for step in steps if step is not None), None)
+
+
+def replicas_among(name: str, tiles: Iterable[Tile]) -> list[Replica]:
+    """The tiles that `assemble` passes over, each with the one that it takes."""
+    if name.endswith(("running_mean", "running_var")):  # of the batches that each rank saw
+        return []
+    first: dict[tuple[Shape, Shape], Tensor] = {}
+    return [
+        Replica(name, taken, tile)
+        for corner, tile in tiles
+        if tile.numel and (taken := first.setdefault((corner, tile.shape), tile)) is not tile
+    ]
 
 
 def as_name(name: Any) -> str:
@@ -73,12 +125,12 @@ def holes(where: str, names: Sequence[str]) -> Damage:
 
 
 def copies_among(files: Iterable[WeightFile]) -> list[Damage]:
-    """Of files that must each hold another share, those that are one of the others over again."""
+    """Of files that must each hold another shard, those that are one of the others over again."""
     first: dict[tuple[int, ...], str] = {}
     damages = []
     for file in files:
         name = file.source.name
         if file.checksums and (original := first.setdefault(file.checksums, name)) != name:
-            message = f"{name} and {original} are the same file, so one rank's share is missing"
+            message = f"{name} and {original} are the same file, so one rank's shard is missing"
             damages.append(Damage("missing", name, message, form="duplicate-rank"))
     return damages

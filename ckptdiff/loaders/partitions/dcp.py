@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, Part, WeightFile
+from ckptdiff.checkpoint import Damage, Part, Replica, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.inert import PICKLE_ERRORS, InertUnpickler
 from ckptdiff.containers.records import Record, origin_of
@@ -22,7 +23,9 @@ from ckptdiff.loaders.partitions.common import (
     Tile,
     as_name,
     assemble,
+    disagreement,
     holes,
+    replicas_among,
     structure_of,
 )
 from ckptdiff.loaders.shards import absent
@@ -33,6 +36,9 @@ from ckptdiff.storage.memory import held_if_small
 from ckptdiff.tensors import Shape, Tensor
 
 METADATA = ".metadata"
+_RANK_METADATA = re.compile(r"__(\d{1,5})\.metadata")  # with use_collectives=False
+_DATA_FILE = re.compile(r"__(\d{1,5})_\d+\.distcp")
+_PAIRS = "float4_e2m1fn_x2"
 _SUBFOLDER = re.compile(r"(?:pytorch_(model)_fsdp|(optimizer))_(\d+)")
 
 
@@ -53,7 +59,7 @@ def find(folder: Folder) -> Partitions | None:
 
 
 def _is_dcp(folder: Folder) -> bool:
-    if any(name.endswith(".distcp") for name in folder.files):
+    if any(name.endswith(".distcp") or _RANK_METADATA.fullmatch(name) for name in folder.files):
         return True
     metadata = folder.files.get(METADATA)
     return metadata is not None and b"torch.distributed.checkpoint" in metadata.read(0, 256)
@@ -104,7 +110,8 @@ class _Chunk(Tensor):
 class _Save:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._places: dict[tuple[str, Any], dict[str, Any]] = {}
+        self._places: dict[tuple[str, Any], list[dict[str, Any]]] = {}  # replicas have several
+        self._replicas: dict[Tensor, list[Replica]] = {}
         self._files: dict[str, WeightFile] = {}
 
     def part(self, name: str) -> Part:
@@ -113,51 +120,90 @@ class _Save:
     @cached_property
     def parts(self) -> dict[str, Part]:
         whole = Part()
-        source = self.folder.files.get(METADATA)
-        if source is None:
+        files = self.folder.files
+        names = natural_sorted(filter(_RANK_METADATA.fullmatch, files))
+        names = [METADATA] if METADATA in files else names
+        if not names:
             message = (
                 f"{self.folder.name}/{METADATA} is missing, and only it says what the .distcp "
                 "files hold. It is a hidden file, which rank 0 writes last"
             )
             return {"model": Part(damage=[Damage("missing", METADATA, message)])}
-        listing = WeightFile(source, "torch")
-        whole.files.append(listing)
+        listings = [self._listing(name, whole) for name in names]
+        whole.damage += [] if METADATA in files else self._unlisted_ranks()
+        if whole.damage:
+            return {"model": whole}
+        first = whole.files[0]
         try:
-            builders = {"torch.Size": sizes}
-            metadata = InertUnpickler(source.open(), listing.globals, builders).load()
-            with structure_of(METADATA, whole):
-                listing.root = self._tree(metadata.attributes, whole)
+            with structure_of(f"{self.folder.name}/{names[0]}", whole):
+                first.root = self._tree(listings, whole)
                 if not whole.damage:
-                    check_extent(listing.root, sum(file.source.size for file in whole.files))
-                    parts = parts_of(listing) or {"model": whole}
-                    return {name: replace(part, files=whole.files) for name, part in parts.items()}
+                    check_extent(first.root, sum(file.source.size for file in whole.files))
+                    parts = parts_of(first) or {"model": whole}
+                    return {name: self._completed(part, whole) for name, part in parts.items()}
         except DamagedFile as damage:
             whole.damage = [Damage.of(damage)]
         except BeyondLimit as limit:
-            whole.damage = [Damage("limit", METADATA, f"{self.folder.name}/{METADATA} {limit}")]
-        except PICKLE_ERRORS:
-            message = f"{self.folder.name}/{METADATA} is cut off or damaged"
-            whole.damage = [Damage("unreadable", METADATA, message)]
+            whole.damage = [Damage("limit", names[0], f"{self.folder.name}/{names[0]} {limit}")]
         return {"model": whole}
 
-    def _tree(self, metadata: dict[str, Any], whole: Part) -> dict[Any, Any]:
+    def _completed(self, part: Part, whole: Part) -> Part:
+        replicas = [each for t in part.tensors.values() for each in self._replicas.get(t, ())]
+        return replace(part, files=whole.files, replicas=replicas)
+
+    def _listing(self, name: str, whole: Part) -> dict[str, Any]:
+        file, label = WeightFile(self.folder.files[name], "torch"), f"{self.folder.name}/{name}"
+        whole.files.append(file)
+        try:
+            saved = InertUnpickler(file.source.open(), file.globals, {"torch.Size": sizes}).load()
+            if isinstance(saved, Record) and saved.origin.endswith("Metadata"):
+                return saved.attributes
+            whole.damage.append(Damage("unreadable", name, f"{label} is not torch's metadata"))
+        except DamagedFile as damage:
+            whole.damage.append(Damage.of(damage))
+        except BeyondLimit as limit:
+            whole.damage.append(Damage("limit", name, f"{label} {limit}"))
+        except PICKLE_ERRORS:
+            whole.damage.append(Damage("unreadable", name, f"{label} is cut off or damaged"))
+        return {}
+
+    def _unlisted_ranks(self) -> list[Damage]:
+        """Where each rank writes its own metadata, it does so after its data."""
+        data = (_DATA_FILE.fullmatch(name) for name in self.folder.files)
+        names = natural_sorted({f"__{match[1]}{METADATA}" for match in data if match})
+        return [
+            absent(self.folder, name, f"{self.folder.name}/{name}")
+            for name in names
+            if name not in self.folder.files
+        ]
+
+    def _tree(self, listings: list[dict[str, Any]], whole: Part) -> dict[Any, Any]:
         """The state dict that was saved, nested as it was."""
-        for index, place in metadata["storage_data"].items():
-            fields = index.attributes
-            corner = fields.get("offset")
-            self._places[as_name(fields["fqn"]), corner and sizes(corner)] = place.attributes
+        entries: dict[str, list[dict[str, Any]]] = {}
+        paths: dict[str, Any] = {}
+        for metadata in listings:
+            for index, place in metadata["storage_data"].items():
+                fields = index.attributes
+                corner = fields.get("offset")
+                key = as_name(fields["fqn"]), corner and sizes(corner)
+                self._places.setdefault(key, []).append(place.attributes)
+            for name, entry in metadata["state_dict_metadata"].items():
+                entries.setdefault(name, []).append(entry.attributes)
+            paths.update(metadata.get("planner_data") or {})
         self._check_files(whole)
-        for (_, corner), place in self._places.items():
-            file = self._files.get(place["relative_path"])
-            # With no tensors to be made, their blocks too are only files to be checked.
-            loose = corner is None or whole.damage
-            if loose and file and not file.damage and file.embedded is not None:
-                file.embedded.append(self._bytes(place))
+        for (_, corner), places in self._places.items():
+            for place in places:
+                file = self._files.get(place["relative_path"])
+                # With no tensors to be made, their blocks too are only files to be checked.
+                loose = corner is None or whole.damage
+                if loose and file and not file.damage and file.embedded is not None:
+                    file.embedded.append(self._bytes(place))
+        if len(listings) > 1 and not whole.damage:
+            whole.damage += disagreement(self.folder.name, "the step", self._stated_steps())
         root: dict[Any, Any] = {}
         incomplete = []
-        for name, entry in {} if whole.damage else metadata["state_dict_metadata"].items():
-            *path, key = (metadata.get("planner_data") or {}).get(name) or (name,)
-            path, key = [as_name(step) for step in path], as_name(key)
+        nested = _unflattened({n: [*map(as_name, paths.get(n) or (n,))] for n in entries})
+        for name, (*path, last) in ({} if whole.damage else nested).items():
             section = root
             for step in path:
                 if step == "param_groups":
@@ -165,16 +211,16 @@ class _Save:
                     break
                 section = section.setdefault(step, {})
             else:
-                if "chunks" in entry.attributes:
-                    section[key] = self._tensor(name, entry.attributes)
-                    incomplete += [name] * (section[key] is None)
+                if "chunks" in entries[name][0]:
+                    section[last] = self._tensor(name, entries[name])
+                    incomplete += [name] * (section[last] is None)
         if incomplete:
             whole.damage.append(holes(self.folder.name, incomplete))
         return root
 
     def _check_files(self, whole: Part) -> None:
         ends: dict[str, int] = {}
-        for place in self._places.values():
+        for place in chain.from_iterable(self._places.values()):
             if place.get("transform_descriptors"):
                 raise Unsupported(
                     f"{self.folder.path} is compressed or encrypted; ckptdiff cannot read it"
@@ -195,35 +241,73 @@ class _Save:
             whole.files.append(file)
             whole.damage += [file.damage] if file.damage else []
 
-    def _tensor(self, name: str, entry: dict[str, Any]) -> Tensor | None:
-        properties: Record = entry["properties"]
-        kind = (
-            properties.state[0]
-            if isinstance(properties.state, tuple)
-            else properties.state["dtype"]
-        )
-        dtype = BY_NAME[origin_of(kind).removeprefix("torch.")]
+    def _tensor(self, name: str, entries: list[dict[str, Any]]) -> Tensor | None:
+        properties: Record = entries[0]["properties"]
+        state = properties.state
+        kind = origin_of(state[0] if isinstance(state, tuple) else state["dtype"])
+        kind = kind.removeprefix("torch.")
+        dtype = BY_NAME[kind.removesuffix("_x2") if kind == _PAIRS else kind]
+
+        def in_values(extent: Any) -> Shape:
+            """torch counts the bytes of packed values along the last axis."""
+            shape = sizes(extent)
+            return (*shape[:-1], 2 * shape[-1]) if kind == _PAIRS else shape
+
+        chunks = (chunk.attributes for entry in entries for chunk in entry["chunks"])
         tiles: list[Tile] = []
-        for chunk in entry["chunks"]:
-            corner, shape = sizes(chunk.attributes["offsets"]), sizes(chunk.attributes["sizes"])
+        for at, extent in dict.fromkeys((sizes(c["offsets"]), sizes(c["sizes"])) for c in chunks):
+            corner, shape = in_values(at), in_values(extent)
             if 0 in shape:  # a rank with no rows may share its corner with the next
                 tiles.append((corner, Tensor(dtype, shape)))
                 continue
-            place = self._places[name, corner]
-            file = self._files[place["relative_path"]]
-            plain = file.embedded is None
-            tile = file.root[name] if plain else _Chunk(dtype, shape, self._bytes(place), file)
-            tiles.append((corner, tile))
-        return assemble(sizes(entry["size"]), tiles)
+            for place in self._places[name, at]:
+                file = self._files[place["relative_path"]]
+                plain = file.embedded is None
+                tile = file.root[name] if plain else _Chunk(dtype, shape, self._bytes(place), file)
+                tiles.append((corner, tile))
+        joined = assemble(in_values(entries[0]["size"]), tiles)
+        if joined:
+            self._replicas[joined] = replicas_among(name, tiles)
+        return joined
 
     def _bytes(self, place: dict[str, Any]) -> Source:
         source = self.folder.find(place["relative_path"])
         assert source is not None
         return Slice(source, place["offset"], place["length"])
 
+    def _stated_steps(self) -> dict[int, int | None]:
+        """By the rank that wrote it."""
+        if any(file.embedded is None for file in self._files.values()):
+            return {}
+        for key in STEP_KEYS:
+            steps = {}
+            for place in self._places.get((key, None), ()):
+                rank = _DATA_FILE.fullmatch(place["relative_path"])
+                value = read_file(self._bytes(place)).root
+                steps[int(rank[1]) if rank else 0] = value if type(value) is int else None
+            if any(step is not None for step in steps.values()):
+                return steps
+        return {}
+
     def step(self) -> int | None:
-        if self.part("model").damage or any(f.embedded is None for f in self._files.values()):
-            return None
-        places = (self._places[key, None] for key in STEP_KEYS if (key, None) in self._places)
-        values = (read_file(self._bytes(place)).root for place in places)
-        return next((value for value in values if type(value) is int), None)
+        model = self.part("model")
+        steps = {} if model.damage or model.unknown else self._stated_steps()
+        return next(iter(steps.values()), None)
+
+
+def _unflattened(paths: dict[str, list[str]]) -> dict[str, list[str]]:
+    """flatten_optimizer_state_dict writes keys such as `state.<parameter>.<slot>`."""
+    optimizers = {
+        tuple(path[:depth])
+        for path in paths.values()
+        for depth, key in enumerate(path)
+        if key.startswith("param_groups.")
+    }
+    nested = dict(paths)
+    for name, path in paths.items():
+        for depth, key in enumerate(path):
+            section, _, rest = key.partition(".")
+            if section in ("state", "param_groups") and rest and tuple(path[:depth]) in optimizers:
+                parameter, _, slot = rest.rpartition(".")
+                nested[name] = [*(path[:depth] or ["optimizer"]), section, parameter, slot]
+    return nested

@@ -10,22 +10,32 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from ckptdiff.checkpoint import MAX_RANKS, Damage, Part, WeightFile
+from ckptdiff.checkpoint import MAX_RANKS, Damage, Part, Replica, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.records import Record
 from ckptdiff.containers.torch_pickle import sizes
 from ckptdiff.containers.walk import flatten
 from ckptdiff.errors import Unsupported
-from ckptdiff.loaders.partitions.common import Partitions, as_name, copies_among, structure_of
+from ckptdiff.loaders.partitions.common import (
+    Misfit,
+    Partitions,
+    as_name,
+    copies_among,
+    counter,
+    disagreement,
+    first_step,
+    structure_of,
+)
 from ckptdiff.loaders.side_files import not_its_content
-from ckptdiff.loaders.state_dicts import optimizer_tensors
+from ckptdiff.loaders.state_dicts import is_optimizer_state, optimizer_tensors
 from ckptdiff.names import natural_sorted
 from ckptdiff.storage import Folder
 from ckptdiff.tensors import Joined, Shape, Tensor, view
 
 _FILE = re.compile(r"(bf16_)?(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_(model|optim)_states\.pt")
 _OTHER_PARALLELISM = re.compile(r"(layer_|expp_rank_).*_states\.pt")
-_LATEST = "latest"
+_CONTENT = {"model": "module", "optim": "optimizer_state_dict"}
+LATEST = "latest"
 
 
 def find(folder: Folder) -> Partitions | None:
@@ -36,7 +46,7 @@ def find(folder: Folder) -> Partitions | None:
         if any(map(_FILE.fullmatch, candidate.files)):
             saved = _Save(candidate)
             openers: dict[str, Callable[[], Part]] = {"model": saved.model}
-            if saved.names["optim"]:
+            if saved.names["optim"] or saved.unpartitioned_optimizer:
                 openers["optimizer"] = saved.optimizer
             below = candidate is not folder
             return Partitions("zero", candidate.path, openers, saved.step, damage * below)
@@ -45,7 +55,7 @@ def find(folder: Folder) -> Partitions | None:
 
 def _latest(folder: Folder) -> tuple[str, list[Damage]]:
     """The tag to load, and what keeps DeepSpeed from finding it."""
-    if (source := folder.files.get(_LATEST)) is None:
+    if (source := folder.files.get(LATEST)) is None:
         return "", []
     if damage := not_its_content(source):
         return "", [damage]
@@ -53,10 +63,10 @@ def _latest(folder: Folder) -> tuple[str, list[Damage]]:
     encoding = json.detect_encoding(raw)
     tag = raw.decode(encoding, errors="replace").strip()
     if tag not in folder.folders:
-        message = f"{_LATEST} names the folder {tag}, which is missing, so a resume finds nothing"
-        return tag, [Damage("missing", _LATEST, message)]
-    message = f"{_LATEST} is not plain UTF-8, so a resume does not find {tag}"
-    return tag, [Damage("unreadable", _LATEST, message, form="encoding")] * (encoding != "utf-8")
+        message = f"{LATEST} names the folder {tag}, which is missing, so a resume finds nothing"
+        return tag, [Damage("missing", LATEST, message)]
+    message = f"{LATEST} is not plain UTF-8, so a resume does not find {tag}"
+    return tag, [Damage("unreadable", LATEST, message, form="encoding")] * (encoding != "utf-8")
 
 
 class _Save:
@@ -82,12 +92,18 @@ class _Save:
         }
 
     def roots(self, kind: str) -> list[dict[str, Any]]:
-        roots = [file.root for file in self.files[kind].values() if isinstance(file.root, dict)]
-        return [root["optimizer_state_dict"] for root in roots] if kind == "optim" else roots
+        roots = [file.root for file in self.files[kind].values() if _is_own(file, kind)]
+        return [root[_CONTENT[kind]] for root in roots] if kind == "optim" else roots
 
     def step(self) -> int | None:
-        step = next((root.get("global_steps") for root in self.roots("model")), None)
-        return step if type(step) is int and abs(step) < 2**63 else None
+        roots = [] if self.unsupported else self.roots("model")
+        return counter(roots[0].get("global_steps")) if roots else None
+
+    @cached_property
+    def unpartitioned_optimizer(self) -> Any:
+        """Without ZeRO, which DeepSpeed calls stage 0, the model's file has the optimizer."""
+        roots = [] if self.unsupported or self.names["optim"] else self.roots("model")
+        return roots[0].get("optimizer") if roots else None
 
     @cached_property
     def stage_3(self) -> bool:
@@ -97,15 +113,23 @@ class _Save:
 
     @cached_property
     def ranks(self) -> int:
-        stated = [root.get("partition_count", 1) for root in self.roots("optim")]
-        stated = stated or [root.get("dp_world_size", 1) for root in self.roots("model")]
-        counts = [max(sizes(count if isinstance(count, list) else [count])) for count in stated]
+        stated = [_partition_count(root) for root in self.roots("optim")]
+        stated = stated or [counter(root.get("dp_world_size")) for root in self.roots("model")]
+        counts = [count or 1 for count in stated]
         return min(max(1, *counts, *(r + 1 for n in self.names.values() for r in n)), MAX_RANKS)
 
     def damage(self, kind: str) -> list[Damage]:
         per_rank = kind == "optim" or self.stage_3
         damages = [file.damage for file in self.files[kind].values() if file.damage]
+        damages += [
+            Damage("unreadable", file.source.name, f"{file.source.name} is not DeepSpeed's file")
+            for file in self.files[kind].values()
+            if not (file.damage or _is_own(file, kind))
+        ]
         damages += copies_among(self.files[kind].values()) if kind == "optim" else []
+        # Before any rank is called missing: a leftover of a larger save counts more of them.
+        if not damages and (mixed := self.disagreements(kind)):
+            return mixed[:1]
         prefix = "bf16_" * any(name.startswith("bf16_") for name in self.names[kind].values())
         for rank in range(self.ranks if per_rank else 1):
             if rank not in self.names[kind]:
@@ -114,8 +138,36 @@ class _Save:
                 damages.append(Damage("missing", name, message))
         return damages
 
+    def disagreements(self, kind: str) -> list[Damage]:
+        for group in zip(*self.masters, strict=False) if kind == "optim" else ():
+            _joined([_flat(tensor) for tensor in group])  # in another dtype, a step misleads too
+        facts: dict[str, Callable[[dict[str, Any]], int | None]] = (
+            {"the optimizer's step": _optimizer_step, "the number of ranks": _partition_count}
+            if kind == "optim"
+            else {
+                "the step": lambda root: counter(root.get("global_steps")),
+                "the number of ranks": lambda root: counter(root.get("dp_world_size")),
+            }
+        )
+        roots = dict(zip(self.files[kind], self.roots(kind), strict=True))
+        return [
+            damage
+            for fact, read in facts.items()
+            for damage in disagreement(
+                self.folder.name, fact, {rank: read(root) for rank, root in roots.items()}
+            )
+        ]
+
+    @cached_property
+    def steps(self) -> tuple[int | None, int | None]:
+        """How many steps the optimizer should have taken, by the model's file, and has."""
+        first = self.roots("model")[0]
+        total, skipped = counter(first.get("global_steps")), counter(first.get("skipped_steps"))
+        return total and total - (skipped or 0), _optimizer_step(self.roots("optim")[0])
+
     def new_part(self) -> Part:
-        return Part(files=[file for files in self.files.values() for file in files.values()])
+        kinds = () if self.unsupported else self.files.values()
+        return Part(files=[file for files in kinds for file in files.values()])
 
     def model(self) -> Part:
         part = self.new_part()
@@ -124,6 +176,7 @@ class _Save:
             lost_masters = self.damage("optim")
             locked = any(damage.form == "no-permission" for damage in lost_masters)  # not lost
             part.damage = self.damage("model") + (lost_masters if self.stage_3 or locked else [])
+            part.damage = _mixture_alone(part.damage)
             if part.damage:
                 return part
             first = self.roots("model")[0]
@@ -133,8 +186,14 @@ class _Save:
             if lost_masters and first.get("param_shapes"):
                 part.notices += _less_precise(tensors, lost_masters[0])
             elif first.get("param_shapes"):
-                key = "fp32_flat_groups" if self.stage_3 else "single_partition_of_fp32_groups"
-                trained = self.unflatten([root[key] for root in self.roots("optim")])
+                trained = self.unflatten(self.masters, self.groups)
+                expected, taken = self.steps
+                if taken is None or taken != expected:  # else the counters vouch for the pair
+                    part.replicas = [
+                        Replica(name, master, tensors[name], None not in self.steps)
+                        for name, master in trained.items()
+                        if name in tensors and tensors[name].shape == master.shape
+                    ]
                 tensors |= self.frozen(first) | trained
                 part.trained = set(trained)
             shared = first.get("shared_params") or {}  # filled on rank 0 only
@@ -150,24 +209,36 @@ class _Save:
             for name, shape in _shapes(first.get("frozen_param_shapes") or {}).items()
         }
 
-    def unflatten(self, flat: list[list[Tensor]]) -> dict[str, Tensor]:
-        """`flat[rank][group]` holds that rank's share of one group of parameters."""
+    @cached_property
+    def masters(self) -> list[list[Tensor]]:
+        key = "fp32_flat_groups" if self.stage_3 else "single_partition_of_fp32_groups"
+        return [root[key] for root in self.roots("optim")]
+
+    @cached_property
+    def groups(self) -> dict[int, dict[str, Shape]]:
         groups = self.roots("model")[0]["param_shapes"]
-        groups = [_shapes(group) for group in ([groups] if isinstance(groups, dict) else groups)]
+        return dict(enumerate(map(_shapes, [groups] if isinstance(groups, dict) else groups)))
+
+    def unflatten(
+        self, flat: list[list[Tensor]], groups: dict[int, dict[str, Shape]]
+    ) -> dict[str, Tensor]:
+        """`flat[rank]` holds that rank's shard of each of these groups of parameters."""
         tensors = {}
         if self.stage_3:  # each parameter is padded and cut on its own
-            shares, offset = [_joined([_flat(t) for t in rank]) for rank in flat], 0
-            for name, shape in (item for group in groups for item in group.items()):
-                length = -(-math.prod(shape) // len(shares))
-                whole = _joined([_slice(share, offset, (length,)) for share in shares])
+            shards, offset = [_joined([_flat(t) for t in rank]) for rank in flat], 0
+            if len({shard.numel for shard in shards}) > 1:
+                raise Misfit("the partitions differ in size")
+            for name, shape in (item for group in groups.values() for item in group.items()):
+                length = -(-math.prod(shape) // len(shards))
+                whole = _joined([_slice(shard, offset, (length,)) for shard in shards])
                 tensors[name] = _slice(whole, 0, shape)
                 offset += length
-            if offset != shares[0].numel:
-                raise ValueError(f"{shares[0].numel:,} values on a rank, not {offset:,}")
+            if offset != shards[0].numel:
+                raise ValueError(f"{shards[0].numel:,} values on a rank, not {offset:,}")
             return tensors
         paddings = self.roots("optim")[0].get("param_alignment_paddings")
-        for number, group in enumerate(groups):  # each group is cut as one long vector
-            whole, offset = _joined([_flat(rank[number]) for rank in flat]), 0
+        for index, (number, group) in enumerate(groups.items()):  # each is cut as one long vector
+            whole, offset = _joined([_flat(rank[index]) for rank in flat]), 0
             for place, (name, shape) in enumerate(group.items()):
                 tensors[name] = _slice(whole, offset, shape)
                 offset += math.prod(shape) + (paddings[number][place] if paddings else 0)
@@ -176,20 +247,81 @@ class _Save:
     def optimizer(self) -> Part:
         part = self.new_part()
         with structure_of(self.folder.name, part):
-            part.damage = self.damage("optim") + self.damage("model")
-            if part.damage:
+            if saved := self.unpartitioned_optimizer:
+                state = saved.get("optimizer_state_dict", saved)  # float16 wraps it
+                if not is_optimizer_state(state):
+                    raise ValueError("the optimizer is not a torch state dict")
+            elif damage := _mixture_alone(self.damage("optim") + self.damage("model")):
+                part.damage = damage
                 return part
-            key = "optimizer_state_dict" if self.stage_3 else "base_optimizer_state"
-            ranks = [_group_states(root[key]) for root in self.roots("optim")]
-            state: dict[str, dict[str, Tensor]] = {}
-            for slot, value in (ranks[0][0] if ranks[0] else {}).items():
-                if isinstance(value, Tensor) and value.shape and slot != "step":
-                    flat = [[group[slot] for group in rank] for rank in ranks]
-                    for name, tensor in self.unflatten(flat).items():
-                        state.setdefault(name, {})[slot] = tensor
-            part.state = {"state": state, "param_groups": []}
-            part.tensors = optimizer_tensors(part.state)
+            else:
+                state = {"state": self.moments(), "param_groups": [], "steps": self.steps}
+            part.state, part.tensors = state, optimizer_tensors(state)
         return part
+
+    def moments(self) -> dict[str, dict[str, Tensor]]:
+        """By parameter where they are laid out as the masters are, and otherwise as stored."""
+        ranks = [_group_states(root) for root in self.roots("optim")]
+        state: dict[str, dict[str, Tensor]] = {}
+        stored: dict[tuple[int, str], dict[int, Tensor]] = {}
+        for rank, groups in enumerate(ranks):
+            for number, slots in groups.items():
+                for slot, tensor in flatten(slots).items():
+                    if tensor.shape and slot != "step":
+                        stored.setdefault((number, slot), {})[rank] = tensor
+        numbers = range(len(self.masters[0]))
+        # Groups may have different slots, as with Muon. Stage 3 may cut them finer than it lists.
+        alike = len(numbers) == len(self.groups)
+        runs = (
+            [([n], {n: self.groups[n]}) for n in numbers] if alike else [([*numbers], self.groups)]
+        )
+        for slot in dict.fromkeys(slot for _, slot in stored):
+            for run, shapes in runs:
+                if all(self.like_masters(n, stored.get((n, slot), {})) for n in run):
+                    pieces = [stored.pop((n, slot)) for n in run]
+                    flat = [[piece[rank] for piece in pieces] for rank in range(len(ranks))]
+                    for name, tensor in self.unflatten(flat, shapes).items():
+                        state.setdefault(name, {})[slot] = tensor
+        for (number, slot), tensors in stored.items():
+            for rank, tensor in tensors.items():
+                state.setdefault(f"group {number} of rank {rank}", {})[slot] = tensor
+        return state
+
+    def like_masters(self, number: int, tensors: dict[int, Tensor]) -> bool:
+        """Moments keep the padding that was cut off the masters."""
+        for rank, root in enumerate(self.roots("optim")):
+            master, paddings = self.masters[rank][number], root.get("group_paddings")
+            fitting = (master.numel, master.numel + (paddings[number] if paddings else 0))
+            if rank not in tensors or tensors[rank].numel not in fitting:
+                return False
+        return True
+
+
+def _is_own(file: WeightFile, kind: str) -> bool:
+    return isinstance(file.root, dict) and _CONTENT[kind] in file.root
+
+
+def _mixture_alone(damages: list[Damage]) -> list[Damage]:
+    """The model's and the optimizer's files show the same accident; one of them says it."""
+    mixed = sorted((d for d in damages if d.kind == "mixed-saves"), key=lambda d: d.message)
+    return mixed[-1:] or damages
+
+
+def _partition_count(root: dict[str, Any]) -> int | None:
+    stated = root.get("partition_count", 1)
+    return max(sizes(stated if isinstance(stated, list) else [stated]))
+
+
+def _inner(root: dict[str, Any]) -> Any:
+    """The state of the optimizer that ZeRO wraps."""
+    return root.get("base_optimizer_state", root.get("optimizer_state_dict"))
+
+
+def _optimizer_step(root: dict[str, Any]) -> int | None:
+    inner = _inner(root)
+    if not is_optimizer_state(inner):
+        return counter(root.get("base_optimizer_state_step"))
+    return first_step([*inner["state"].values(), *inner["param_groups"]])
 
 
 def _less_precise(tensors: dict[str, Tensor], cause: Damage) -> list[str]:
@@ -205,8 +337,9 @@ def _shapes(saved: Any) -> dict[str, Shape]:
     return {as_name(name): sizes(shape) for name, shape in saved.items()}
 
 
-def _group_states(saved: Any) -> list[dict[str, Any]]:
-    return saved if isinstance(saved, list) else [saved["state"][i] for i in sorted(saved["state"])]
+def _group_states(root: dict[str, Any]) -> dict[int, Any]:
+    inner = _inner(root)
+    return dict(enumerate(inner) if isinstance(inner, list) else sorted(inner["state"].items()))
 
 
 def _number(value: Any) -> Any:
@@ -215,7 +348,7 @@ def _number(value: Any) -> Any:
 
 def _joined(pieces: list[Tensor]) -> Tensor:
     if len({piece.dtype for piece in pieces if piece.numel}) > 1:
-        raise ValueError("the partitions differ in dtype")
+        raise Misfit("the partitions differ in dtype")
     return Joined([piece for piece in pieces if piece.numel] or pieces)
 
 
