@@ -17,7 +17,7 @@ from ckptdiff.findings import Skipped
 from ckptdiff.inputs import Model, Weights, Where, naming_stand_ins, open_model, open_weights
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import open_reference
-from ckptdiff.loaders.shards import INDEX
+from ckptdiff.loaders.shards import is_index
 from ckptdiff.names import listing
 from ckptdiff.results import (
     CompareResult,
@@ -352,7 +352,7 @@ def _strings(values: Iterable[str]) -> list[str]:
 
 def _is_config(location: Location) -> bool:
     name = location.file.name if location.file else ""
-    return name.endswith(".json") and not name.endswith(INDEX)
+    return name.endswith(".json") and not is_index(name)
 
 
 def _sound_part(checkpoint: Checkpoint, name: str | None) -> Part:

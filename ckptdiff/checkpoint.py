@@ -109,6 +109,7 @@ class Checkpoint:
     openers: dict[str, Callable[[], Part]]
     # Whether the whole folder belongs to the checkpoint, rather than one file in it.
     owns_folder: bool = True
+    picked: bool = False  # a folder was named, and this file was taken from among its own
     config: Config | None = None
     find_step: Callable[[], int | None] = lambda: None
     notices: list[str] = field(default_factory=list)
@@ -120,6 +121,10 @@ class Checkpoint:
     @property
     def parts(self) -> list[str]:
         return list(self.openers)
+
+    @property
+    def opened_parts(self) -> list[Part]:
+        return list(self._opened.values())
 
     @property
     def keeps_layout(self) -> bool:

@@ -17,6 +17,10 @@ class Unreachable(CkptdiffError):
     """A server or a disk did not deliver. That says nothing about the files, so it is no damage."""
 
 
+class JudgeBroke(CkptdiffError):
+    """The library that judges cannot be asked. That says nothing about the model."""
+
+
 class BeyondLimit(CkptdiffError):
     """A file asks for more than any real checkpoint does. The message lacks the file's name."""
 

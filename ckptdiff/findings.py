@@ -18,7 +18,9 @@ class Fix:
     summary: str
     flags: tuple[str, ...] = ()
     witness: str | None = None
-    """For a lossless fix: what rules out every other history that leaves the same files."""
+    """What rules out every other history that leaves the same files; None for a mere choice."""
+    caveat: str | None = None
+    """What the fix leaves unchecked. With one, it may still lose something."""
 
 
 @dataclass(frozen=True)

@@ -173,6 +173,10 @@ class RepairResult(Result):
     applied: list[Finding]
     not_carried: list[str]
     """Files and parts of the input that the output lacks."""
+    model_class: str | None = None
+    """What the output was verified as; None if only its files and values were checked."""
+    fits_model: bool | None = None
+    """Whether the output also loads into MODEL; None if none was given."""
     transformers_version: str | None
 
 

@@ -99,7 +99,9 @@ def assert_mends(sound, rules, checkpoint="ckpt", **options):
         == rules
     )
     result = ckptdiff.repair(checkpoint, "out", **options)
-    assert result.ok and problems(result) == [], result.findings
+    caveats = {each.fix.caveat for each in result.applied} - {None}
+    assert result.ok and problems(result) == ["repair-unconfirmed"] * len(caveats), result.findings
+    assert all(each.fix.witness for each in result.applied if each.fix.kind == "lossless")
     assert digest(checkpoint) == before
     assert torch.equal(logits(true_load("out")), logits(sound))
     assert ckptdiff.repair("out", "again").applied == []

@@ -8,9 +8,10 @@ import transformers
 from transformers import modeling_utils
 
 import ckptdiff
+from ckptdiff.expected.live import load
 from fixtures.writers import DECODER, SEQ2SEQ
 from tests import sweep
-from tests.support import editing_weights, finding, only_v5, saved
+from tests.support import cli, editing_weights, only_v5, saved
 
 SMALL = {
     **DECODER,
@@ -62,13 +63,17 @@ def test_load_is_what_from_pretrained_reports(model_type):
 
 
 @pytest.mark.core
-def test_without_its_hook_the_prediction_is_unavailable_and_not_guessed(monkeypatch):
+@pytest.mark.parametrize("change", ["removed", "called otherwise"])
+def test_a_hook_that_broke_is_no_verdict(monkeypatch, change):
     saved()
-    with editing_weights() as weights:
-        del weights["model.norm.weight"]
-    monkeypatch.delattr(modeling_utils.PreTrainedModel, "_adjust_missing_and_unexpected_keys")
-    result = ckptdiff.verify("ckpt", cache=False)
-    assert result.load is None and "unavailable" in finding(result, "shapes-unchecked").message
+    hook = (modeling_utils.PreTrainedModel, "_adjust_missing_and_unexpected_keys")
+    if change == "removed":
+        monkeypatch.delattr(*hook)
+    else:
+        monkeypatch.setattr(*hook, lambda self: None)
+    load._check_hooks.cache_clear()
+    code, _, error = cli("verify", "ckpt", "--no-cache")
+    assert code == 2 and "as ckptdiff expects" in error
 
 
 def sweep_sample():

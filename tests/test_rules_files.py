@@ -14,8 +14,10 @@ from tests.support import (
     assert_not_mended,
     edit_json,
     finding,
+    logits,
     problems,
     saved,
+    true_load,
     weights_of,
 )
 
@@ -86,7 +88,12 @@ def test_the_index_is_rebuilt_from_the_shards(fault):
         edit_json(INDEX, weight_map={k: v for k, v in listed.items() if v != shards()[1].name})
     else:
         edit_json(INDEX, weight_map=listed | {"ghost.weight": shards()[0].name})
-    assert_mends(model, ["index-wrong"])
+    if fault == "other save":  # or the shards are the older ones, and the listed ones are lost
+        assert_not_mended("file-missing")
+        assert ckptdiff.repair("ckpt", "out", weights=shards()[0].name).ok
+        assert torch.equal(logits(true_load("out")), logits(model))
+    else:
+        assert_mends(model, ["index-wrong"])
     assert json.loads(Path("out", INDEX.name).read_text())["weight_map"] == listed
 
 
@@ -94,7 +101,8 @@ def test_an_index_left_beside_one_file():
     index = (sharded(), INDEX.read_text())[1]
     model = saved()
     INDEX.write_text(index)
-    assert_mends(model, ["index-stale"])
+    assert ckptdiff.repair("ckpt", dry_run=True).applied == []  # the shards may be on their way
+    assert_mends(model, ["index-stale"], weights=WEIGHTS.name)
 
 
 def test_an_old_file_that_shadows_shards_is_the_users_choice():
@@ -106,9 +114,11 @@ def test_an_old_file_that_shadows_shards_is_the_users_choice():
     assert_mends(model, ["competing-weights"], weights=INDEX.name)
 
 
-def test_a_broken_file_that_shadows_sound_shards_is_set_aside():
+def test_an_ungathered_file_that_shadows_sound_shards_is_set_aside():
     model = sharded()
-    WEIGHTS.write_bytes(b"")
+    WEIGHTS.write_bytes(b"")  # a newer save, of which nothing arrived
+    assert_not_mended("file-truncated")
+    save_file({name: torch.zeros(0) for name in model.state_dict()}, WEIGHTS, {"format": "pt"})
     assert_mends(model, ["competing-weights"])
 
 

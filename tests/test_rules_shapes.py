@@ -34,7 +34,6 @@ T5 = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 3, "vo
         ("LlamaForCausalLM", {}, {"num_key_value_heads": 4}),
         ("LlamaForCausalLM", {}, {"intermediate_size": 77}),
         ("LlamaForCausalLM", {}, {"hidden_size": 64}),
-        ("LlamaForCausalLM", {}, {"num_hidden_layers": 5}),
         ("LlamaForCausalLM", {"num_hidden_layers": 3}, {"num_hidden_layers": 1}),
         ("LlamaForCausalLM", {}, {"num_hidden_layers": 1, "intermediate_size": 20}),
         ("LlamaForCausalLM", {"attention_bias": True}, {"attention_bias": False}),
@@ -62,7 +61,7 @@ def test_config_mismatch(name, settings, wrong):
             "ResNetModel",
             {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]},
             "depths",
-            [1, 3],
+            [1, 1],
         ),
         (
             "WhisperModel",
@@ -134,11 +133,11 @@ def test_shape_mismatch_that_no_edit_explains():
     assert found.tensors == (name,) and "transposed" in found.message
 
 
-def test_a_broken_own_config_is_mentioned_when_another_is_given():
+def test_a_broken_own_config_is_an_error_though_another_is_given():
     saved(saved(), "base")
     edit_config(intermediate_size=9)
     result = ckptdiff.verify("ckpt", "base", ignore=["same-as-base"])
-    assert result.ok and problems(result) == ["config-mismatch"]
+    assert not result.ok and problems(result) == ["config-mismatch"]
 
 
 def test_a_short_learned_position_table():
@@ -169,10 +168,10 @@ def test_tied_weights_stored_twice_are_healthy():
     assert assert_healthy().findings == []
 
 
-def test_a_head_is_tied_only_if_the_base_ties_it():
+def test_a_head_is_tied_if_the_base_ties_it_and_the_config_is_silent():
     model = saved(saved(tiny(tie_word_embeddings=True)), "base")
     assert finding(assert_healthy(), "tied-copy-omitted").tensors == ("lm_head.weight",)
-    edit_config(tie_word_embeddings=False)
+    edit_config(drop=["tie_word_embeddings"])
     assert_not_mended("untied-head-missing")
     assert_mends(model, ["untied-head-missing"], against="base")
     assert "lm_head.weight" not in weights_of("out")

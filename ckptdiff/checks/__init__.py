@@ -10,9 +10,10 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from ckptdiff.diagnosis import Rule
+from ckptdiff.diagnosis import Rule, unchecked
 from ckptdiff.plugins import modules_in_order
 
+FIT_CHECKS = range(200, 590)  # those that hold the tensors against a model
 FIRST_VALUE_CHECK = 900
 
 
@@ -26,4 +27,4 @@ def rules_of(check: Any) -> tuple[Rule, ...]:
 
 
 def all_rules() -> dict[str, Rule]:
-    return {rule.name: rule for check in checks() for rule in rules_of(check)}
+    return {rule.name: rule for check in (*checks(), unchecked) for rule in rules_of(check)}

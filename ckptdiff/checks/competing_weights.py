@@ -7,9 +7,15 @@ from ckptdiff.checks.damaged_files import report
 from ckptdiff.comparator import Settings, Side, compare_sides, is_same
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice, lossless, lossy
 from ckptdiff.errors import CkptdiffError
-from ckptdiff.loaders.shards import INDEX
-from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS, LOAD_ORDER, read_weight_set, weight_sets
-from ckptdiff.names import count, listing
+from ckptdiff.loaders.shards import INDEX, SHARD
+from ckptdiff.loaders.weight_sets import (
+    FSDP_WEIGHTS,
+    VARIANT,
+    read_weight_set,
+    unlisted_saves,
+    weight_sets,
+)
+from ckptdiff.names import brief, count, listing
 from ckptdiff.stats import equal_values
 
 ORDER = 100
@@ -23,7 +29,8 @@ COMPETING = Rule(
     "old file wins. Two formats with different values are a warning; equal copies are not "
     "reported.",
     "If the set that loads is unusable and the other is provably the same or a later save, repair "
-    "keeps that. Otherwise dates prove nothing, so you choose with `--weights FILE`.",
+    "keeps that. Otherwise dates prove nothing, so you choose with `--weights FILE`; shards that "
+    "no index lists go by their first file.",
 )
 
 
@@ -31,14 +38,24 @@ def check(case: Case) -> Iterator[Diagnosis]:
     checkpoint = case.checkpoint
     plain = checkpoint.keeps_layout or "partitions" in checkpoint.parts
     sets = weight_sets(checkpoint.folder, checkpoint.config) if plain else []
+    if sets and (variant := VARIANT.fullmatch(sets[0])):
+        checkpoint.notices.append(
+            f"took {sets[0]}, which from_pretrained loads with variant={variant[1] or variant[2]!r}"
+        )
     sets += [FSDP_WEIGHTS] if sets and FSDP_WEIGHTS in checkpoint.folder.files else []
+    index_name = case.draft.source.index_name
+    if sets and index_name:
+        sets += unlisted_saves(checkpoint.folder, index_name, case.draft.source)
     chosen = case.options.weights
+    if sets and chosen in [file.path for file in case.draft.source.files]:
+        chosen = sets[0]
     if chosen and chosen not in sets:
         have = f"; it has {listing(sets, 5)}" if sets else ""
         raise CkptdiffError(f"--weights: {checkpoint.location} has no weight set {chosen}{have}")
     if case.part_name != "model" or len(sets) < 2:
         return
     parts = {name: read_weight_set(checkpoint.folder, name) for name in sets[1:]}
+    case.compared_copies += parts.values() if not case.options.shapes_only else ()
     parts = {sets[0]: case.draft.source} | {name: p for name, p in parts.items() if p.files}
     winner, *rivals = parts
     sound = [name for name in rivals if _sound(parts[name])]
@@ -51,8 +68,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
         message = (
             f"from_pretrained loads {winner}, which is unusable ({problem}). It hides {sound[0]}"
         )
-        if sound == [winner + INDEX] or _agrees(case, parts[winner], parts[sound[0]]):
-            fix = lossless(f"keep {sound[0]} and leave out {winner}")
+        if proof := _same_save(case, parts, winner, sound[0]):
+            fix = lossless(f"keep {sound[0]} and leave out {winner}", *proof)
             yield COMPETING.found(f"{message}.", fix, mended=_keeping(case, parts, sound[0]))
         else:
             yield COMPETING.found(
@@ -74,15 +91,24 @@ def _sound(part: Part) -> bool:
     return not part.damage and 4 * empty < len(part.tensors)
 
 
-def _agrees(case: Case, broken: Part, rival: Part) -> bool:
-    """Whether the matrices that survive show the two to be one model."""
+def _same_save(
+    case: Case, parts: dict[str, Part], winner: str, rival: str
+) -> tuple[str, str | None] | None:
+    """The witness that the sound set is the model meant, and its caveat."""
+    broken, sound = parts[winner], parts[rival].tensors
     lost = {name for damage in broken.damage for name in damage.lost}
-    left = {n: t for n, t in broken.tensors.items() if n not in lost and len(t.shape) > 1}
-    return (
-        bool(left)
-        and not case.options.shapes_only
-        and all(n in rival.tensors and equal_values(t, rival.tensors[n]) for n, t in left.items())
-    )
+    left = {n: t for n, t in broken.tensors.items() if n not in lost and t.numel}
+    if case.options.shapes_only or not all(
+        name in sound and equal_values(tensor, sound[name]) for name, tensor in left.items()
+    ):
+        return None
+    if rival == winner + INDEX and not broken.damage:
+        return "saving one file deletes a folder's shards, so these came after it", None
+    if not any(len(tensor.shape) > 1 for tensor in left.values()):
+        return None
+    doubt = [name for name in lost if name in sound and len(sound[name].shape) > 1]
+    caveat = f"if only {brief(doubt, 2)} was trained, the two may be of different steps"
+    return "every tensor that survives is equal in both", caveat if doubt else None
 
 
 def _files(part: Part) -> list[str]:
@@ -90,13 +116,16 @@ def _files(part: Part) -> list[str]:
 
 
 def _keeping(case: Case, parts: dict[str, Part], chosen: str) -> Draft:
-    others = (file for name, part in parts.items() if name != chosen for file in _files(part))
+    others = {file for name, part in parts.items() if name != chosen for file in _files(part)}
+    others -= set(_files(parts[chosen]))
     return Draft.of(parts[chosen], case.draft.config).with_files(dict.fromkeys(others))
 
 
 def _compare(case: Case, winner: str, rival: str, part: Part) -> Iterator[Diagnosis]:
     # Saving one file over shards deletes them, so shards beside that file came after it.
     shadows_shards = rival == winner + INDEX
+    # With the index gone, nothing says which series of shards is meant.
+    unindexed = SHARD.fullmatch(rival) is not None and case.draft.source.index is None
     if case.options.shapes_only and not shadows_shards:
         case.skip(f"whether {rival} equals {winner}", "--shapes-only")
         return
@@ -115,12 +144,18 @@ def _compare(case: Case, winner: str, rival: str, part: Part) -> Iterator[Diagno
             return
         differ = f"differ in {count(changed or len(rows), 'tensor')}"
     story = " Shards were saved after that file, so it is probably the older one." * shadows_shards
-    reader = "" if rival in LOAD_ORDER else " A resume under FSDP reads the latter."
+    reader = " A resume under FSDP reads the latter." * (rival == FSDP_WEIGHTS)
+    choice = f"from_pretrained loads {winner} and ignores {rival}"
+    if unindexed:
+        winner = case.draft.source.files[0].path
+        choice = f"The folder has no index, and the shards of two saves: {winner} and {rival}"
     yield COMPETING.found(
-        f"from_pretrained loads {winner} and ignores {rival}; the two {differ}.{story}{reader}",
+        f"{choice}; the two {differ}.{story}{reader}",
         advice(f"choose one: repair with --weights {rival} or with --weights {winner}"),
-        severity="error" if shadows_shards and not case.options.shapes_only else "warning",
-        blocks_repair=shadows_shards,
+        severity="error"
+        if unindexed or (shadows_shards and not case.options.shapes_only)
+        else "warning",
+        blocks_repair=shadows_shards or unindexed,
         loaded=winner,
         ignored=rival,
     )

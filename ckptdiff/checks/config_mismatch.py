@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice
-from ckptdiff.diagnosis.config_fix import as_flags, config_fix, own_config_agrees, shown
-from ckptdiff.diagnosis.optimizers import optimized_parameters
+from ckptdiff.checks.leftover_misfits import MISSING
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice, undecided
+from ckptdiff.diagnosis.config_fix import as_flags, config_fix, shown
+from ckptdiff.diagnosis.witnesses import confirmed_by, other_configs, were_never_there, were_there
 from ckptdiff.expected import Solution, Unavailable
-from ckptdiff.expected.config_edits import flat_fields
-from ckptdiff.loaders.shards import weight_map
 from ckptdiff.names import brief, count, flag, listing
 
 ORDER = 430
@@ -21,8 +20,10 @@ MISMATCH = Rule(
     "ckptdiff changes each field, rebuilds the model on the meta device and keeps the edits that "
     "mend mismatched shapes or missing and extra layers while breaking nothing. It needs no "
     "knowledge of the architecture. A field that changes no shape cannot be found this way.",
-    "repair makes the edit when only one fits, or when `--against` has the values of one. Where "
-    "several fit, as head count and head size can, it makes none: choose with `--set FIELD=VALUE`.",
+    "repair makes the edit when only one fits, or when `--against` or another checkpoint of the "
+    "run has the values of one. Where several fit, as head count and head size can, it makes none: "
+    "choose with `--set FIELD=VALUE`. Absent layers may be lost ones, so a count is lowered only "
+    "if one of those, the optimizer or the index bears it out.",
 )
 OTHER = Rule(
     "other-model",
@@ -122,18 +123,30 @@ def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Iterator[
             options=options,
         )
         return
-    fix, mended = config_fix(case, options[0])
-    after = case.view_of(mended).load
+    edits = options[0]
+    resized = case.draft.with_config(edits)
+    after = case.view_of(resized).load
     if len(after.mismatched) > len(set(case.view.load.mismatched) - set(explained)):
         return  # the added layers do not fit after all
-    message = f"{_described(case, options[0])}: that explains {what}."
-    dropped = set(case.missing).intersection(explained)
-    if dropped and _were_there(case, options[0], mended):
-        return  # so they are lost, and reported as missing
-    if dropped and not own_config_agrees(case, options[0]):
-        message += (
-            " If the model did have those layers, they were lost and this edit would hide it."
-        )
+    witness: str | None = confirmed_by(other_configs(case), edits)
+    if unshown := _resting_on_absence(case, edits):
+        as_it_is = {field: case.blueprint.fields.get(field) for field in unshown}
+        witness = were_never_there(case, resized) or witness
+        if were_there(case, resized) or (
+            not witness and confirmed_by(other_configs(case), as_it_is)
+        ):
+            return  # so they are lost, and reported as missing
+        if not witness:
+            yield _lost_or_miscounted(case, edits, explained)
+            return
+    # A new head with its own number of labels is what fine-tuning makes.
+    fix, mended = config_fix(
+        case,
+        edits,
+        witness or "no other edit gives the stored shapes",
+        casts_doubt=set(edits) != {"num_labels"},
+    )
+    message = f"{_described(case, edits)}: that explains {what}."
     names = (case.draft.config or {}).get("id2label")
     if (
         "num_labels" in options[0]
@@ -153,19 +166,42 @@ def _described(case: Case, edits: dict[str, Any]) -> str:
 
 
 def _confirmed_elsewhere(case: Case, options: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Those that a second config, MODEL's or the checkpoint's own, bears out."""
-    own = flat_fields(case.checkpoint.config or {})
-    second = own if case.foreign_config else case.reference_fields
-    return [edits for edits in options if all(second.get(f) == v for f, v in edits.items())]
+    """Those that a second config bears out, in the fields that they leave alone too."""
+    fields = case.blueprint.fields
+    at_issue = {field: fields.get(field) for edits in options for field in edits}
+    return [edits for edits in options if confirmed_by(other_configs(case), at_issue | edits)]
 
 
-def _were_there(case: Case, edits: dict[str, Any], mended: Draft) -> bool:
-    """Whether anything besides the config shows that the absent layers once existed."""
-    part, fields = case.draft.source, case.blueprint.fields
-    own = flat_fields(case.checkpoint.config or {})
-    second = own if case.foreign_config else case.reference_fields if own else {}
-    return (
-        len(weight_map(part.index)) > len(part.tensors)
-        or all(field in second and second[field] == fields[field] for field in edits)
-        or optimized_parameters(case) > len(case.view_of(mended).blueprint.parameters)
+def _resting_on_absence(case: Case, edits: dict[str, Any]) -> list[str]:
+    """The fields for which nothing speaks but that tensors are absent."""
+    if not case.missing:
+        return []
+    whole = case.view_of(case.draft.with_config(edits)).load
+
+    def only_absence(field: str) -> bool:
+        others = {f: value for f, value in edits.items() if f != field}
+        try:
+            load = case.view_of(case.draft.with_config(others)).load
+        except Unavailable:
+            return False
+        return len(load.missing) > len(whole.missing) and load.mismatched == whole.mismatched
+
+    return list(filter(only_absence, edits))
+
+
+def _lost_or_miscounted(case: Case, edits: dict[str, Any], explained: list[str]) -> Diagnosis:
+    absent = [name for name in case.missing if name in explained]
+    return MISSING.found(
+        f"The checkpoint lacks {count(len(absent), 'tensor')}: {brief(absent, 2)}. from_pretrained "
+        f"initialises that at random. Either they were lost, or {_described(case, edits)}; nothing "
+        "here shows which.",
+        undecided(
+            {
+                "the model never had them": f"repair with {as_flags(edits)}",
+                "it did": "use another copy",
+            }
+        ),
+        tensors=absent,
+        settles=explained,
+        edits=edits,
     )

@@ -200,14 +200,20 @@ def _check_json(case: Case, name: str) -> Iterator[Diagnosis]:
     if damage is None:
         return
     if content is not None:
-        fix, mended = "save it as plain UTF-8", case.draft.with_files({name: content})
+        fix = lossless("save it as plain UTF-8", "its encoding shows, and its content is kept")
+        mended = case.draft.with_files({name: content})
     elif (
         name == CONFIG
         and case.reference
         and (damage.kind == "lfs-pointer" or damage.form == "empty")
     ):
-        fix, mended = f"take the config of {case.reference.name}", replace(case.draft)
+        fix = lossless(
+            f"take the config of {case.reference.name}",
+            "the file holds no settings",
+            "if training changed a field that has no shape, MODEL's config does not know of it",
+        )
+        mended = replace(case.draft)
     else:
         yield report([damage])
         return
-    yield INVALID_JSON.found(f"{damage.message}.", lossless(fix), mended=mended, about_files=[name])
+    yield INVALID_JSON.found(f"{damage.message}.", fix, mended=mended, about_files=[name])

@@ -39,7 +39,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
         fields = [
             f for f, v in flat_fields(config).items() if leaf(f) in _FIELDS and v == dtype.name
         ]
-        fix, mended = config_fix(case, dict.fromkeys(fields, stored.name))
+        fix, mended = config_fix(
+            case, dict.fromkeys(fields, stored.name), "the values then load as they are stored"
+        )
         yield OVERFLOW.found(
             f"{brief(too_large)} reaches {max(too_large.values()):.6g}, but {case.config_name} "
             f"asks for {dtype}, which ends at {dtype.format.largest:.6g}. Loading in that dtype "

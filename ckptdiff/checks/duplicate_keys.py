@@ -42,7 +42,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if spare := {name for group in equal for name in group[1:]}:
         yield DUPLICATE.found(
             f"{brief(spare)} only repeats values that are stored under another name.",
-            lossless(f"drop {count(len(spare), 'spare copy', 'spare copies')}"),
+            lossless(
+                f"drop {count(len(spare), 'spare copy', 'spare copies')}", "their values are equal"
+            ),
             tensors=spare,
             severity="note",
             mended=case.draft.without_tensors(spare),

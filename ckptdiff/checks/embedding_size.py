@@ -6,7 +6,14 @@ from typing import Any
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, lossy
 from ckptdiff.diagnosis.config_fix import config_fix, own_config_agrees
 from ckptdiff.diagnosis.resize import resized_for, stored_sizes
-from ckptdiff.diagnosis.tokens import as_ids, ids_beyond, quoted, token_table, vocabulary_fields
+from ckptdiff.diagnosis.tokens import (
+    as_ids,
+    fills,
+    ids_beyond,
+    quoted,
+    token_table,
+    vocabulary_fields,
+)
 from ckptdiff.expected.config_edits import flat_fields
 from ckptdiff.findings import Fix
 from ckptdiff.loaders.side_files import GENERATION_CONFIG
@@ -21,7 +28,7 @@ SIZE = Rule(
     "Tokens were added, or the table was padded to a multiple, and the config did not follow. The "
     "finding says whether the tokenizer uses the rows in question. `ignore_mismatched_sizes=True` "
     "is no remedy: it resets every row. More rows than tokens is only padding, and is not "
-    "reported.",
+    "reported. Against MODEL, a fine-tune whose own config, rows and tokenizer agree gets a note.",
     "By default repair corrects the config. `--truncate-embeddings` cuts every vocabulary-sized "
     "axis (embedding, head, biases, optimizer moments) to MODEL's size and lists the tokens that "
     "lose their rows. `--grow-embeddings` appends untrained rows at the mean, up to MODEL's or the "
@@ -74,12 +81,26 @@ def _diagnose(case: Case, field: str, sizes: dict[str, int]) -> Diagnosis | None
         fix = _resize_fix(case, smallest, largest, max(largest, needed))[0]
     elif largest < needed <= configured:
         fix = _resize_fix(case, smallest, largest, configured)[0]
+    elif own_config_agrees(case, {field: largest}) and _follows_tokenizer(case, largest, needed):
+        return SIZE.found(
+            f"{message}The checkpoint's own config, rows and tokenizer agree; load it with those.",
+            severity="note",
+            tensors=stored.values(),
+            mended=case.draft.with_config({field: largest}),
+            **evidence,
+        )
     elif own_config_agrees(case, {field: largest}):
         message += "The checkpoint's own config.json agrees with its rows, and loads as it is."
         fix = _resize_fix(case, smallest, largest, configured)[0]
     else:
         message += "from_pretrained stops with a size mismatch."
-        fix, mended = config_fix(case, {field: largest})
+        resized = _was_resized(case, configured, largest)
+        witness = (
+            "the tokenizer fits the config's vocabulary, apart from its added tokens"
+            if resized
+            else "every vocabulary-sized tensor has that size"
+        )
+        fix, mended = config_fix(case, {field: largest}, witness, casts_doubt=not resized)
     return SIZE.found(
         message.strip(),
         fix,
@@ -87,6 +108,26 @@ def _diagnose(case: Case, field: str, sizes: dict[str, int]) -> Diagnosis | None
         mended=mended,
         settles=() if mended else sizes,
         **evidence,
+    )
+
+
+def _follows_tokenizer(case: Case, rows: int, needed: int) -> bool:
+    """Whether the embedding was resized for this tokenizer, with or without padding."""
+    vocabulary = case.vocabulary
+    if vocabulary is None or not 0 < needed <= rows:
+        return False
+    base_rows = min(vocabulary_fields(case.blueprint).values(), key=lambda size: abs(size - rows))
+    return needed > base_rows or (needed == rows and _was_resized(case, base_rows, rows))
+
+
+def _was_resized(case: Case, before: int, rows: int) -> bool:
+    """Whether the tokenizer is that of a model with `before` rows, which then got `rows`."""
+    vocabulary = case.vocabulary
+    return (
+        vocabulary is not None
+        and vocabulary.size <= rows
+        and vocabulary.size_before_additions <= before
+        and fills(vocabulary.size, min(before, rows))
     )
 
 
@@ -133,7 +174,9 @@ def _resize_fix(case: Case, smallest: int, largest: int, goal: int) -> tuple[Fix
         added = count(goal - smallest, "untrained row")
         steps.append(f"grow to {goal:,} rows, appending {added} at the mean")
         flags.append(GROW)
-    return lossy(" and ".join(steps), *flags), lost
+    unused = case.vocabulary is not None and case.vocabulary.complete and not lost
+    witness = "no token loses its row" if largest <= goal or unused else None
+    return lossy(" and ".join(steps), *flags, witness=witness), lost
 
 
 def _with_valid_ids(case: Case, draft: Draft, rows: int) -> Draft:

@@ -40,7 +40,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     yield METADATA.found(
         f"There is no format entry in the metadata of {listing([f.source.name for f in files])}. "
         f"{who} such a file.",
-        lossless('add format "pt" to the header'),
+        lossless('add format "pt" to the header', "no value is touched"),
         severity="error" if refused else "note",
         mended=replace(
             case.draft, rewritten=(*case.draft.rewritten, *(f.source.name for f in files))

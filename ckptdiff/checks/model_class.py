@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
 from ckptdiff.diagnosis.config_fix import config_fix
@@ -28,7 +29,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     declared = isinstance(named, (list, str)) and current in named
     if case.options.model_class:
         if not declared:
-            fix, mended = config_fix(case, {"architectures": [current]})
+            fix, mended = config_fix(case, {"architectures": [current]}, "you asked for it")
             message = f"Checked as {current}, as --class asks."
             yield WRONG_CLASS.found(message, fix, severity="note", mended=mended)
         return
@@ -59,7 +60,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
         f"which has no place for {brief(strays, 2)}.{lacks}"
     )
     severity: Severity = "error" if case.missing else "warning"
-    fix, mended = config_fix(case, {"architectures": fitting[:1]})
+    fix, mended = config_fix(
+        case, {"architectures": fitting[:1]}, "no other class takes the head and lacks nothing"
+    )
     if fitting[1:]:
         case.model_class = fitting[0]
         fix = advice(f"choose with {' or '.join(f'--class {name}' for name in fitting)}")
@@ -95,15 +98,22 @@ def _is_base(case: Case) -> bool:
 
 
 def _best_classes(case: Case, perfect: bool) -> list[str]:
-    scores = {}
+    views = {}
     for name in case.view.model.classes():
-        try:
+        with suppress(Unavailable):
             view = case.view_of(case.draft, name)
-            load = view.load
-        except Unavailable:
-            continue
-        strays = [key for key in load.unexpected if "pooler" not in key]
-        if not (perfect and (load.missing or strays)):
+            _ = view.load
+            views[name] = view
+    # What no class has a place for, such as a loss's class weights, speaks against none of them.
+    homeless = set(case.draft.tensors).intersection(*(view.not_loaded for view in views.values()))
+    scores = {}
+    for name, view in views.items():
+        load = view.load
+        strays = [key for key in view.stored_or_own(load.unexpected) if "pooler" not in key]
+        # Else a class with fewer parts would fit whatever has lost its head.
+        gains = any("pooler" not in key for key in case.view.not_loaded - view.not_loaded)
+        excused = homeless if gains else set()
+        if not (perfect and (load.missing or not excused.issuperset(strays))):
             # A label count can be corrected, but a multiple-choice head has none to correct.
             fixed_size = bool(load.mismatched) and name.endswith("MultipleChoice")
             scores[name] = (view.misfits, len(load.ignored), fixed_size)

@@ -1,8 +1,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
-from ckptdiff.diagnosis import Case, Diagnosis, Rule, advice
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice, undecided
+from ckptdiff.diagnosis.config_fix import as_flags
+from ckptdiff.diagnosis.witnesses import were_there
+from ckptdiff.expected import Unavailable
+from ckptdiff.findings import Fix
 from ckptdiff.names import brief, flag, is_under, numbered_children, pattern, ranges
 
 ORDER = 320
@@ -14,8 +19,8 @@ GAP = Rule(
     "A layer was pruned without renumbering, or tensors were lost. The loader initialises a "
     "skipped layer at random, and stacks experts in sorted order without looking at their numbers, "
     "so tokens are routed to the wrong ones.",
-    "None by default: the names do not show which numbering was meant. If nothing was lost, "
-    "renumber with `--rename layers.5=layers.2`.",
+    "None by default: the names do not show whether a layer was pruned or lost. The finding gives "
+    "the `--rename` and `--set` flags that close the gap and keep the order.",
 )
 
 
@@ -73,12 +78,60 @@ def _report(
         in_question = [name for name in in_question if name not in case.mismatched]
     return GAP.found(
         f"{brief(lists)} has the numbers {ranges(numbers)}, and no {ranges(absent)}. {effect}",
-        advice(
-            "if nothing was lost, renumber with --rename, as in "
-            + flag("--rename", f"{path}.{max(numbers)}={path}.{absent[0]}")
-        ),
+        _readings(case, lists, stacked),
         tensors=view.stored_or_own(in_question)
         or [n for n in members[path] if is_under(n, f"{path}.{max(numbers)}")],
         settles=in_question,
         absent=absent[:100],
     )
+
+
+def _readings(case: Case, lists: dict[str, set[int]], stacked: bool) -> Fix:
+    if stacked:
+        return advice(
+            "the router knows each expert by its number; restore those with --rename, or use "
+            "another copy"
+        )
+    # Closing the gap keeps the order. Moving the last layer into it would not.
+    moves = {
+        f"{path}.{old}": f"{path}.{new}"
+        for path, numbers in lists.items()
+        for new, old in enumerate(sorted(numbers))
+        if old != new
+    }
+    renamed = case.draft.renamed(
+        {
+            name: new + name.removeprefix(old)
+            for old, new in moves.items()
+            for name in case.draft.tensors
+            if is_under(name, old)
+        }
+    )
+    edits = _count_edits(case, renamed, next(iter(lists.values())))
+    if edits is None or were_there(case, renamed.with_config(edits)):
+        return advice("they were lost; use another copy")
+    flags = [flag("--rename", f"{old}={new}") for old, new in moves.items()]
+    step = f"repair with {' '.join([*flags, as_flags(edits)]).strip()}"
+    return undecided({"they were left out on purpose": step, "not": "use another copy"})
+
+
+def _count_edits(case: Case, renamed: Draft, kept: set[int]) -> dict[str, Any] | None:
+    """What the config must say once the gap is closed; None if nothing makes it fit."""
+    view = case.view_of(renamed)
+    if not view.load.missing:
+        return {}
+    try:
+        options = view.model.solve(dict(view.found), view.load.missing, case.settled).options
+    except Unavailable:
+        return None
+    if len(options) != 1:
+        return None
+    fields = case.blueprint.fields
+    counts = [fields.get(field) for field in options[0]]
+    # A list with an entry for each layer loses the entries of those that are gone.
+    return options[0] | {
+        field: [entries[number] for number in sorted(kept)]
+        for field, entries in fields.items()
+        if "layer" in field and isinstance(entries, list) and len(entries) in counts
+        if max(kept) < len(entries) and entries != entries[:1] * len(entries)
+    }

@@ -41,5 +41,9 @@ def check(case: Case) -> Iterator[Diagnosis]:
         )
         yield MISSING.found(message, advice(remedy))
     else:
-        fix = lossless(f"copy {listing(list(theirs))} from {reference.name}")
+        fix = lossless(
+            f"copy {listing(list(theirs))} from {reference.name}",
+            "the two configs agree on every size",
+            "if you changed the processor's settings for training, MODEL's files lack that",
+        )
         yield MISSING.found(message, fix, mended=case.draft.with_files(theirs))

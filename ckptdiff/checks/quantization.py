@@ -19,11 +19,13 @@ MISMATCH = Rule(
     "Either side may be packed while the other is not, or they disagree on the method, the bits or "
     "the group size. bitsandbytes, GPTQ, AWQ, FP8, MXFP4 and compressed-tensors layers are "
     "recognised from their names and shapes, and checked in their unpacked shapes.",
-    "repair removes the section if no packed tensor is left, and corrects the bits or the group "
-    "size. It never reshapes packed data or drops a scale.",
+    "repair removes the section if the weights were truly dequantized, and corrects the bits or "
+    "the group size. It never reshapes packed data or drops a scale.",
 )
 
 _ALWAYS_PACKED = ("bitsandbytes", "gptq", "awq", "fp8")
+_SAMPLED_VALUES = 1 << 16
+_LARGEST_WEIGHT = 32  # unscaled, int8 reaches 127 and FP8 448
 _UNDERSTOOD = (*_ALWAYS_PACKED, "compressed-tensors", "mxfp4", "fbgemm_fp8")
 
 
@@ -42,14 +44,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
     if not packed:
         narrow = any(tensor.dtype.bits <= 8 for tensor in case.draft.tensors.values())
         if method in _ALWAYS_PACKED and not (narrow or case.incomplete or case.missing):
-            yield MISMATCH.found(
-                f"The config says that the model is quantized with {method}, but every tensor is "
-                "stored unpacked. It was dequantized or merged, and the section stayed behind.",
-                lossless("remove quantization_config from the config"),
-                mended=replace(
-                    case.draft, config=without(case.draft.config or {}, ("quantization_config",))
-                ),
-            )
+            yield _unpacked(case, method)
         return
     methods = sorted({layer.method for layer in packed.values()} - {""})
     if unscaled := [name for name, layer in packed.items() if not layer.has_scale]:
@@ -69,9 +64,48 @@ def check(case: Case) -> Iterator[Diagnosis]:
             tensors=packed,
         )
     elif edits := _setting_edits(section, list(packed.values())):
-        fix, mended = config_fix(case, {f"quantization_config.{k}": v for k, v in edits.items()})
+        fix, mended = config_fix(
+            case,
+            {f"quantization_config.{k}": v for k, v in edits.items()},
+            "the packed shapes allow no other value",
+            casts_doubt=True,
+        )
         found = ", ".join(f"{key} {value} (not {section.get(key)})" for key, value in edits.items())
         yield MISMATCH.found(f"The packed shapes imply {found}.", fix, mended=mended, edits=edits)
+
+
+def _unpacked(case: Case, method: str) -> Diagnosis:
+    """Dequantizing applies the scales and drops them. A plain cast does neither, or only drops."""
+    tensors, view = case.draft.tensors, case.view
+    layers = set(case.blueprint.matrices) - set(case.blueprint.embeddings)
+    matrices = [name for name in tensors if view.load.model_name(name) in layers]
+    modules = {parent(name) for name in matrices}
+    scales = [name for name in view.not_loaded if parent(name) in modules and "bias" not in name]
+    sample = [name for name in matrices[:: len(matrices) // 16 + 1] if case.readable(name)]
+    peaks = [abs(tensors[name].values(0, _SAMPLED_VALUES)).max(initial=0) for name in sample]
+    message = f"The config says that the model is quantized with {method}, but no tensor is packed."
+    if scales or 2 * sum(peak > _LARGEST_WEIGHT for peak in peaks) > len(peaks):
+        sign = (
+            f"its scales are still stored ({brief(scales, 1)})"
+            if scales
+            else f"its weights reach {max(peaks):.3g}"
+        )
+        return MISMATCH.found(
+            f"{message} It was cast without being dequantized: {sign}.",
+            advice("load the quantized model again, and dequantize it before you cast or save it"),
+            tensors=scales,
+            settles=case.model_names(scales),
+        )
+    return MISMATCH.found(
+        f"{message} It was dequantized or merged, and the section stayed behind.",
+        lossless(
+            "remove quantization_config from the config",
+            "no scale is stored" + ", and the weights are of ordinary size" * bool(peaks),
+        ),
+        mended=replace(
+            case.draft, config=without(case.draft.config or {}, ("quantization_config",))
+        ),
+    )
 
 
 def _excuse_what_packing_hides(case: Case, method: Any) -> None:

@@ -61,7 +61,10 @@ def check(case: Case) -> Iterator[Diagnosis]:
                 f"{count(len(free), 'tensor')} stored under other names than the model's: "
                 f"{brief(free, 2)}. For one, {old} should be {new}. from_pretrained skips them and "
                 "initialises those weights at random.",
-                lossless(f"rename {count(len(free), 'tensor')}"),
+                lossless(
+                    f"rename {count(len(free), 'tensor')}",
+                    "each pair agrees in shape, layer and ending, and has no rival",
+                ),
                 tensors=free,
                 mended=mended,
                 new_names=free,

@@ -30,7 +30,7 @@ def check(case: Case) -> Iterator[Diagnosis]:
             raise CkptdiffError("--set needs a config to change; give one with --against")
         yield REQUESTED.found(
             f"{field} is taken to be {shown(value)}." + " The config had no such field." * unknown,
-            lossless(f"set {field} to {shown(value)} in the config"),
+            lossless(f"set {field} to {shown(value)} in the config", "you asked for it"),
             mended=mended,
         )
     if case.options.renames:
@@ -52,7 +52,7 @@ def _rename(case: Case) -> Diagnosis:
     changes = ", ".join(f"{old} to {new or 'nothing'}" for old, new in case.options.renames.items())
     return REQUESTED.found(
         f"{count(len(free), 'tensor')} renamed: {changes}.",
-        lossless(f"rename {changes}"),
+        lossless(f"rename {changes}", "you asked for it"),
         tensors=free,
         mended=case.draft.renamed(free),
     )

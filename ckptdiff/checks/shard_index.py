@@ -3,11 +3,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless
+from ckptdiff.diagnosis import Case, Diagnosis, Rule, lossless, undecided
 from ckptdiff.loaders.shards import INDEX, weight_map
 from ckptdiff.loaders.side_files import read_json
 from ckptdiff.loaders.weight_sets import LOAD_ORDER
-from ckptdiff.names import brief, count, listing
+from ckptdiff.names import brief, count, flag, listing
 
 ORDER = 120
 
@@ -24,9 +24,10 @@ STALE = Rule(
     "index-stale",
     "warning",
     "An index is left over from shards that are gone.",
-    "Saving one file over shards removes them but not their index. from_pretrained ignores it; "
-    "tools that look for an index first do not.",
-    "repair leaves the index out.",
+    "Saving one file over shards removes them but not their index; so does a copy of a newer save "
+    "that broke off before its shards. from_pretrained ignores the index; tools that look for one "
+    "first do not.",
+    "With `--weights FILE`, repair leaves the index out.",
 )
 
 
@@ -38,12 +39,24 @@ def check(case: Case) -> Iterator[Diagnosis]:
         if name.endswith(INDEX) and name in folder.files and other:
             shards = set(weight_map(read_json(folder.files[name])[0]).values())
             if not any(map(folder.find, shards)):
-                yield STALE.found(
-                    f"{name} lists {count(len(shards), 'shard')}, and none of them exists. "
-                    "from_pretrained ignores it, but other tools may not.",
-                    lossless(f"leave out {name}"),
-                    mended=case.draft.with_files({name: None}),
-                )
+                yield _stale(case, name, len(shards))
+
+
+def _stale(case: Case, name: str, shards: int) -> Diagnosis:
+    message = (
+        f"{name} lists {count(shards, 'shard')}, and none of them exists. from_pretrained ignores "
+        "it, but other tools may not."
+    )
+    if case.options.weights:
+        fix = lossless(f"leave out {name}", "you chose the weights")
+        return STALE.found(message, fix, mended=case.draft.with_files({name: None}))
+    part = case.draft.source
+    loaded = part.index_name or next((file.path for file in part.files), "FILE")
+    readings = {
+        f"{loaded} is the newer save": f"repair with {flag('--weights', loaded)}",
+        "the shards were": "fetch them",
+    }
+    return STALE.found(message, undecided(readings), about_files=[name])
 
 
 def _check_index(case: Case) -> Iterator[Diagnosis]:
@@ -55,6 +68,7 @@ def _check_index(case: Case) -> Iterator[Diagnosis]:
     unlisted = sorted(set(part.file_of.values()) - set(listed.values()))
     wrong = [n for n in part.file_of.keys() | listed.keys() if part.file_of.get(n) != listed.get(n)]
     damage = read_json(case.checkpoint.folder.find(name))[1]
+    moved = not case.options.weights and any(n in listed and n in part.file_of for n in wrong)
     fatal = True
     if damage:
         problem = damage.message
@@ -75,7 +89,11 @@ def _check_index(case: Case) -> Iterator[Diagnosis]:
         return
     yield WRONG.found(
         f"{problem}.",
-        lossless("write the index anew from the shards' headers"),
+        lossless(
+            "write the index anew from the shards' headers",
+            "the shards are one whole series",
+            "the index is another save's, and the shards may be the older" if moved else None,
+        ),
         tensors=() if fatal else wrong,
         severity="error" if fatal else "warning",
         mended=replace(case.draft, new_index=True),

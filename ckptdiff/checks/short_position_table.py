@@ -50,5 +50,6 @@ def check(case: Case) -> Iterator[Diagnosis]:
             mended = resized_for(case, field, wanted)
         else:
             message += f" To keep the learned rows and add untrained ones, repair with {FLAG}."
-            fix, mended = config_fix(case, {field: learned})
+            witness = "the table has that many rows, and all are kept"
+            fix, mended = config_fix(case, {field: learned}, witness, casts_doubt=True)
         yield SHORT.found(message, fix, tensors=stored, mended=mended, edits={field: learned})

@@ -98,7 +98,7 @@ def _absent(case: Case, name: str, formula: Array) -> Diagnosis:
     dtype = max(floats, key=lambda tensor: tensor.numel).dtype if floats else FLOAT32
     return ABSENT.found(
         f"{name} is not stored. It is a fixed table, which from_pretrained computes again.",
-        lossless("add the table from its formula"),
+        lossless("add the table from its formula", "from_pretrained computes the same"),
         tensors=[name],
         mended=case.draft.with_tensors({stored: Cast(InMemory(formula), dtype)}),
     )
@@ -142,7 +142,7 @@ def _wrong_values(case: Case, table: _Table, match: Agreement) -> Diagnosis:
             f"{match.rows:,} rows bear no relation to its formula (the first is row "
             f"{match.broken_rows[0]}). A model that loads them gets wrong positions."
         )
-    fix, mended = _rebuild(case, table, matches=False)
+    fix, mended = _rebuild(case, table, False, None if match.finite else "the table is not finite")
     return rule.found(
         message,
         fix,
@@ -227,10 +227,14 @@ def _formula_at(case: Case, table: _Table, field: str | None, rows: int) -> Arra
     return table.formula[..., :rows, :] if rows < wanted else None
 
 
-def _rebuild(case: Case, table: _Table, matches: bool) -> tuple[Fix, Draft | None]:
+def _rebuild(
+    case: Case, table: _Table, matches: bool, worthless: str | None = None
+) -> tuple[Fix, Draft | None]:
     shape = table.formula.shape
     summary = f"rebuild the table at {shape[-2]:,} rows from its formula"
-    fix = lossless(summary) if matches else lossy(f"{summary}, overwriting its values", FLAG)
+    fix = lossy(f"{summary}, overwriting its values", FLAG, witness=worthless)
+    if matches:
+        fix = lossless(summary, "it holds only its formula's values, which repair checks")
     if not matches and FLAG not in case.options.flags:
         return fix, None
     rebuilt = Cast(InMemory(table.formula), case.draft.tensors[table.stored].dtype)

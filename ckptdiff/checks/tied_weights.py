@@ -2,9 +2,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Rule, advice, undecided
 from ckptdiff.diagnosis.config_fix import config_fix
-from ckptdiff.diagnosis.optimizers import optimized_parameters
+from ckptdiff.diagnosis.witnesses import (
+    confirmed_by,
+    other_configs,
+    run_configs,
+    were_never_there,
+    were_there,
+)
 from ckptdiff.expected import Unavailable, is_transformers_4
 from ckptdiff.expected.config_edits import flat_fields, leaf
 from ckptdiff.names import brief
@@ -26,8 +32,9 @@ NO_HEAD = Rule(
     "error",
     "The config says that the output head is not tied, but none is stored.",
     "from_pretrained initialises the head at random, and the model talks nonsense.",
-    "repair ties the head if MODEL, or another section of the config, says that it is tied. "
-    "Otherwise that would invent a head, and is left to `--set tie_word_embeddings=true`.",
+    "repair ties the head if the optimizer, the index, another checkpoint of the run or another "
+    "section of the config shows that it was tied; MODEL counts only if the config does not say. "
+    "Otherwise that could hide a lost head, and is left to `--set tie_word_embeddings=true`.",
     loses_values=True,
 )
 OMITTED = Rule(
@@ -69,7 +76,7 @@ def _lost_head(case: Case) -> Iterator[Diagnosis]:
     if not missing or not case.view.found or len(missing) > len(case.view.found):
         return
     edits = _tie_fields(case, True)
-    fix, mended = config_fix(case, edits)
+    mended = case.draft.with_config(edits)
     try:
         if missing.isdisjoint(case.view_of(mended).blueprint.tie_of):
             return
@@ -78,23 +85,30 @@ def _lost_head(case: Case) -> Iterator[Diagnosis]:
         return
     if not heads or case.view_of(mended).load.mismatched.keys() - case.view.load.mismatched.keys():
         return
-    sections = [
-        f for f, v in flat_fields(case.draft.config or {}).items() if leaf(f) == FIELD and v
-    ]
-    reason = f"{sections[0]} says that it is tied" if sections else None
-    if case.reference and case.reference_fields.get(FIELD) is True:
-        reason = f"{case.reference.name} ties it"
     message = (
         f"{brief(heads)} is not stored, and {case.config_name} does not tie it to the embedding. "
         "from_pretrained initialises it at random."
     )
-    if optimized_parameters(case) > len(case.view_of(mended).blueprint.parameters):
-        reason = None  # the optimizer had a head of its own to train
-    if reason and not _has_other_effects(case, mended):
-        yield NO_HEAD.found(f"{message} But {reason}.", fix, tensors=heads, mended=mended)
+    lost = were_there(case, mended)
+    if not lost and (witness := _shows_tie(case, mended)) and not _has_other_effects(case, mended):
+        fix, mended = config_fix(case, edits, witness)
+        yield NO_HEAD.found(message, fix, tensors=heads, mended=mended)
     elif not (case.stored_as_base_model and case.checkpoint.config):
-        remedy = f"if it was trained tied, repair with --set {FIELD}=true; if not, the head is lost"
-        yield NO_HEAD.found(message, advice(remedy), tensors=heads, settles=heads)
+        readings = {
+            "it was trained tied": f"repair with --set {FIELD}=true",
+            "not": "the head is lost",
+        }
+        fix = advice("it had a head of its own; use another copy") if lost else undecided(readings)
+        yield NO_HEAD.found(message, fix, tensors=heads, settles=heads)
+
+
+def _shows_tie(case: Case, tied: Draft) -> str | None:
+    stated = {f: v for f, v in flat_fields(case.draft.config or {}).items() if leaf(f) == FIELD}
+    if section := next((field for field, value in stated.items() if value), None):
+        return f"{section} says that it is tied"
+    # Untying is an ordinary step of fine-tuning, so MODEL speaks only where the config is silent.
+    configs = run_configs(case) if stated and not case.foreign_config else other_configs(case)
+    return were_never_there(case, tied) or confirmed_by(configs, {FIELD: True})
 
 
 def _different_values(case: Case) -> Iterator[Diagnosis]:
@@ -115,7 +129,9 @@ def _different_values(case: Case) -> Iterator[Diagnosis]:
         if not apart:
             continue
         message = f"The config ties {brief(apart)} to {names[0]}, but their values differ."
-        fix, mended = config_fix(case, _tie_fields(case, False))
+        fix, mended = config_fix(
+            case, _tie_fields(case, False), "training keeps tied matrices equal, and both are kept"
+        )
         untied = case.view_of(mended)
         if all(view.load.model_name(name) in untied.blueprint.tie_of for name in apart):
             if "scale_decoder_outputs" not in case.blueprint.fields:

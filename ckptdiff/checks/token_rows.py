@@ -58,10 +58,13 @@ def check(case: Case) -> Iterator[Diagnosis]:
             "[MASK]",
         }
         added = count(vocabulary.size - rows, "untrained row")
+        fix = lossy(
+            f"append {added} at the mean", "--grow-embeddings", witness="no token loses its row"
+        )
         yield NO_ROW.found(
             f"{stored[0]} has {rows:,} rows, but the tokenizer has {count(len(tokens), 'token')} "
             f"beyond them: {quoted(tokens.values())}. {effect}",
-            None if harmless else lossy(f"append {added} at the mean", "--grow-embeddings"),
+            None if harmless else fix,
             tensors=stored,
             severity="note" if harmless else "warning" if mask_only else "error",
             rows=rows,

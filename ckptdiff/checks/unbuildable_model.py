@@ -65,7 +65,11 @@ def _invalid(case: Case, reason: str) -> Diagnosis:
     fitting = [edits for n, edits in enumerate(fitting) if edits not in fitting[:n]]
     if len(fitting) != 1:
         return INVALID.found(message, advice("correct the field with --set FIELD=VALUE"))
-    fix, mended = config_fix(case, fitting[0])
+    fix, mended = config_fix(
+        case,
+        fitting[0],
+        "the config's own lists or MODEL give that value, and every tensor fits it",
+    )
     explanation = listing([f"{field} should be {value}" for field, value in fitting[0].items()])
     return INVALID.found(f"{explanation}. {message}", fix, mended=mended, edits=fitting[0])
 

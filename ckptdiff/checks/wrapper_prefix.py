@@ -115,10 +115,17 @@ def _report(
         and removed.keys() - origins.keys()
     ):
         effect += " Once repaired it resumes into the bare model, no longer into your own wrapper."
+    witness = (
+        "the loader then finds a place for each"
+        if case.has_model
+        else "only wrappers give those names, and no value is touched"
+    )
     yield WRAPPER.found(
         f"{len(free):,} of {count(len(case.draft.tensors), 'name')} carry the extra segment "
         f"{segments}, such as {old} for {new}. {effect}",
-        lossless(f"remove {listing([f'{s}.' for s in removed])} from {count(len(free), 'name')}"),
+        lossless(
+            f"remove {listing([f'{s}.' for s in removed])} from {count(len(free), 'name')}", witness
+        ),
         tensors=free,
         severity=severity,
         mended=case.draft.renamed(free),

@@ -37,7 +37,11 @@ def check(case: Case) -> Iterator[Diagnosis]:
     else:
         names = tuple(file.source.name for file, _ in wrong)
         mended = replace(case.draft, rewritten=(*case.draft.rewritten, *names))
-        yield WRONG.found(message, lossless("rewrite the file in the right form"), mended=mended)
+        yield WRONG.found(
+            message,
+            lossless("rewrite the file in the right form", "it holds one model, which is kept"),
+            mended=mended,
+        )
 
 
 def _problem(file: WeightFile) -> str | None:

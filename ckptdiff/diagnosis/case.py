@@ -18,6 +18,7 @@ from ckptdiff.findings import Skipped
 from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.side_files import json_object
+from ckptdiff.loaders.state_dicts import holder_of
 from ckptdiff.loaders.tokenizer import Vocabulary, read_vocabulary
 from ckptdiff.stats import Scan, Workers, scans
 from ckptdiff.storage import Source
@@ -35,6 +36,7 @@ class Options:
     renames: dict[str, str] = field(default_factory=dict)
     shapes_only: bool = False
     repairing: bool = False
+    to_torch_file: bool = False  # which can hold all that a torch file as input does
     reads_once: bool = False  # leave out what takes a second pass over the weights
     ignore: frozenset[str] = frozenset()
     flags: frozenset[str] = frozenset()  # the lossy fixes allowed, as their command-line flags
@@ -69,6 +71,8 @@ class Case:
         self.values_explained: set[str] = set()  # stored names whose values have a finding
         # Other weight files with the same values, which any change to the tensors makes stale.
         self.equal_copies: list[str] = []
+        self.compared_copies: list[Part] = []
+        self.scanned_parts: set[str] = set()  # besides the one under examination
         self.skipped: list[Skipped] = []
         self._views: list[View] = []
         self._scans: dict[Tensor, Scan] = {}
@@ -197,9 +201,25 @@ class Case:
         self._scans.update(scans)
 
     @property
+    def keeps_file_form(self) -> bool:
+        """Whether a repaired copy is the input file over again, with all its other entries."""
+        files = self.checkpoint.part(self.part_name).files
+        one_file = len(files) == 1 and not self.checkpoint.owns_folder
+        return (
+            self.options.to_torch_file
+            and one_file
+            and files[0].container == "torch"
+            and holder_of(files[0].root, self.checkpoint.part(self.part_name)) is not None
+        )
+
+    @property
+    def keeps_optimizer(self) -> bool:
+        return self.checkpoint.keeps_layout or self.keeps_file_form
+
+    @property
     def minds_optimizer(self) -> bool:
         """A repair that leaves the optimizer behind need not read it."""
-        wanted = self.checkpoint.keeps_layout or not self.options.repairing
+        wanted = self.keeps_optimizer or not self.options.repairing
         return wanted and self.part_name == "model"
 
     @property
@@ -218,8 +238,10 @@ class Case:
 
     @cached_property
     def reference_fields(self) -> dict[str, Any]:
-        """MODEL's config with its defaults, if it is of the same model type."""
-        config = self.reference.config if self.reference else {}
+        return self.fields_of(self.reference.config) if self.reference else {}
+
+    def fields_of(self, config: Config) -> dict[str, Any]:
+        """Another config with its defaults, if it is of the same model type."""
         if not config or config.get("model_type") != (self.draft.config or {}).get("model_type"):
             return {}
         try:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
+from dataclasses import replace
 from typing import Any
 
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.rule import advice, lossless
+from ckptdiff.diagnosis.witnesses import other_configs
 from ckptdiff.expected.config_edits import Edits, flat_fields
 from ckptdiff.findings import Fix
 from ckptdiff.names import flag, listing
+
+_OFTEN_DIFFER = re.compile(r"rope_theta$|_act$|activation(_function)?$|attention_heads$|n_head$")
 
 
 def shown(value: Any) -> str:
@@ -23,13 +28,30 @@ def as_flags(edits: Edits) -> str:
 
 def own_config_agrees(case: Case, edits: Edits) -> bool:
     """Held against another model, the checkpoint's own config may be right already."""
-    own = flat_fields(case.checkpoint.config or {})
+    stated = case.checkpoint.config or {}
+    own = case.fields_of(stated) | flat_fields(stated) if case.foreign_config else {}
     return case.foreign_config and all(own.get(field) == value for field, value in edits.items())
 
 
-def config_fix(case: Case, edits: Edits) -> tuple[Fix, Draft]:
+def config_fix(
+    case: Case, edits: Edits, witness: str, *, casts_doubt: bool = False
+) -> tuple[Fix, Draft]:
+    """`casts_doubt` is for a fault that taking another model's config would also explain."""
     mended = case.draft.with_config(edits)
     if own_config_agrees(case, edits):
         return advice("load it with its own config.json, which says so already"), mended
+    caveat = None
+    if casts_doubt:
+        mended = replace(mended, config_in_doubt=True)
+        caveat = None if any(other_configs(case)) else _shapeless_fields(case)
     changes = listing([f"{field} to {shown(value)}" for field, value in edits.items()], 6)
-    return lossless(f"set {changes} in the config"), mended
+    return lossless(f"set {changes} in the config", witness, caveat), mended
+
+
+def _shapeless_fields(case: Case) -> str:
+    usual = [field for field in case.blueprint.fields if _OFTEN_DIFFER.search(field)]
+    examples = f", such as {listing(usual[:3])}," if usual else ""
+    return (
+        f"if the config is another model's, fields that change no shape{examples} may be wrong "
+        "too; they are unchecked"
+    )

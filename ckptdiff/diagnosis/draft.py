@@ -23,6 +23,8 @@ class Draft:
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)  # by part name
     rewritten: tuple[str, ...] = ()  # weight files to write anew, though no tensor has changed
     new_index: bool = False
+    # A fix has shown the config to be wrong, in a way that another model's config would be.
+    config_in_doubt: bool = False
 
     @staticmethod
     def of(part: Part, config: Config | None) -> Draft:

@@ -10,10 +10,10 @@ from typing import Any
 
 from ckptdiff.diagnosis.adapter import base_model, base_of
 from ckptdiff.diagnosis.case import Case
-from ckptdiff.expected import Unavailable
+from ckptdiff.expected import Blueprint, Unavailable
 from ckptdiff.loaders.adapters import LORA, PREFIX
 from ckptdiff.loaders.state_dicts import parameter_groups
-from ckptdiff.names import brief, count, listing, parent
+from ckptdiff.names import brief, count, listing, parent, unwrapped
 from ckptdiff.tensors import Shape, Tensor
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
@@ -36,8 +36,26 @@ def parameter_shape(slots: Any) -> Shape | None:
 
 def optimized_parameters(case: Case) -> int:
     """How many parameters Trainer's optimizer was given; 0 if there is no such optimizer."""
-    groups = case.training.groups if case.checkpoint.layout == "trainer" else []
+    groups = case.training.groups if case.training.writer == "trainer" else []
     return sum(len(group["params"]) for group in groups)
+
+
+def optimizer_was_made_for(case: Case, blueprint: Blueprint) -> bool:
+    """Whether it lists every parameter of this model, in the model's order, and no other."""
+    state = (case.training.optimizer.state or {}).get("state", {})
+    shape_of = {
+        n: tuple(blueprint.shapes[n]) for n in blueprint.parameters if n in blueprint.shapes
+    }
+    groups = [[parameter_shape(state.get(k)) for k in g["params"]] for g in case.training.groups]
+    trainable = [name for name in shape_of if name not in blueprint.frozen]
+    if state and all(isinstance(key, str) for key in state):
+        return {unwrapped(key) for key in state} in (set(shape_of), set(trainable))
+    return any(
+        all(_matches(g, pool, shape_of) is not None for g, pool in zip(groups, pools, strict=True))
+        for names in (list(shape_of), trainable)
+        if state and len(names) == sum(map(len, groups))
+        for pools in _groupings(case, names, set(blueprint.layer_norms), len(groups))
+    )
 
 
 def parameter_names(case: Case, state: dict[str, Any]) -> dict[Any, str]:

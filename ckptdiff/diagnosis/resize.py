@@ -98,7 +98,7 @@ def _mean(tensor: Tensor, axis: int) -> Array:
 
 def with_resized_moments(case: Case, draft: Draft, changes: dict[str, Resize]) -> Draft:
     """Trainer resumes with moments of the wrong size and says nothing, so they must follow."""
-    if not case.checkpoint.keeps_layout:
+    if not case.keeps_optimizer:
         return draft
     found = case.view.found
     changes = {n: c for n, c in changes.items() if n in found and found[n][c.axis] != c.size}

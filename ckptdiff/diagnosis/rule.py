@@ -51,13 +51,14 @@ class Rule:
         names = tuple(natural_sorted(set(tensors)))
         files = tuple(about_files)
         evidence |= {"files": files} if files else {}
+        evidence |= {"blocks_repair": True} if blocks_repair and not mended else {}
         finding = Finding(self.name, severity or self.severity, message, names, evidence, fix)
         return Diagnosis(finding, mended, tuple(settles), files, blocks_repair)
 
 
-def lossless(summary: str, witness: str = "") -> Fix:
+def lossless(summary: str, witness: str = "", caveat: str | None = None) -> Fix:
     """`witness` is the clause that shows it. A fix that has none is a guess: see `undecided`."""
-    return Fix("lossless", summary, witness=witness)
+    return Fix("lossless", summary, witness=witness, caveat=caveat)
 
 
 def undecided(readings: Mapping[str, str]) -> Fix:
@@ -65,8 +66,9 @@ def undecided(readings: Mapping[str, str]) -> Fix:
     return advice("; ".join(f"if {history}, {step}" for history, step in readings.items()))
 
 
-def lossy(summary: str, *flags: str) -> Fix:
-    return Fix("lossy", summary, flags)
+def lossy(summary: str, *flags: str, witness: str | None = None) -> Fix:
+    """Only with a `witness` that the model is no worse for it is it offered as the next step."""
+    return Fix("lossy", summary, flags, witness)
 
 
 def advice(summary: str) -> Fix:

@@ -41,6 +41,11 @@ def token_tables(blueprint: Blueprint, found: dict[str, list[int]]) -> list[tupl
     ]
 
 
+def fills(tokens: int, rows: int) -> bool:
+    """Whether the rows beyond a tokenizer's are no more than models are padded with."""
+    return tokens >= 0.95 * rows or -(-tokens // 64) * 64 >= rows
+
+
 def ids_beyond(fields: dict[str, Any], rows: int) -> dict[str, Any]:
     """The special-token fields that hold an id with no row."""
     return {

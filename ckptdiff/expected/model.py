@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from ckptdiff.checkpoint import Config
-from ckptdiff.errors import one_line
+from ckptdiff.errors import JudgeBroke, one_line
 from ckptdiff.expected.adapter_load import AdapterLoad
 from ckptdiff.expected.answers import (
     Blueprint,
@@ -18,7 +18,6 @@ from ckptdiff.expected.answers import (
     Prediction,
     Solution,
     Table,
-    Unavailable,
     Unbatched,
     Usage,
 )
@@ -120,8 +119,9 @@ def live(module: str) -> Any:
     try:
         return importlib.import_module(f"ckptdiff.expected.live.{module}")
     except (ImportError, OSError, RuntimeError) as error:
-        library = "peft" if module == "adapter" else "transformers"
-        raise Unavailable(f"{library} cannot be imported: {one_line(error)}") from error
+        if module == "adapter":  # PEFT is optional
+            raise Unavailable(f"peft cannot be imported: {one_line(error)}") from error
+        raise JudgeBroke(f"transformers cannot be imported: {one_line(error)}") from error
     finally:
         if collecting:
             gc.enable()

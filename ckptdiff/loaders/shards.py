@@ -10,6 +10,8 @@ from ckptdiff.storage import Folder
 
 INDEX = ".index.json"
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<ending>\.\w+)")
+# save_pretrained(variant="fp16") writes model.fp16.safetensors, or this index.
+_VARIANT_INDEX = re.compile(r"(\w+)\.(\w+)\.index\.([\w-]+)\.json")
 MAX_SHARDS = 50_000
 
 
@@ -34,8 +36,13 @@ class Series:
         return len(self.present) == int(self.total)
 
 
+def is_index(name: str) -> bool:
+    return name.endswith(INDEX) or _VARIANT_INDEX.fullmatch(name) is not None
+
+
 def shard_series(folder: Folder, index_name: str) -> list[Series]:
     found: dict[str, Series] = {}
+    index_name = _VARIANT_INDEX.sub(rf"\1.\3.\2{INDEX}", index_name)
     for name in folder.files:
         match = SHARD.fullmatch(name)
         if match and match["stem"] + match["ending"] + INDEX == index_name:

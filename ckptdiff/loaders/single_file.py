@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.errors import CkptdiffError, NotACheckpoint
-from ckptdiff.loaders.shards import INDEX, SHARD
+from ckptdiff.loaders.shards import SHARD, is_index
 from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
 from ckptdiff.loaders.state_dicts import parts_of, step_in
 from ckptdiff.loaders.training_files import optimizer_step
@@ -18,7 +18,7 @@ WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".
 
 
 def open_file(location: str, folder: Folder, source: Source) -> Checkpoint:
-    if source.name.endswith(INDEX):
+    if is_index(source.name):
         return file_checkpoint(location, folder, {"model": read_weight_set(folder, source.name)})
     file = read_file(source)
     if file.damage and file.damage.form == "no-permission":  # nothing at all could be checked

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from ckptdiff.checkpoint import Part, WeightFile
@@ -14,6 +15,7 @@ _MODEL_KEYS = (
     "app", "net", "network", "weights", "params",
 )  # fmt: skip
 _MOST_OPTIMIZERS = 1024
+_DEEPEST_HOLDER = 3
 STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
 
 
@@ -38,6 +40,30 @@ def model_of(file: WeightFile) -> Part:
 def optimizer_of(file: WeightFile) -> Part:
     parts = parts_of(file)
     return parts.get("optimizer") or parts.get("model") or Part({}, [file])
+
+
+def holder_of(root: Any, part: Part, depth: int = 0) -> dict[Any, Any] | None:
+    """The plain dict, at or just below `root`, that holds this part's tensors and no others."""
+    if isinstance(root, dict) and flatten(root) == part.tensors:
+        return root
+    inner = root.values() if isinstance(root, dict) else root
+    if depth < _DEEPEST_HOLDER and isinstance(root, (dict, list, tuple)):
+        nested = (value for value in inner if isinstance(value, (dict, list, tuple)))
+        return next(filter(None, (holder_of(value, part, depth + 1) for value in nested)), None)
+    return None
+
+
+def replacing(root: Any, replacements: dict[int, Any], depth: int = 0) -> Any:
+    """`root` with other objects in the place of those that have these ids."""
+    if id(root) in replacements or depth == _DEEPEST_HOLDER:
+        return replacements.get(id(root), root)
+    if isinstance(root, dict):
+        copied = copy.copy(root)
+        copied.update((k, replacing(v, replacements, depth + 1)) for k, v in root.items())
+        return copied
+    if type(root) in (list, tuple):
+        return type(root)(replacing(value, replacements, depth + 1) for value in root)
+    return root
 
 
 def step_in(root: Any) -> int | None:

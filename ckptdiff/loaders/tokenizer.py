@@ -17,10 +17,15 @@ class Vocabulary:
     complete: bool
     # Such as {"eos_token": "</s>"}.
     special: dict[str, str]
+    added: frozenset[str]
 
     @property
     def size(self) -> int:
         return max(self.ids.values(), default=-1) + 1
+
+    @property
+    def size_before_additions(self) -> int:
+        return max((n for token, n in self.ids.items() if token not in self.added), default=-1) + 1
 
     def tokens_from(self, first: int, stop: int | None = None) -> dict[int, str]:
         chosen = (
@@ -52,8 +57,9 @@ def read_vocabulary(folder: Folder) -> Vocabulary | None:
         for number, token in _as(dict, settings.get("added_tokens_decoder")).items()
         if number.isdecimal() and len(number) <= 18
     ]
-    ids |= _numbered(side("added_tokens.json"))
-    ids |= {token: n for token, n in added if isinstance(token, str) and type(n) is int}
+    additions = _numbered(side("added_tokens.json"))
+    additions |= {token: n for token, n in added if isinstance(token, str) and type(n) is int}
+    ids |= additions
     roles = {**side("special_tokens_map.json"), **settings}
     roles |= _as(dict, settings.get("extra_special_tokens"))
     special = {
@@ -61,7 +67,7 @@ def read_vocabulary(folder: Folder) -> Vocabulary | None:
         for role, token in roles.items()
         if role.endswith("_token") and (text := _content(token))
     }
-    return Vocabulary(ids, complete, special) if ids else None
+    return Vocabulary(ids, complete, special, frozenset(additions)) if ids else None
 
 
 def _numbered(vocabulary: Any) -> dict[str, int]:

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from ckptdiff.checkpoint import Config, Damage, Part
 from ckptdiff.containers import read_among_others
 from ckptdiff.errors import NotACheckpoint
-from ckptdiff.loaders.shards import INDEX, MAX_SHARDS, absent, shard_series, weight_map
-from ckptdiff.loaders.side_files import read_json
+from ckptdiff.loaders.shards import (
+    INDEX,
+    MAX_SHARDS,
+    SHARD,
+    absent,
+    is_index,
+    shard_series,
+    weight_map,
+)
+from ckptdiff.loaders.side_files import CONFIG, read_json
 from ckptdiff.loaders.state_dicts import model_of
 from ckptdiff.names import count, natural_sorted
 from ckptdiff.storage import Folder
@@ -16,6 +25,9 @@ from ckptdiff.storage import Folder
 SAFE_WEIGHTS = "model.safetensors"
 LOAD_ORDER = (SAFE_WEIGHTS, SAFE_WEIGHTS + INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX)
 FSDP_WEIGHTS = "pytorch_model_fsdp.bin"  # only a resume reads it
+VARIANT = re.compile(
+    r"(?:pytorch_)?model\.(?:([\w-]+)\.(?:safetensors|bin)|(?:safetensors|bin)\.index\.([\w-]+)\.json)"
+)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -26,22 +38,40 @@ def weight_sets(folder: Folder, config: Config | None) -> list[str]:
         return [named]
     present = [name for name in LOAD_ORDER if name in folder.files]
     orphans = [n for n in LOAD_ORDER[1::2] if n not in present and shard_series(folder, n)]
-    return present + orphans or [name for name in LOAD_ORDER[::2] if name in folder.broken_links]
+    links = [name for name in LOAD_ORDER[::2] if name in folder.broken_links]
+    return present + orphans or links or variants(folder)[:1]
+
+
+def variants(folder: Folder) -> list[str]:
+    names = folder.files if CONFIG in folder.files else ()
+    return [name for name in names if VARIANT.fullmatch(name) and not SHARD.fullmatch(name)]
+
+
+def unlisted_saves(folder: Folder, index_name: str, read: Part) -> list[str]:
+    """Whole series of shards besides those that were read, each by its first file."""
+    taken = {file.path for file in read.files}
+    series = shard_series(folder, index_name)
+    return [each.names[0] for each in series if each.complete and taken.isdisjoint(each.names)]
 
 
 def read_weight_set(folder: Folder, name: str) -> Part:
-    if not name.endswith(INDEX):
+    """`name` is a file, an index, or the first shard of a series that the index does not list."""
+    chosen = None
+    if shard := SHARD.fullmatch(name):
+        chosen, name = name, shard["stem"] + shard["ending"] + INDEX
+    elif not is_index(name):
         return _read_files(folder, [name], {})
     index, damage = read_json(folder.find(name))
     listed = weight_map(index)
     files = natural_sorted(set(listed.values()))
     series = shard_series(folder, name)
-    complete = [each.names for each in series if each.complete]
-    # An index that is absent, or left over from another save, must not hide sound shards.
-    if len(complete) == 1 and (set(files) < set(complete[0]) or not any(map(folder.find, files))):
-        files = complete[0]
-    elif not files and series:
-        files = max(series, key=lambda each: len(each.present)).names
+    for each in series:
+        # An index that only overlooks a shard is still that series' own.
+        if chosen in each.present or (each.complete and files and set(files) < set(each.names)):
+            files = each.names
+    if not files and series:
+        # Shards that are incomplete may be the newer save, and must not pass unseen.
+        files = max(series, key=lambda each: (not each.complete, len(each.present))).names
     if len(files) > MAX_SHARDS:
         message = f"{name} would have {len(files):,} shards, beyond the limit of {MAX_SHARDS:,}"
         return Part(damage=[Damage("limit", name, message)], index_name=name, index=index)

@@ -12,18 +12,20 @@ import numpy as np
 from ckptdiff.checkpoint import Checkpoint, WeightFile
 from ckptdiff.containers.safetensors import lay_out
 from ckptdiff.containers.torch_zip import Member
+from ckptdiff.containers.walk import flatten
 from ckptdiff.diagnosis import Case
 from ckptdiff.dtypes import DType
 from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.runs import is_numbered
 from ckptdiff.loaders.shards import INDEX
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_bytes, read_json
-from ckptdiff.loaders.state_dicts import model_of
+from ckptdiff.loaders.state_dicts import holder_of, model_of, replacing
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, SAFE_WEIGHTS
 from ckptdiff.storage import Folder, Source
 from ckptdiff.tensors import InMemory, Stored, Tensor, file_bytes
 
-BARE_ENDINGS = (".safetensors", ".pt", ".bin")
+TORCH_ENDINGS = (".pt", ".bin", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
+BARE_ENDINGS = (".safetensors", *TORCH_ENDINGS)
 _DEFAULT_SHARD_BYTES = 50 * 10**9  # as in save_pretrained
 _DEEPEST_FOLDER = 16
 _NEVER_COPIED = (".git", ".cache", "__pycache__", "lost+found")
@@ -53,7 +55,24 @@ class Weights:
 
 
 def weights_in_file(case: Case, name: str) -> Weights:
-    return Weights({name: _container(case, name, case.draft.tensors)}, _source_files(case))
+    content = _container(case, name, case.draft.tensors)
+    if case.keeps_file_form:
+        content = Pickled(_with_other_entries(case))
+    return Weights({name: content}, _source_files(case))
+
+
+def _with_other_entries(case: Case) -> Any:
+    """The input file's object, with the mended weights and moments where the old ones were."""
+    part = case.checkpoint.part(case.part_name)
+    holder = holder_of(part.files[0].root, part) or {}
+    state = OrderedDict(case.draft.tensors)
+    state.update((key, value) for key, value in holder.items() if not flatten(value))
+    if list(case.draft.tensors) == list(holder):  # modules' versions, which go by their names
+        vars(state).update(getattr(holder, "__dict__", {}))
+    replacements: dict[int, Any] = {id(holder): state}
+    for name, moments in case.draft.optimizers.items():
+        replacements[id(case.checkpoint.part(name).state)] = moments
+    return replacing(part.files[0].root, replacements)
 
 
 def weights_in_folder(case: Case, storing: Storing) -> Weights:

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptdiff.checkpoint import PARTITIONED, Checkpoint, is_optimizer
+from ckptdiff.checks.config_differs import DIFFERS
 from ckptdiff.diagnosis import Case, Options
 from ckptdiff.diagnosis.adapter import adapter_config
+from ckptdiff.diagnosis.unchecked import UNCONFIRMED
 from ckptdiff.errors import CkptdiffError, DamagedFile
 from ckptdiff.expected import library_version
 from ckptdiff.findings import Finding, errors_in
@@ -18,14 +20,20 @@ from ckptdiff.loaders.side_files import CONFIG
 from ckptdiff.progress import announce
 from ckptdiff.repairer import contents
 from ckptdiff.repairer.casting import cast_weights
-from ckptdiff.repairer.contents import BARE_ENDINGS, Storing
+from ckptdiff.repairer.contents import BARE_ENDINGS, TORCH_ENDINGS, Storing
 from ckptdiff.repairer.head_start import HeadStart, head_start
 from ckptdiff.repairer.staging import checked_output, publish, staged
 from ckptdiff.repairer.writer import write_files
 from ckptdiff.results import RepairResult
 from ckptdiff.stats import Scan
 from ckptdiff.storage import LocalFile
-from ckptdiff.verifier import Examination, by_severity, open_case, with_sound_copy
+from ckptdiff.verifier import (
+    Examination,
+    by_severity,
+    misfits_with_reference,
+    open_case,
+    with_sound_copy,
+)
 
 
 def repair(
@@ -41,7 +49,8 @@ def repair(
         raise CkptdiffError(
             "repair mends a model, and its optimizer with it; not an optimizer alone"
         )
-    case = open_case(checkpoint, reference, options, own_config_first=True)
+    to_torch_file = output is not None and output.name.endswith(TORCH_ENDINGS)
+    case = open_case(checkpoint, reference, replace(options, to_torch_file=to_torch_file))
     case.draft.source.fetch()
     with ExitStack() as stack:
         job = _Repair(Examination(case), output, storing, stack)
@@ -64,7 +73,7 @@ def repair(
                 raise
     return RepairResult(
         ok=not job.blocked and not errors_in(job.remaining),
-        findings=with_sound_copy(by_severity(job.remaining), case),
+        findings=with_sound_copy(by_severity([*job.remaining, *job.caveats]), case),
         skipped=case.skipped,
         notices=[*checkpoint.notices, *job.notices],
         checkpoint=checkpoint.location,
@@ -72,6 +81,8 @@ def repair(
         dry_run=dry_run,
         applied=job.applied,
         not_carried=job.not_carried,
+        model_class=case.blueprint.class_name if case.has_model else (case.checked_as or [None])[0],
+        fits_model=None if reference is None else not job.misfits,
         transformers_version=library_version("transformers"),
     )
 
@@ -90,8 +101,16 @@ class _Repair:
         self._target: Path | None = None
         self.applied: list[Finding] = []
         self.remaining: list[Finding] = []
+        self.misfits: list[Finding] = []
         self.notices: list[str] = []
         self.not_carried: list[str] = []
+
+    @property
+    def caveats(self) -> list[Finding]:
+        texts = dict.fromkeys(f.fix.caveat for f in self.applied if f.fix and f.fix.caveat)
+        if UNCONFIRMED.name in self.case.options.ignore:
+            return []
+        return [UNCONFIRMED.found(f"{text[0].upper()}{text[1:]}.").finding for text in texts]
 
     @property
     def has_config(self) -> bool:
@@ -164,7 +183,11 @@ class _Repair:
         others = {} if self.bare else contents.other_files(case, self.weights)
         self.written = {*others, *self.weights.files}
         self.not_carried = contents.not_carried(
-            case.checkpoint, case.part_name, self.weights, self.written, self.kept
+            case.checkpoint,
+            case.part_name,
+            self.weights,
+            self.written,
+            self.kept or case.keeps_file_form,
         )
         original = case.checkpoint.config or (case.reference and case.reference.config)
         if case.draft.config not in (None, original) and CONFIG not in others:
@@ -188,10 +211,7 @@ class _Repair:
         self.prepare()
         self._finish_plan()
         self.remaining = self._inherited()
-        part = replace(self.case.draft.source, tensors=self.case.draft.tensors, index_name=None)
-        draft = replace(self.case.checkpoint, openers={"model": lambda: part}, _opened={})
-        draft.config, draft.owns_folder = self.case.draft.config, False
-        self.remaining += self._misfits_with_reference(draft, None)
+        self._hold_against_reference()
 
     def write(self, output: Path) -> bool:
         case = self.case
@@ -222,13 +242,16 @@ class _Repair:
         config = case.draft.config
         if config is not None and (self.bare or part not in (None, "model")):
             copy.config = config
-        check = open_case(copy, case.reference, self._plain_options(part), own_config_first=True)
+        check = open_case(copy, case.reference, self._plain_options(part))
         _take_over(check, scans)
-        self.remaining = Examination(check).check_structure().check_values().findings
+        found = Examination(check).check_structure().check_values().findings
+        # What the user has just settled with --set is no news.
+        said = {diagnosis.finding.rule for diagnosis in self.examination.found}
+        self.remaining = [f for f in found if f.rule != DIFFERS.name or f.rule in said]
         # Copying can remove the evidence of a fault, but not the fault.
         seen = {finding.rule for finding in errors_in(self.remaining)}
         self.remaining += [f for f in errors_in(self._inherited()) if f.rule not in seen]
-        self.remaining += self._misfits_with_reference(copy, part)
+        self._hold_against_reference()
 
     def _plain_options(self, part: str | None) -> Options:
         case = self.case
@@ -236,20 +259,15 @@ class _Repair:
             case.options, part=part, weights=None, config_edits={}, renames={}, flags=frozenset()
         )
 
-    def _misfits_with_reference(self, result: Checkpoint, part: str | None) -> list[Finding]:
+    def _hold_against_reference(self) -> None:
         """The output may be sound and still not be what MODEL describes."""
-        reference = self.case.reference
-        if reference is None or self.case.is_adapter or result.config in (None, reference.config):
-            return []
-        options = replace(self._plain_options(part), shapes_only=True)
-        against: Case = open_case(result, reference, options, own_config_first=False)
-        known = {finding.rule for finding in errors_in(self.remaining)}
-        prefix = f"The output does not fit {reference.name}: "
-        return [
-            replace(d.finding, severity="warning", message=prefix + d.finding.message)
-            for d in Examination(against).check_structure().found
-            if d.finding.severity == "error" and d.finding.rule not in known and not d.about_files
-        ]
+        if reference := self.case.reference:
+            self.misfits = errors_in(misfits_with_reference(self.examination, {}))
+            prefix = f"The output does not fit {reference.name}: "
+            self.remaining += [
+                replace(finding, severity="warning", message=prefix + finding.message)
+                for finding in self.misfits
+            ]
 
 
 def _take_over(case: Case, scans: dict[str, Scan]) -> None:

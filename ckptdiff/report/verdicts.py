@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ LAYOUT_NAMES = {
     "memory": "in memory",
     "dtensor": "per-rank DTensors",
 }
+_WEIGHT_ENDING = re.compile(r"\.(safetensors|bin|ckpt|pth?(\.tar)?)$")
 _RESUME = {
     "yes": "training can go on from it",
     "partly": "training can go on from it, with the losses named above",
@@ -69,26 +71,45 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
 
 
 def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
+    """Only fixes with a witness: pasted as it stands, it must leave the model no worse."""
+    serious = [finding for finding in result.findings if finding.severity != "note"]
     fixes = [
         finding.fix
-        for finding in result.findings
-        if finding.fix and finding.fix.kind != "advice" and finding.severity != "note"
+        for finding in serious
+        if finding.fix and finding.fix.witness
         if finding.fix.kind == "lossless" or finding.severity == "error"
     ]
-    if not fixes or result.layout == "memory":
+    blocked = any(finding.evidence.get("blocks_repair") for finding in serious)
+    if not fixes or blocked or result.layout == "memory":
         return []
     flags = list(dict.fromkeys(flag for fix in fixes for flag in fix.flags))
     name = os.path.basename(os.path.abspath(result.checkpoint))
-    name = re.sub(r"\.(safetensors|pt|pth|bin|ckpt)$", "", name)
-    ending = "" if result.model_class or os.path.isdir(result.checkpoint) else ".safetensors"
+    match = _WEIGHT_ENDING.search(name)
+    name = name[: match.start()] if match else name
+    ending = ""
+    if not (result.model_class or os.path.isdir(result.checkpoint)):
+        ending = match[0] if match else ".safetensors"
     words = ["ckptdiff", "repair", _argument(result.checkpoint)]
     words += ["--against", _argument(result.against)] if result.against else []
-    words += [*repeated, *flags, "-o", _argument(f"{name}-fixed{ending}")]
+    words += [*repeated, *flags, "-o", _argument(_free_name(f"{name}-fixed", ending))]
+    if any(finding.fix not in fixes for finding in errors_in(serious)):
+        promise = "mends only a part: see above"
+    elif flags:
+        promise = "changes values: see above"
+    elif any(fix.caveat for fix in fixes):
+        promise = "keeps every value; see the caveat above"
+    elif match and not ending and result.parts[1:]:
+        promise = f"loses nothing of the model; leaves out {listing(result.parts[1:])}"
+    else:
+        promise = "loses nothing"
     # As a comment, so that the whole line can be pasted.
-    return [
-        f"{' '.join(map(shell_word, words))}   # "
-        f"{'changes values: see above' if flags else 'loses nothing'}"
-    ]
+    return [f"{' '.join(map(shell_word, words))}   # {promise}"]
+
+
+def _free_name(stem: str, ending: str) -> str:
+    """repair never overwrites."""
+    names = (f"{stem}{f'-{number}' * (number > 1)}{ending}" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _argument(path: str) -> str:
@@ -106,15 +127,22 @@ def repairs(page: Page, result: RepairResult) -> None:
         remain = count(len(errors_in(result.findings)), "error remains", "errors remain")
         page.heading("PARTLY REPAIRED", f"{target} ({remain})", "warning")
     else:
-        verdict = "REPAIRED" if result.applied else "COPIED"
-        page.heading(
-            verdict, f"{target} (verified on transformers {result.transformers_version})", "good"
-        )
+        verdict, style = "REPAIRED" if result.applied else "COPIED", "good"
+        checked = f"verified on transformers {result.transformers_version}"
+        if result.model_class is None:
+            checked = "its files and values are sound; it was held against no model"
+        if result.fits_model is False:
+            verdict, style = "WRITTEN, BUT DOES NOT FIT THE MODEL", "warning"
+        elif any(finding.fix and finding.fix.caveat for finding in result.applied):
+            verdict, style = "REPAIRED, WITH A CAVEAT", "warning"
+        page.heading(verdict, f"{target} ({checked})", style)
     for finding in result.applied:
         page.heading("would fix" if result.dry_run else "fixed", finding.rule, "good")
         page.paragraph(finding.message)
         if finding.fix:
             page.paragraph(f"{'To do' if result.dry_run else 'Done'}: {finding.fix.summary}.")
+            if finding.fix.witness and finding.rule != "requested-change":
+                page.paragraph(f"Evidence: {finding.fix.witness}.")
     findings(page, result)
     if result.not_carried:
         page.labelled("Left out", [listing(result.not_carried, 12)])
@@ -129,6 +157,8 @@ def findings(page: Page, result: Result) -> None:
             if fix := finding.fix:
                 label = f"Fix with {' '.join(fix.flags)}" if fix.flags else "Fix"
                 page.paragraph(f"{'Advice' if fix.kind == 'advice' else label}: {fix.summary}.")
+                if fix.caveat:
+                    page.paragraph(f"Caveat: {fix.caveat}.")
     page.gap()
 
 

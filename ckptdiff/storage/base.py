@@ -18,6 +18,7 @@ class Source:
 
     name: str
     size: int
+    was_read = False  # so that a report can list the files that were not
 
     def read_into(self, offset: int, out: memoryview) -> None:
         """Fill all of `out`, or raise CkptdiffError."""
@@ -37,6 +38,7 @@ class Source:
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         """Up to `length` bytes; fewer where the file ends first."""
+        self.was_read = True
         available = max(self.size - offset, 0)
         out = bytearray(available if length is None else min(length, available))
         if out:
@@ -44,6 +46,7 @@ class Source:
         return bytes(out)
 
     def open(self) -> IO[bytes]:
+        self.was_read = True
         return io.BufferedReader(_Stream(self), 1 << 16)
 
 

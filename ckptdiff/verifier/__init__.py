@@ -1,7 +1,15 @@
 """Runs the rules over a checkpoint."""
 
 from ckptdiff.verifier.examination import Examination, by_severity, open_case
+from ckptdiff.verifier.reference import misfits_with_reference
 from ckptdiff.verifier.siblings import with_sound_copy
 from ckptdiff.verifier.verdict import verify
 
-__all__ = ["Examination", "by_severity", "open_case", "verify", "with_sound_copy"]
+__all__ = [
+    "Examination",
+    "by_severity",
+    "misfits_with_reference",
+    "open_case",
+    "verify",
+    "with_sound_copy",
+]

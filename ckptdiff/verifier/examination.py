@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptdiff.checkpoint import Checkpoint, Config, is_optimizer
-from ckptdiff.checks import FIRST_VALUE_CHECK, checks, rules_of
+from ckptdiff.checkpoint import Checkpoint, is_optimizer
+from ckptdiff.checks import FIRST_VALUE_CHECK, FIT_CHECKS, checks, rules_of
 from ckptdiff.checks.damaged_files import found_while_reading
-from ckptdiff.diagnosis import Case, Diagnosis, Options
-from ckptdiff.errors import DamagedFile, NotACheckpoint
+from ckptdiff.checks.unbuildable_model import INVALID
+from ckptdiff.diagnosis import Case, Diagnosis, Options, advice
+from ckptdiff.diagnosis.config_fix import as_flags
+from ckptdiff.diagnosis.unchecked import UNCHECKED
+from ckptdiff.errors import CkptdiffError, DamagedFile, NotACheckpoint
 from ckptdiff.expected import Unavailable
+from ckptdiff.expected.config_edits import flat_fields
 from ckptdiff.findings import SEVERITIES, Finding
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.verifier.doubts import beyond_doubt
@@ -36,6 +40,9 @@ class Examination:
 
     def check_structure(self) -> Examination:
         return self._run(lambda order: order < FIRST_VALUE_CHECK)
+
+    def check_fit(self) -> Examination:
+        return self._run(FIT_CHECKS.__contains__)
 
     def check_values(self) -> Examination:
         if self.case.options.shapes_only:
@@ -68,11 +75,18 @@ class Examination:
         except Unavailable as reason:
             if case.has_model:
                 case.skip(rules, str(reason))
-            elif not (case.is_adapter or is_optimizer(case.part_name)):
+            elif not (case.is_adapter or is_optimizer(case.part_name) or self._said_unchecked):
                 case.skip("names and shapes", str(reason))
         return True
 
+    @property
+    def _said_unchecked(self) -> bool:
+        return any(
+            diagnosis.finding.rule in (UNCHECKED.name, INVALID.name) for diagnosis in self.found
+        )
+
     def _take(self, diagnosis: Diagnosis) -> None:
+        diagnosis = _unless_it_undoes_a_request(self.case, diagnosis)
         case, finding = self.case, diagnosis.finding
         case.settled.update(diagnosis.settles)
         if finding.rule in case.options.ignore:
@@ -86,27 +100,41 @@ def by_severity(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
+def _unless_it_undoes_a_request(case: Case, diagnosis: Diagnosis) -> Diagnosis:
+    finding, mended = diagnosis.finding, diagnosis.mended
+    if not (mended and finding.fix) or finding.fix.flags or not case.options.config_edits:
+        return diagnosis
+    before, after = (flat_fields(draft.config or {}) for draft in (case.draft, mended))
+    undone = {
+        field: value
+        for field, value in case.options.config_edits.items()
+        if field in before and before[field] == value != after.get(field)
+    }
+    if not undone:
+        return diagnosis
+    fix = advice(f"the weights do not allow {as_flags(undone)}; leave it out")
+    settles = (*diagnosis.settles, *finding.tensors, *case.model_names(finding.tensors))
+    return Diagnosis(replace(finding, fix=fix), None, settles, diagnosis.about_files, True)
+
+
 def open_case(
-    checkpoint: Checkpoint, reference: Reference | None, options: Options, *, own_config_first: bool
+    checkpoint: Checkpoint,
+    reference: Reference | None,
+    options: Options,
+    own_config_first: bool = True,
 ) -> Case:
-    """verify holds a checkpoint against MODEL; repair builds on the checkpoint's own config."""
+    """Under the config that from_pretrained would use: the checkpoint's own, else MODEL's."""
     own = checkpoint.config
     part = checkpoint.part(options.part)
     if not (part.tensors or part.damage or checkpoint.owns_folder or own or reference):
         raise NotACheckpoint(f"{checkpoint.location} holds no tensors")
     if is_optimizer(options.part or checkpoint.parts[0]):
         return Case(checkpoint, None, None, options, foreign_config=False)
-    if reference is None or (own is not None and own_config_first):
-        return Case(checkpoint, own, reference, options, foreign_config=False)
-    config = _with_own_task(reference.config, own)
-    return Case(checkpoint, config, reference, options, foreign_config=own is not None)
-
-
-def _with_own_task(base: Config, own: Config | None) -> Config:
-    """A fine-tune that gave its base model another head is held against the base with that head."""
-    if not own or own.get("model_type") != base.get("model_type") or not own.get("architectures"):
-        return base
-    if own["architectures"] == base.get("architectures"):
-        return base
-    task = ("architectures", "id2label", "label2id", "num_labels", "_num_labels")
-    return {k: v for k, v in base.items() if k not in task} | {k: own[k] for k in task if k in own}
+    config = own or (reference.config if reference else None)
+    case = Case(checkpoint, config, reference, options, foreign_config=False)
+    if options.model_class and config is None and not case.is_adapter:
+        raise CkptdiffError(
+            f"--class {options.model_class}: it takes a transformers class, and needs a config; "
+            "give one with --against"
+        )
+    return case

@@ -48,7 +48,7 @@ def _sound_sibling(case: Case, hopeless: list[Finding]) -> Checkpoint | None:
             other = open_folder(sibling) if sibling.name != folder.name else None
             if other is None or other.part(options.part).damage:
                 continue
-            candidate = open_case(other, case.reference, options, own_config_first=True)
+            candidate = open_case(other, case.reference, options)
             examination = Examination(candidate).check_structure()
             # A look at the same few tensors rules most out without reading them whole.
             if errors_in(examination.findings) or any(

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptdiff.checkpoint import Checkpoint
 from ckptdiff.checks.refused_settings import STATE as INVALID_STATE
 from ckptdiff.checks.resume_files import PARTIAL
+from ckptdiff.checks.strict_resume import REFUSED
 from ckptdiff.checks.wrong_container import WRONG as WRONG_CONTAINER
 from ckptdiff.diagnosis import Case, Options
 from ckptdiff.expected import Unavailable, library_version
-from ckptdiff.expected.config_edits import without
 from ckptdiff.findings import Finding, errors_in, passes
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.loaders.runs import numbered_folders
-from ckptdiff.names import count, listing
 from ckptdiff.preflight import Data, check_data
 from ckptdiff.results import LoadReport, Mismatch, Resume, VerifyResult
 from ckptdiff.verifier.examination import Examination, by_severity, open_case
+from ckptdiff.verifier.reference import misfits_with_reference, reference_config
 from ckptdiff.verifier.siblings import with_sound_copy
+from ckptdiff.verifier.unread import list_unread
 
 
 def verify(
@@ -30,19 +29,18 @@ def verify(
     strict: bool = False,
     data: Data | None = None,
 ) -> VerifyResult:
-    case = open_case(checkpoint, reference, options, own_config_first=False)
+    case = open_case(checkpoint, reference, options)
     original = case.draft
-    findings = Examination(case).check_structure().check_values().findings
-    checked = (case.part_name, "optimizer" if case.part_name == "model" else None)
-    if others := [name for name in checkpoint.parts if name not in checked]:
-        case.skip(f"the values of {listing(others)}", "choose a part with --part")
-    if checkpoint.owns_folder and (inner := numbered_folders(checkpoint.folder)):
-        case.skip(
-            f"the {count(len(inner), 'checkpoint')} inside it", "ckptdiff timeline checks them"
-        )
+    examination = Examination(case).check_structure().check_values()
+    findings = examination.findings
     unloadable = any(finding.rule == WRONG_CONTAINER.name for finding in findings)
-    if case.foreign_config:
-        findings = by_severity([*findings, *_own_config_faults(checkpoint, case, findings)])
+    resume = _resume(case, findings)
+    if config := reference_config(case, checkpoint.config, options.config_edits):
+        original = replace(original, config=config)
+        misfits = misfits_with_reference(examination, options.config_edits)
+        findings = by_severity([*findings, *misfits])
+    elif reference and case.draft.config and errors_in(misfits_with_reference(examination, {})):
+        findings = [_with_own_config(finding, reference) for finding in findings]
     load = None
     model_class, against = case.checked_as or (None, reference.name if reference else None)
     try:
@@ -55,9 +53,11 @@ def verify(
             load = LoadReport(view.load.missing, view.load.unexpected, mismatched)
     except Unavailable:
         pass  # the rules have said why
-    resume = _resume(case, findings)
     if data:
         findings = by_severity([*findings, *check_data(case, data)])
+    list_unread(case)
+    if not errors_in(findings):
+        case.skip("behaviour", "the model was not run")
     return VerifyResult(
         ok=passes(findings, strict),
         findings=with_sound_copy(findings, case),
@@ -78,25 +78,17 @@ def verify(
 def _resume(case: Case, findings: list[Finding]) -> Resume | None:
     if case.training.writer is None or case.part_name != "model":
         return None
-    if errors_in(findings) or any(finding.rule == INVALID_STATE.name for finding in findings):
+    if errors_in(findings) or any(f.rule in (INVALID_STATE.name, REFUSED.name) for f in findings):
         return "no"
     if "optimizer" not in case.checkpoint.parts:
         return "weights-only"
     return "partly" if any(finding.rule == PARTIAL.name for finding in findings) else "yes"
 
 
-def _own_config_faults(
-    checkpoint: Checkpoint, case: Case, known: list[Finding]
-) -> Iterator[Finding]:
-    """Fitting MODEL is no help to someone who loads the folder with the config that is in it."""
-    incidental = ("_name_or_path", "transformers_version", "use_cache")
-    assert case.reference and checkpoint.config
-    if without(checkpoint.config, incidental) == without(case.reference.config, incidental):
-        return
-    options = replace(case.options, shapes_only=True)
-    own = open_case(checkpoint, case.reference, options, own_config_first=True)
-    rules = {finding.rule for finding in known}
-    for finding in errors_in(Examination(own).check_structure().findings):
-        if finding.rule not in rules:
-            message = f"With its own config.json instead of MODEL's: {finding.message}"
-            yield replace(finding, severity="warning", message=message)
+def _with_own_config(finding: Finding, reference: Reference) -> Finding:
+    """Editing MODEL's config makes a sound copy, though not one that loads into MODEL."""
+    fix = finding.fix
+    if fix is None or not fix.summary.endswith("in the config") or finding.severity != "error":
+        return finding
+    caveat = f"the copy will load with a config of its own, and not into {reference.name}"
+    return replace(finding, fix=replace(fix, caveat="; ".join(filter(None, [caveat, fix.caveat]))))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PretrainedConfig, PreTrainedModel, modeling_utils
 
 from ckptdiff.checkpoint import Config
-from ckptdiff.errors import one_line
+from ckptdiff.errors import JudgeBroke, one_line
 from ckptdiff.expected.answers import Headers, Prediction, Unavailable
 from ckptdiff.expected.live import build
 from ckptdiff.expected.live.session import IS_V4, changed_library, hooked
@@ -55,33 +56,61 @@ def predict(config: Config, class_name: str | None, headers: Headers) -> Predict
 
 
 def observe_load(config: Config, class_name: str | None, state: dict[str, Any]) -> Observed:
-    seen = Observed()
     built = build.make_config(config)
     chosen = build.model_class(config, class_name)
-    with ExitStack() as stack:
+    _check_hooks()
+    try:
+        return _observe(chosen, build.config_for(chosen, built), state)
+    except JudgeBroke:
+        raise
+    except Exception as error:
+        if "adding_idx" in str(error) and build.without_padding(config) != config:
+            return observe_load(build.without_padding(config), class_name, state)
+        raise Unavailable(f"from_pretrained fails on it: {one_line(error)}") from error
+
+
+def _observe(chosen: Any, config: Any, state: dict[str, Any]) -> Observed:
+    seen = Observed()
+    with ExitStack() as stack, suppress(_Enough):
         stack.enter_context(build.skip_initialisation())
         for owner, name, hook in _v4_hooks(seen) if IS_V4 else _v5_hooks(seen):
             stack.enter_context(hooked(owner, name, hook))
-        try:
-            chosen.from_pretrained(
-                None,
-                config=build.config_for(chosen, built),
-                state_dict=state,
-                device_map="meta",
-                dtype=torch.float32,  # spares an empty or all-integer state dict a search for one
-                ignore_mismatched_sizes=True,
-                use_kernels=False,
-            )
-        except _Enough:
-            pass
-        except Exception as error:
-            if "adding_idx" in str(error) and build.without_padding(config) != config:
-                stack.close()
-                return observe_load(build.without_padding(config), class_name, state)
-            raise Unavailable(f"from_pretrained fails on it: {one_line(error)}") from error
+        chosen.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            device_map="meta",
+            dtype=torch.float32,  # spares an empty or all-integer state dict a search for one
+            ignore_mismatched_sizes=True,
+            use_kernels=False,
+        )
     if seen.report is None or seen.unfiltered is None or (state and not seen.renamed and not IS_V4):
         raise changed_library("its loading hooks")
     return seen
+
+
+@cache
+def _check_hooks() -> None:
+    """A load with known faults. If they go unheard, a silent load would prove nothing."""
+
+    class Probe(PreTrainedModel):  # type: ignore[misc]
+        config_class = PretrainedConfig
+
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            self.layer = torch.nn.Linear(2, 2)
+            self.post_init()
+
+    state = meta_state_dict({"layer.weight": ("float32", (3, 2)), "stray": ("float32", (1,))})
+    try:
+        report = _observe(Probe, PretrainedConfig(), state).report or {}
+        heard = [*report["missing"], *report["unexpected"], *(m[0] for m in report["mismatched"])]
+    except JudgeBroke:
+        raise
+    except Exception as error:
+        raise changed_library(f"its loading hooks ({one_line(error, 100)})") from error
+    if heard != ["layer.bias", "stray", "layer.weight"]:
+        raise changed_library("its loading hooks")
 
 
 Hooks = list[tuple[Any, str, Callable[..., Any]]]

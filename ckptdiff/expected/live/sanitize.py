@@ -29,8 +29,8 @@ _TYPES: dict[str, tuple[type, ...]] = {
 }
 # Model code loops over these, or computes tables of this size outside the meta device.
 _LIMITS = (
-    (r"(^n|^num)_.*(layer|block|head|stage|codebook)s?$|layers$|depths?$", 10_000),
-    (r"^attention_types$|_cycles$", 10_000),
+    (r"(^n|^num)_.*(layer|stage|codebook)s?$|layers$|depths?$", 1_000),
+    (r"(^n|^num)_.*(block|head)s?$|^attention_types$|_cycles$", 10_000),
     (r"experts?$", 200_000),
     (r"labels$", 1_000_000),
     (r"positions$|position_embeddings$", 1 << 28),

@@ -17,7 +17,7 @@ import transformers
 import transformers.dynamic_module_utils
 import transformers.integrations.deepspeed
 
-from ckptdiff.expected.answers import Unavailable
+from ckptdiff.errors import JudgeBroke
 
 IS_V4 = transformers.__version__.startswith("4.")
 
@@ -102,10 +102,10 @@ def hooked(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-def changed_library(name: str) -> Unavailable:
-    return Unavailable(
-        f"the load prediction is unavailable: transformers {transformers.__version__} does not "
-        f"use {name} as ckptdiff expects"
+def changed_library(name: str) -> JudgeBroke:
+    return JudgeBroke(
+        f"transformers {transformers.__version__} does not use {name} as ckptdiff expects, so it "
+        "cannot say what would load; install another release of one or the other"
     )
 
 

@@ -12,6 +12,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal
 
@@ -29,6 +30,9 @@ _MAX_EDITS = 6
 _MAX_LIST = 8
 _NO_SIZE = re.compile(r"(_id|_ids|_idx|_index|_indices|_tokens?_?\w*ids?|suppress_tokens)$|^_")
 _OPTIONAL_SIZE = re.compile(r"inner|dim|size|heads|experts|rank")
+_HEAD_COUNT = re.compile(r"heads?$")
+_HEAD_SIZE = re.compile(r"head_dim|d_kv|head_size|d_head")
+_LEAST_HEAD_SIZE = 8  # no trained model has narrower heads
 _RATIO = re.compile(r"ratio|mult|expan")
 _LAYER_COUNT = re.compile(r"layer|depth|block|expert")
 _NEVER_FLIPPED = re.compile(
@@ -128,9 +132,29 @@ class _Search:
         left = next(left for edits, left in best if edits is options[0])
         explained = {m.name for m in start - left} - {m.name for m in left}
         widths = self.widths(options[0])
-        return Solution(
-            [*options, *self.same_head_size(options[0], widths)], sorted(explained), widths
-        )
+        rivals = [*self.same_head_size(options[0], widths), *self.same_head_count(options[0])]
+        options += [rival for rival in rivals if rival not in options]
+        return Solution(options, sorted(explained), widths)
+
+    def same_head_count(self, edits: Edits) -> Iterator[Edits]:
+        """A count of heads that seems wrong may be right, for heads of another size."""
+        for kept in filter(_HEAD_COUNT.search, edits):
+            if not (type(edits[kept]) is type(self.fields[kept]) is int):
+                continue
+            ratio = Fraction(self.fields[kept], edits[kept])
+            scaled = {
+                field: value * ratio if _HEAD_COUNT.search(field) else value / ratio
+                for field, value in (self.fields | edits).items()
+                if parent(field) == parent(kept) and type(value) is int
+                if _HEAD_COUNT.search(field) or _HEAD_SIZE.fullmatch(leaf(field))
+            }
+            rival = edits | {field: int(value) for field, value in scaled.items()}
+            rival = {field: value for field, value in rival.items() if value != self.fields[field]}
+            sizes = [v for f, v in scaled.items() if not _HEAD_COUNT.search(f)]
+            whole = all(value.denominator == 1 for value in scaled.values())
+            plausible = whole and min(sizes, default=_LEAST_HEAD_SIZE) >= _LEAST_HEAD_SIZE
+            if plausible and self.shapes(rival) == self.shapes(edits):
+                yield rival
 
     def same_head_size(self, edits: Edits, widths: list[str]) -> Iterator[Edits]:
         """Another width means another head size or another head count; shapes may not say which."""
@@ -142,7 +166,7 @@ class _Search:
                 field: int(value * ratio)
                 for field, value in self.fields.items()
                 if parent(field) == parent(width)
-                and re.search("heads?$", field)
+                and _HEAD_COUNT.search(field)
                 and field not in edits
                 if type(value) is int and (value * ratio).is_integer()
             }

@@ -45,6 +45,7 @@ def _first_with_model(folder: Folder, tried: list[str], names: list[str]) -> Che
         except NotACheckpoint:
             continue
         if "model" in checkpoint.parts:
+            checkpoint.picked = True
             if others := [other for other in names if other != name]:
                 checkpoint.notices.append(f"took {name}; the folder also has {listing(others)}")
             return checkpoint

@@ -1,0 +1,96 @@
+"""What, besides its own config and tensors, can tell a checkpoint's history."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ckptdiff.diagnosis.case import Case
+from ckptdiff.diagnosis.draft import Draft
+from ckptdiff.diagnosis.optimizers import optimized_parameters, optimizer_was_made_for
+from ckptdiff.expected import Blueprint
+from ckptdiff.expected.config_edits import Edits, leaf
+from ckptdiff.loaders.runs import is_numbered, numbered_folders
+from ckptdiff.loaders.shards import weight_map
+from ckptdiff.loaders.side_files import CONFIG, json_object
+
+Fields = dict[str, Any]
+_MOST_SIBLINGS = 8
+# Fine-tuning changes these as a matter of course, or inference does not read them.
+_INCIDENTAL = re.compile(
+    r"^_|token|vocab|label|drop|dtype|version|architectures|problem_type|cache|init|^output_"
+    r"|^return_|loss|^ctc_|^mask_|spec_augment|checkpointing|quantiz|tie_word|pretraining_tp"
+    r"|positions$|^max_position_embeddings$|^n_ctx$|forced_|beam|penalty|ngram|_length$|^top_[kp]$"
+    r"|^temperature$|do_sample|early_stopping|^prefix$|finetuning_task|jitter|chunk_size_feed"
+    r"|implementation|torchscript|^summary_|^model_type$|^tf_|use_bfloat16"
+)
+
+
+def run_configs(case: Case) -> Iterator[tuple[str, Fields]]:
+    """The configs of the run's other checkpoints, where they differ from this one's."""
+    folder, own = case.checkpoint.folder, case.checkpoint.config
+    if own and case.checkpoint.owns_folder and is_numbered(folder) and folder.parent:
+        for sibling in numbered_folders(folder.parent)[-_MOST_SIBLINGS:]:
+            config = json_object(sibling.files.get(CONFIG))
+            if config != own and (fields := case.fields_of(config)):
+                yield f"{sibling.name} of the same run", fields
+
+
+def other_configs(case: Case) -> Iterator[tuple[str, Fields]]:
+    """Descriptions of the model apart from the config in use, the closest first."""
+    own = case.checkpoint.config
+    if case.foreign_config:
+        yield "its own config.json", case.fields_of(own or {})
+    elif own:
+        yield from run_configs(case)
+        if case.reference and case.reference_fields:
+            yield case.reference.name, case.reference_fields
+
+
+def confirmed_by(configs: Iterator[tuple[str, Fields]], edits: Edits) -> str | None:
+    for name, fields in configs:
+        if all(field in fields and fields[field] == value for field, value in edits.items()):
+            return f"{name} has the same {'value' if len(edits) == 1 else 'values'}"
+    return None
+
+
+def differing_settings(ours: Fields, theirs: Fields) -> Fields:
+    """Their values, in the fields that may change what the model computes."""
+    return {
+        field: theirs[field]
+        for field, value in ours.items()
+        if field in theirs and theirs[field] != value
+        if not (_INCIDENTAL.search(leaf(field)) or field.startswith("quantization_config"))
+    }
+
+
+def were_there(case: Case, smaller: Draft) -> bool:
+    """Whether the save itself shows a model with more tensors than `smaller` describes."""
+    part, blueprint = case.draft.source, case.view_of(smaller).blueprint
+    return (
+        len(weight_map(part.index)) > len(part.tensors)
+        or _counted_values(case) == _values(case.blueprint) > _values(blueprint)
+        or optimized_parameters(case) > len(blueprint.parameters)
+    )
+
+
+def were_never_there(case: Case, smaller: Draft) -> str | None:
+    """The part of the save that shows the model to have been just what `smaller` describes."""
+    blueprint = case.view_of(smaller).blueprint
+    if optimizer_was_made_for(case, blueprint):
+        return "the optimizer was made for just these parameters"
+    if _counted_values(case) == _values(blueprint):
+        return "the index counts just these parameters"
+    return None
+
+
+def _counted_values(case: Case) -> Any:
+    """save_pretrained asks the model for this count, whatever state dict it is given."""
+    metadata = (case.draft.source.index or {}).get("metadata")
+    return metadata.get("total_parameters") if isinstance(metadata, dict) else None
+
+
+def _values(blueprint: Blueprint) -> int:
+    return sum(math.prod(blueprint.shapes.get(name, [0])) for name in blueprint.parameters)

@@ -1,0 +1,57 @@
+"""Holds a checkpoint that has a config of its own against MODEL's as well."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptdiff.checkpoint import Config
+from ckptdiff.diagnosis import Case, advice
+from ckptdiff.expected.config_edits import Edits, edited, without
+from ckptdiff.findings import Finding
+from ckptdiff.verifier.examination import Examination
+
+_TASK = ("architectures", "id2label", "label2id", "num_labels", "_num_labels")
+_INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
+
+
+def reference_config(case: Case, own: Config | None, edits: Edits) -> Config | None:
+    """MODEL's config, with the fine-tune's own head and the edits that were asked for."""
+    if case.reference is None or case.is_adapter or own is None:
+        return None
+    base = case.reference.config
+    if own.get("model_type") == base.get("model_type"):
+        if own.get("architectures") not in (None, [], base.get("architectures")):
+            base = {k: v for k, v in base.items() if k not in _TASK}
+            base |= {k: own[k] for k in _TASK if k in own}
+        if own.get("tie_word_embeddings") is False and base.get("tie_word_embeddings", True):
+            base = base | {"tie_word_embeddings": False}
+    return edited(base, edits)
+
+
+def misfits_with_reference(examination: Examination, edits: Edits) -> list[Finding]:
+    """What keeps the checkpoint, with its own faults mended, from loading into MODEL."""
+    case = examination.case
+    own = case.draft.config
+    config = reference_config(case, own, edits)
+    if config is None or without(config, _INCIDENTAL) == without(own, _INCIDENTAL):
+        return []
+    options = replace(
+        case.options, shapes_only=True, config_edits={}, renames={}, flags=frozenset()
+    )
+    against = Case(
+        replace(case.checkpoint, config=own), config, case.reference, options, foreign_config=True
+    )
+    against.draft = replace(case.draft, config=config, config_in_doubt=False)
+    against.settled = set(case.settled)
+    known = examination.unmended
+    blamed = {name for diagnosis in known for name in diagnosis.finding.tensors}
+    rules = {diagnosis.finding.rule for diagnosis in known}
+    # repair mends the checkpoint under its own config, so none of these is a fix that it makes.
+    keep_own = advice("load it with its own config.json")
+    return [
+        replace(finding, fix=keep_own)
+        if finding.fix and finding.fix.kind == "lossless"
+        else finding
+        for finding in Examination(against).check_fit().findings
+        if not (blamed.issuperset(finding.tensors) if finding.tensors else finding.rule in rules)
+    ]
