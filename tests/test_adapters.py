@@ -171,7 +171,11 @@ def test_an_adapter_is_recovered_from_zero_partitions(export):
         Path(WEIGHTS).unlink()
     base = case.parent / "config.json"
     assert problems(ckptdiff.verify("ckpt", base)) == ["ungathered-save"] * (export != "absent")
-    assert ckptdiff.repair("ckpt", "out", base).ok
+    part = None
+    if export == "empty":  # nothing survives to show that the partitions are of this save
+        assert not ckptdiff.repair("ckpt", "out", base).ok
+        part = "partitions"
+    assert ckptdiff.repair("ckpt", "out", base, part=part).ok
     assert ckptdiff.compare("out", case / "truth.safetensors").ok
     loaded = peft.PeftModel.from_pretrained(tiny("GPT2LMHeadModel", n_embd=10), "out").state_dict()
     assert all(torch.equal(loaded[n], t) for n, t in load_file(case / "truth.safetensors").items())

@@ -160,7 +160,7 @@ def test_a_mesh_that_is_a_slice_of_a_larger_one(steps, form):
         ("ranks", "model_rank3.pt"),
         ("ranks", "*_rank[23].pt"),
         ("alone", "__[23][._]*"),
-        ("together", "__[23]_*"),
+        ("together", "__3_*"),
     ],
 )
 def test_fsdp_ranks_of_different_saves(steps, form, stale):

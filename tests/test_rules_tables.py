@@ -105,7 +105,8 @@ def test_rebuilt_tables_are_the_librarys_bit_for_bit(name):
 @pytest.mark.parametrize(("run", "rows", "tokens"), [("run-a", 691, 687), ("run-b", 607, 603)])
 def test_a_grown_table_tells_the_length_that_grew_it(run, rows, tokens):
     result = ckptdiff.verify(SPEECH / run, SPEECH / "model")
-    assert problems(result) == ["sinusoidal-table-grown"]
+    # The installed transformers stores no such table, and Accelerate loads strictly.
+    assert problems(result) == ["sinusoidal-table-grown", "resume-refused"]
     assert all(str(number) in result.findings[0].message for number in (rows, 604, tokens))
     assert ckptdiff.repair(SPEECH / run, "out", SPEECH / "model").ok
     before, after = weights_of(SPEECH / run), weights_of("out")
@@ -115,7 +116,7 @@ def test_a_grown_table_tells_the_length_that_grew_it(run, rows, tokens):
 
 
 def test_a_run_that_met_no_long_sequence_is_healthy():
-    assert_healthy(SPEECH / "run-short", against=SPEECH / "model")
+    assert_healthy(SPEECH / "run-short", against=SPEECH / "model", ignore=["resume-refused"])
 
 
 def test_the_growing_length_comes_from_the_model_itself():

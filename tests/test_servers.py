@@ -109,7 +109,8 @@ def test_an_adapter_whose_base_is_out_of_reach(cached):
     edit_json("adapter/adapter_config.json", base_model_name_or_path="org/model")
     (SNAPSHOT / "config.json").unlink()
     result = ckptdiff.verify("adapter")
-    assert not result.findings and any("hub cache" in s.reason for s in result.skipped)
+    assert result.ok and [f.rule for f in result.findings] == ["shapes-unchecked"]
+    assert "hub cache lacks" in result.findings[0].message
     shutil.rmtree(REPO)
     code, _, errors = cli("verify", "adapter")
     assert code == 2 and "429" in errors

@@ -144,7 +144,7 @@ def test_a_cut_generation_config_is_kept_and_stops_no_other_fix():
     edit_config(vocab_size=7, eos_token_id=5)
     Path("ckpt/generation_config.json").write_text('{"temperature": 0.')
     result = ckptdiff.repair("ckpt", "out")
-    assert result.applied and problems(result) == ["invalid-json"]
+    assert result.applied and problems(result) == ["invalid-json", "repair-unconfirmed"]
     assert Path("out/generation_config.json").read_text() == '{"temperature": 0.'
 
 

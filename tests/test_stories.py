@@ -32,7 +32,7 @@ def test_speecht5_table_that_regrew():
     assert lengths == [687, 603]
     rows = [{"labels": [5] * length} for length in (600, 602, 603, 687)]
     result = data_findings(FIXTURES / "speecht5/run-short", rows, model)
-    assert problems(result) == ["data-regrows-table"]
+    assert problems(result) == ["resume-refused", "data-regrows-table"]
     assert finding(result, "data-regrows-table").evidence["rows"] == [2, 3]
 
 

@@ -47,6 +47,8 @@ def check(case: Case) -> Iterator[Diagnosis]:
         return
     tensors = case.draft.tensors
     if not tensors:
+        if any(file.path in case.settled for file in case.draft.source.files):
+            return
         yield EMPTY.found(
             "The adapter holds no tensors. PEFT loads it without an error, and the model then "
             "behaves exactly like its base.",

@@ -77,7 +77,11 @@ def check(case: Case) -> Iterator[Diagnosis]:
             "the same save.",
             undecided(readings),
             tensors=names,
-            settles=[*_explained(case, names), *(case.missing if case.has_model else ())],
+            settles=[
+                *_explained(case, names),
+                *(case.missing if case.has_model else ()),
+                *(file.path for file in case.draft.source.files),
+            ],
             blocks_repair=True,
             partitions=partitions.where,
         )

@@ -15,8 +15,8 @@ from ckptdiff.expected import Blueprint, ExpectedModel, Unavailable
 from ckptdiff.loaders.adapters import LORA, PREFIX, in_base
 from ckptdiff.loaders.reference import Reference, open_reference
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, json_object
-from ckptdiff.names import parent
-from ckptdiff.storage import Source
+from ckptdiff.names import listing, parent
+from ckptdiff.storage import Source, watching_cache
 from ckptdiff.storage.locate import locate
 from ckptdiff.tensors import Tensor
 
@@ -131,12 +131,14 @@ def base_of(case: Case) -> Reference:
     known = _BASES.setdefault(case, {})
     key = name, revision if isinstance(revision, str) else None
     if key not in known:
-        try:
-            known[key] = open_reference(locate(*key, bare_ids=True))
-        except Unreachable:
-            raise
-        except CkptdiffError as error:
-            known[key] = f"its base model is out of reach ({error}); use --against"
+        with watching_cache() as cache:
+            try:
+                known[key] = open_reference(locate(*key, bare_ids=True))
+            except Unreachable:
+                raise
+            except CkptdiffError as error:
+                why = f"the hub cache lacks {listing(cache.doubts)}" if cache.doubts else error
+                known[key] = f"its base model is out of reach ({why}); use --against"
     if isinstance(base := known[key], str):
         raise Unavailable(base)
     return base

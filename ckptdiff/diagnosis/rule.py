@@ -56,7 +56,7 @@ class Rule:
         return Diagnosis(finding, mended, tuple(settles), files, blocks_repair)
 
 
-def lossless(summary: str, witness: str = "", caveat: str | None = None) -> Fix:
+def lossless(summary: str, witness: str, caveat: str | None = None) -> Fix:
     """`witness` is the clause that shows it. A fix that has none is a guess: see `undecided`."""
     return Fix("lossless", summary, witness=witness, caveat=caveat)
 

@@ -18,6 +18,7 @@ from ckptdiff.expected.answers import (
     Prediction,
     Solution,
     Table,
+    Unavailable,
     Unbatched,
     Usage,
 )

@@ -179,7 +179,7 @@ class _Walk:
         return [], _resume_call(case, member.location.text)
 
     def _case_of(self, member: Member) -> Case:
-        return open_case(member.open(), self.reference, self.options, own_config_first=True)
+        return open_case(member.open(), self.reference, self.options)
 
     def _judged(self, row: TimelineRow, findings: list[Finding]) -> TimelineRow:
         serious = [finding for finding in findings if finding.severity != "note"]

@@ -117,12 +117,7 @@ def _unless_it_undoes_a_request(case: Case, diagnosis: Diagnosis) -> Diagnosis:
     return Diagnosis(replace(finding, fix=fix), None, settles, diagnosis.about_files, True)
 
 
-def open_case(
-    checkpoint: Checkpoint,
-    reference: Reference | None,
-    options: Options,
-    own_config_first: bool = True,
-) -> Case:
+def open_case(checkpoint: Checkpoint, reference: Reference | None, options: Options) -> Case:
     """Under the config that from_pretrained would use: the checkpoint's own, else MODEL's."""
     own = checkpoint.config
     part = checkpoint.part(options.part)

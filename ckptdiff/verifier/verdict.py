@@ -35,11 +35,21 @@ def verify(
     findings = examination.findings
     unloadable = any(finding.rule == WRONG_CONTAINER.name for finding in findings)
     resume = _resume(case, findings)
+    edits = options.config_edits if checkpoint.config else {}
+    misfits = misfits_with_reference(examination, edits)
     if config := reference_config(case, checkpoint.config, options.config_edits):
         original = replace(original, config=config)
-        misfits = misfits_with_reference(examination, options.config_edits)
-        findings = by_severity([*findings, *misfits])
-    elif reference and case.draft.config and errors_in(misfits_with_reference(examination, {})):
+        # Where MODEL's config has the same fault as the checkpoint's own, that is one cause.
+        causes = {(f.rule, f.tensors) for f in examination.mended if f.tensors}
+        shared = causes & {(f.rule, f.tensors) for f in misfits}
+        findings = [
+            _with_own_config(f, reference) if reference and (f.rule, f.tensors) in shared else f
+            for f in findings
+        ]
+        findings = by_severity(
+            [*findings, *(f for f in misfits if (f.rule, f.tensors) not in shared)]
+        )
+    elif reference and errors_in(misfits):
         findings = [_with_own_config(finding, reference) for finding in findings]
     load = None
     model_class, against = case.checked_as or (None, reference.name if reference else None)

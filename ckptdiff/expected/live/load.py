@@ -133,9 +133,10 @@ def _v5_hooks(seen: Observed) -> Hooks:
         seen.renamed[key], seen.converted[key] = name, converter is not None
         return name, converter
 
-    def adjust(original: Any, model: Any, info: Any) -> Any:
-        seen.unfiltered = set(info.missing_keys), set(info.unexpected_keys)
-        return original(model, info)
+    def adjust(original: Any, model: Any, info: Any) -> None:
+        unfiltered = set(info.missing_keys), set(info.unexpected_keys)
+        original(model, info)
+        seen.unfiltered = unfiltered  # only now, or `report` would swallow a failure of the call
 
     def report(_original: Any, *, model: Any, loading_info: Any, **_: Any) -> None:
         if seen.unfiltered is None:  # called from a `finally`: let the real exception through

@@ -68,10 +68,14 @@ def _is_rounded_copy(exported: Part, masters: Part) -> bool:
 
 def _samples_agree(pairs: list[tuple[Tensor, Tensor]]) -> bool:
     """Enough to tell another save or a bad extraction; verify goes on to compare every value."""
+
+    def sample(tensor: Tensor) -> Tensor:
+        return view(tensor, (min(tensor.numel, _SAMPLED_VALUES),))
+
     try:
         return all(
-            equal_values(*(view(t, (min(t.numel, _SAMPLED_VALUES),)) for t in pair), rounded=True)
-            for pair in (pairs[0], pairs[len(pairs) // 2], pairs[-1])
+            equal_values(sample(exported), sample(master), rounded=True)
+            for exported, master in (pairs[0], pairs[len(pairs) // 2], pairs[-1])
         )
     except DamagedFile:
         return False
