@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ckptdiff.containers.safetensors import lay_out
-from ckptdiff.dtypes import BY_NAME
-from ckptdiff.tensors import Tensor
+from ckptdiff.core.dtypes import BY_NAME
+from ckptdiff.core.tensors import Tensor
 
 BLOCK = 1 << 22
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.results import Result
 
 if TYPE_CHECKING:
     from ckptdiff.api import compare, explain, inspect, repair, rules, timeline, verify
-    from ckptdiff.assertions import assert_same_weights
-    from ckptdiff.callback import VerifyCallback, verify_saved
-    from ckptdiff.findings import Finding, Fix, Skipped
-    from ckptdiff.results import (
+    from ckptdiff.core.findings import Finding, Fix, Skipped
+    from ckptdiff.core.results import (
         CompareResult,
         InspectResult,
         LoadReport,
@@ -21,7 +20,9 @@ if TYPE_CHECKING:
         TensorDiff,
         VerifyResult,
     )
-    from ckptdiff.run_results import ExplainResult, TimelineResult
+    from ckptdiff.core.run_results import ExplainResult, TimelineResult
+    from ckptdiff.integrations.assertions import assert_same_weights
+    from ckptdiff.integrations.callback import VerifyCallback, verify_saved
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,18 +50,25 @@ __all__ = [
     "verify",
     "verify_saved",
 ]
-_HOMES = dict.fromkeys(("Finding", "Fix", "Skipped"), "findings")
-_HOMES |= dict.fromkeys(("ExplainResult", "TimelineResult"), "run_results")
-_HOMES |= dict.fromkeys(("VerifyCallback", "verify_saved"), "callback")
-_HOMES["assert_same_weights"] = "assertions"
+_HOMES = dict.fromkeys(("Finding", "Fix", "Skipped"), "core.findings")
+_HOMES |= dict.fromkeys(("ExplainResult", "TimelineResult"), "core.run_results")
+_HOMES |= dict.fromkeys(("VerifyCallback", "verify_saved"), "integrations.callback")
+_HOMES["assert_same_weights"] = "integrations.assertions"
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `ckptdiff --help` does not wait for numpy.
     if name not in __all__:
         raise AttributeError(f"module 'ckptdiff' has no attribute {name!r}")
-    module = _HOMES.get(name, "api" if name.islower() else "results")
+    module = _HOMES.get(name, "api" if name.islower() else "core.results")
     return getattr(importlib.import_module(f"ckptdiff.{module}"), name)
+
+
+def _render(result: Result, form: str) -> str:
+    return str(getattr(importlib.import_module("ckptdiff.report"), form)(result))
+
+
+Result.render = _render
 
 
 def __dir__() -> list[str]:

@@ -10,16 +10,12 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptdiff.catalogue import every_rule, rule_names
-from ckptdiff.checkpoint import Checkpoint, Part, is_optimizer
-from ckptdiff.dtypes import BY_NAME
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.findings import Skipped
-from ckptdiff.inputs import Model, Weights, Where, naming_stand_ins, open_model, open_weights
-from ckptdiff.loaders import open_checkpoint
-from ckptdiff.loaders.reference import open_reference
-from ckptdiff.loaders.shards import is_index
-from ckptdiff.names import listing
-from ckptdiff.results import (
+from ckptdiff.core.checkpoint import Checkpoint, Part, is_optimizer
+from ckptdiff.core.dtypes import BY_NAME
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import Skipped
+from ckptdiff.core.names import listing
+from ckptdiff.core.results import (
     CompareResult,
     InspectResult,
     RepairResult,
@@ -28,12 +24,24 @@ from ckptdiff.results import (
     TensorInfo,
     VerifyResult,
 )
+from ckptdiff.inputs import (
+    Model,
+    Weights,
+    Where,
+    naming_stand_ins,
+    open_judge,
+    open_model,
+    open_weights,
+)
+from ckptdiff.loaders import open_checkpoint
+from ckptdiff.loaders.reference import open_reference
+from ckptdiff.loaders.shards import is_index
 from ckptdiff.storage import Location, locate
 
 # The heavier layers are imported where they are used, so that each command loads only its own.
 if TYPE_CHECKING:
+    from ckptdiff.core.run_results import ExplainResult, TimelineResult
     from ckptdiff.diagnosis import Options
-    from ckptdiff.run_results import ExplainResult, TimelineResult
     from ckptdiff.stats import Workers
 
 
@@ -54,7 +62,7 @@ def inspect(checkpoint: Weights, *, part: str | None = None) -> InspectResult:
         ok=True,
         notices=[*opened.notices, *(f"damaged: {each.message}" for each in damage)],
         checkpoint=opened.location,
-        layout=opened.layout,
+        layout=opened.format.name,
         parts=opened.parts,
         part=part or opened.parts[0],
         step=opened.step,
@@ -87,17 +95,17 @@ def compare(
     from ckptdiff.comparator import Settings, Side, compare_sides, excuse_unneeded, is_same
     from ckptdiff.comparator.implied import against_config
     from ckptdiff.comparator.integrity import check_few_changes
-    from ckptdiff.expected import Cache
+    from ckptdiff.judges import Environment
     from ckptdiff.stats import Tolerance
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CkptdiffError("atol and rtol must be finite and not negative")
     first, place_b = open_weights(a), locate(b) if isinstance(b, (str, os.PathLike)) else None
-    answers, notices = Cache(on_disk=cache), list(first.notices)
+    environment, notices = Environment(cache=cache), list(first.notices)
     if place_b and _is_config(place_b):
         shapes_only = ignore_dtype = True
         own = Side(_sound_part(first, part).tensors)
-        side_a, side_b = against_config(own, open_reference(place_b), answers)
+        side_a, side_b = against_config(own, open_reference(place_b), environment)
         name_b = place_b.text
     else:
         second = open_checkpoint(place_b) if place_b else open_weights(b)
@@ -123,7 +131,7 @@ def compare(
         _strings(exclude),
         shapes_only,
         _workers(jobs, scheduler),
-        answers,
+        environment,
     )
     rows, pairing = compare_sides(side_a, side_b, settings)
     if not rows:
@@ -168,11 +176,13 @@ def verify(
     jobs: int | None = None,
     scheduler: str | None = None,
     cache: bool = True,
+    python: Where | None = None,
 ) -> VerifyResult:
     """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
     from ckptdiff import verifier
     from ckptdiff.preflight import Data
 
+    reference, judge = open_judge(against)
     options = _options(
         ignore,
         part,
@@ -181,13 +191,15 @@ def verify(
         rename,
         _workers(jobs, scheduler),
         cache,
+        python,
+        judge=judge,
         shapes_only=shapes_only,
     )
     if (columns := _strings(columns)) and data is None:
         raise CkptdiffError("--column needs --data")
     rows = None if data is None else Data(locate(data, hub_ids=False), columns)
     opened = open_weights(checkpoint)
-    return verifier.verify(opened, open_model(against), options, strict=strict, data=rows)
+    return verifier.verify(opened, reference, options, strict=strict, data=rows)
 
 
 @naming_stand_ins
@@ -258,10 +270,11 @@ def repair(
     rename: Mapping[str, str] | None = None,
     jobs: int | None = None,
     cache: bool = True,
+    python: Where | None = None,
 ) -> RepairResult:
     """Write a mended copy of a checkpoint to `output`, which must not exist."""
     from ckptdiff import repairer
-    from ckptdiff.units import parse_size
+    from ckptdiff.core.units import parse_size
 
     if output is None and not dry_run:
         raise CkptdiffError("repair needs an output (-o OUT), or --dry-run")
@@ -274,6 +287,7 @@ def repair(
         "--extend-positions": extend_positions,
     }
     flags = frozenset(flag for flag, given in asked.items() if given)
+    reference, judge = open_judge(against)
     options = _options(
         ignore,
         part,
@@ -282,6 +296,8 @@ def repair(
         rename,
         _workers(jobs),
         cache,
+        python,
+        judge=judge,
         repairing=True,
         flags=flags,
         weights=weights,
@@ -290,7 +306,7 @@ def repair(
     return repairer.repair(
         open_weights(checkpoint),
         None if output is None else os.fspath(output),
-        open_model(against),
+        reference,
         options,
         repairer.Storing(BY_NAME[dtype] if dtype else None, shard_bytes),
         dry_run,
@@ -313,10 +329,11 @@ def _options(
     rename: Mapping[str, str] | None,
     workers: Workers,
     cache: bool,
+    python: Where | None = None,
     **more: Any,
 ) -> Options:
     from ckptdiff.diagnosis import Options
-    from ckptdiff.expected import Cache
+    from ckptdiff.judges import Environment
 
     try:
         config_edits = json.loads(json.dumps(dict(set_config or {})))
@@ -333,7 +350,7 @@ def _options(
         renames=dict(rename or {}),
         ignore=frozenset(rule_names(ignore)),
         workers=workers,
-        cache=Cache(on_disk=cache),
+        environment=Environment(None if python is None else os.fspath(python), cache),
         **more,
     )
 

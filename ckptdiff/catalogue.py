@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.names import listing
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.names import listing
 
 if TYPE_CHECKING:
     from ckptdiff.diagnosis import Rule

@@ -6,14 +6,17 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import wraps
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
-from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import CkptdiffError, DamagedFile
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import CkptdiffError, DamagedFile
+from ckptdiff.core.results import Result
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import Reference, open_reference
-from ckptdiff.results import Result
 from ckptdiff.storage import watching_cache
+
+if TYPE_CHECKING:
+    from ckptdiff.judges import Judge
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result", bound=Result)
@@ -35,7 +38,7 @@ Model = Where | _Module | _ConfigObject
 def open_weights(weights: Weights) -> Checkpoint:
     if isinstance(weights, (str, os.PathLike)):
         return open_checkpoint(weights)
-    from ckptdiff.expected.live.objects import open_object
+    from ckptdiff.loaders.live import open_object
 
     return open_object(weights)
 
@@ -43,14 +46,26 @@ def open_weights(weights: Weights) -> Checkpoint:
 def open_model(against: Model | None) -> Reference | None:
     if against is None or isinstance(against, (str, os.PathLike)):
         return None if against is None else open_reference(against)
-    from ckptdiff.expected.live.objects import config_of
+    from ckptdiff.loaders.live import config_of
 
     if (config := config_of(against)) is None:
         raise CkptdiffError(
-            f"against takes a path, a transformers model or its config, not a "
-            f"{type(against).__name__}"
+            "against takes a path, a transformers model or its config, and in verify and repair "
+            f"any nn.Module; not a {type(against).__name__}"
         )
     return Reference(f"<{type(against).__name__}>", config, None)
+
+
+def open_judge(against: Model | None) -> tuple[Reference | None, Judge | None]:
+    """transformers judges what has a config; any other module is its own judge."""
+    if not (against is None or isinstance(against, (str, os.PathLike))):
+        from ckptdiff.loaders.live import is_plain_module
+
+        if is_plain_module(against):
+            from ckptdiff.judges.module import ModuleJudge
+
+            return None, ModuleJudge(against)
+    return open_model(against), None
 
 
 def naming_stand_ins(command: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from ckptdiff import explainer, repairer, verifier
 from ckptdiff.comparator import Settings, Side, compare_sides, is_same
+from ckptdiff.core.errors import CkptdiffError, NotACheckpoint, Unsupported
 from ckptdiff.diagnosis import Options
 from ckptdiff.diagnosis.training import Training
-from ckptdiff.errors import CkptdiffError, NotACheckpoint, Unsupported
-from ckptdiff.expected import Cache
 from ckptdiff.explainer.text import decoded
 from ckptdiff.history.logs import Logs
+from ckptdiff.judges import Environment
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.datasets import rows_of
 from ckptdiff.loaders.tokenizer import read_vocabulary
@@ -32,8 +32,8 @@ from fuzz.parts import content_of, with_content
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SEEDS = Path(__file__).parent / "seeds"
 FOLDERS = SEEDS / "folders"
-OPTIONS = Options(workers=Workers(1), cache=Cache(on_disk=False))
-EXACT = Settings(workers=OPTIONS.workers, cache=OPTIONS.cache)
+OPTIONS = Options(workers=Workers(1), environment=Environment(cache=False))
+EXACT = Settings(workers=OPTIONS.workers, environment=OPTIONS.environment)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ def _shown(result):
 
 def _through_the_commands(files, name=None):
     folder = MemoryFolder("checkpoint-2", files)
-    options = replace(OPTIONS, cache=Cache(on_disk=False))  # or it would grow with every input
+    options = replace(
+        OPTIONS, environment=Environment(cache=False)
+    )  # or it would grow with every input
     try:
         checkpoint = open_checkpoint(Location("input", folder, name and folder.files[name]))
         _shown(verifier.verify(checkpoint, None, options))

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptdiff
 from ckptdiff.cli.main import run
+from ckptdiff.judges import process
 from fixtures.writers import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -132,9 +133,22 @@ def cli(*arguments):
     return code, out.getvalue(), err.getvalue()
 
 
+@contextlib.contextmanager
+def worker_after(code):
+    """A worker of its own, which has run this code before its first question."""
+    usual = process._START
+    process.stop_workers()
+    process._START = usual.replace("\nserve(", f"\n{code}\nserve(")
+    try:
+        yield
+    finally:
+        process._START = usual
+        process.stop_workers()
+
+
 def imports_of(*arguments):
     """The finished process, and the top-level packages that it imported."""
     command = [sys.executable, "-X", "importtime", "-m", "ckptdiff", *map(str, arguments)]
-    process = subprocess.run(command, capture_output=True, text=True)
-    lines = (line for line in process.stderr.splitlines() if line.startswith("import time"))
-    return process, {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
+    done = subprocess.run(command, capture_output=True, text=True)
+    lines = (line for line in done.stderr.splitlines() if line.startswith("import time"))
+    return done, {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}

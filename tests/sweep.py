@@ -18,6 +18,7 @@ import signal
 import tempfile
 from pathlib import Path
 
+import huggingface_hub
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -25,8 +26,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 import ckptdiff
 from benchmarks.data import write_sparse
-from ckptdiff.expected.live.build import skip_initialisation
-from ckptdiff.expected.live.session import quiet_and_offline
+from ckptdiff.judges.worker.build import skip_initialisation
+from ckptdiff.judges.worker.hooks import replaced
 
 SECONDS_FOR_A_TYPE = 150
 PREFERRED = ("MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_MASKED_LM", "MODEL")
@@ -82,7 +83,7 @@ def findings_for(config, headers):
 def check(model_type):
     """Returns the outcome ("passed", "failed" or "does not build") and its reason."""
     try:
-        with quiet_and_offline():
+        with replaced(huggingface_hub.constants, "HF_HUB_OFFLINE", True), torch.no_grad():
             config, state, matrices = saved_form(model_type)
     except Exception as error:
         return "does not build", " ".join(f"{type(error).__name__}: {error}".split())[:120]

@@ -1,7 +1,7 @@
 import pytest
 
 import ckptdiff
-from ckptdiff.expected.cache import cache_folder
+from ckptdiff.judges.cache import cache_folder
 from tests.support import FIXTURES, edit_config, imports_of, problems, saved
 
 

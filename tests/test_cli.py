@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ckptdiff
+from ckptdiff.checks import CHECKS
 from ckptdiff.report.rules import rules_markdown
 from tests.support import FIXTURES, ROOT, cli, edit_config, editing_weights, imports_of, saved
 
@@ -131,3 +132,8 @@ def test_the_readme_shows_real_output():
     for step in session.split("$ ckptdiff ")[1:]:
         command, _, shown = step.partition("\n")
         assert cli(*shlex.split(command))[1].strip() == shown.strip()
+
+
+def test_every_check_has_its_place_in_the_order():
+    listed = {check.__module__.rpartition(".")[2] for check in CHECKS}
+    assert listed == {path.stem for path in (ROOT / "ckptdiff/checks").glob("*/[!_]*.py")}

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import ckptdiff
-from ckptdiff.dtypes import BY_NAME
+from ckptdiff.core.dtypes import BY_NAME
+from ckptdiff.core.tensors import InMemory, Joined
 from ckptdiff.loaders import open_checkpoint
-from ckptdiff.tensors import InMemory, Joined
 
 TORCH_DTYPES = [name for name, d in BY_NAME.items() if d.kind != "opaque"] + ["complex32", "bits16"]
 FLOATS = [name for name, dtype in BY_NAME.items() if dtype.kind == "float" and dtype.bits <= 16]

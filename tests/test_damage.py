@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 import ckptdiff
+from ckptdiff.core.tensors import InMemory
 from ckptdiff.stats import Workers, jobs, scan
 from ckptdiff.stats.checksum import checksums
-from ckptdiff.tensors import InMemory
 from fixtures.writers import tiny, tokenizer, train
 from tests.support import (
     FIXTURES,

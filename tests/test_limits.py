@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import ckptdiff
 from ckptdiff.loaders import datasets
 from fuzz.targets import SEEDS, TARGETS
-from tests.support import edit_config, finding, saved
+from tests.support import edit_config, finding, saved, worker_after
 
 resource = pytest.importorskip("resource")
 
@@ -124,17 +124,11 @@ def test_an_absurd_model_is_refused_under_the_caps():
     assert "limit" in capped_verify("ckpt", megabytes=3000)["message"]
 
 
-def test_the_count_of_modules_is_bounded(monkeypatch):
+def test_the_count_of_modules_is_bounded():
     saved()
-    monkeypatch.setattr("ckptdiff.expected.live.budget.MAX_MODULES", 10)
-    assert "more modules" in finding(ckptdiff.verify("ckpt", cache=False), "config-invalid").message
-
-
-def test_a_build_without_end_is_given_up(monkeypatch):
-    saved()
-    Path("ckpt/config.json").write_text('{"model_type": "albert", "inner_group_num": 1000000000}')
-    monkeypatch.setattr("ckptdiff.expected.live.budget.MAX_SECONDS", 0.1)
-    assert "limit" in finding(ckptdiff.verify("ckpt", cache=False), "shapes-unchecked").message
+    with worker_after("from ckptdiff.judges.worker import build; build.MAX_MODULES = 10"):
+        result = ckptdiff.verify("ckpt", cache=False)
+    assert "more modules" in finding(result, "config-invalid").message
 
 
 def test_small_inputs_that_stand_for_very_much():

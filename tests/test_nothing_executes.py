@@ -1,5 +1,6 @@
 """Harmless payloads, which leave a marker if anything runs them, in every place that is read."""
 
+import contextlib
 import datetime
 import enum
 import functools
@@ -9,8 +10,9 @@ import os
 import pickle
 import shutil
 import socket
+import subprocess
+import sys
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +20,17 @@ import pytest
 import torch
 
 import ckptdiff
-from ckptdiff.expected.live import sanitize
-from ckptdiff.expected.live.session import quiet_and_offline
 from fixtures.writers import tiny, tokenizer
-from tests.support import FIXTURES, assert_healthy, cli, edit_config, edit_json, finding, saved
+from tests.support import (
+    FIXTURES,
+    assert_healthy,
+    cli,
+    edit_config,
+    edit_json,
+    finding,
+    saved,
+    worker_after,
+)
 
 pytestmark = pytest.mark.core
 
@@ -172,7 +181,7 @@ def aliased(field, value):
 
 
 @pytest.mark.parametrize("stripped", [True, False])
-def test_an_alias_cannot_bring_back_remote_code(stripped, monkeypatch):
+def test_an_alias_cannot_bring_back_remote_code(stripped):
     saved()
     Path("ckpt/own.py").write_text(f"open({str(MARKER.absolute())!r}, 'w')")
     vision = {"model_type": "encoder-decoder", "name_or_path": "ckpt"}
@@ -183,11 +192,14 @@ def test_an_alias_cannot_bring_back_remote_code(stripped, monkeypatch):
         text_config={"model_type": "llama", "num_hidden_layers": 1},
         vision_config=vision | aliased("auto_map", {"AutoModel": "own.Own"}),
     )
-    monkeypatch.setattr("sys.stdin", answers := io.StringIO("y\n" * 9))
-    if not stripped:  # the second line of defence, on its own
-        monkeypatch.setattr(sanitize, "_NEVER_OBEYED", ())
-    assert not ckptdiff.verify("ckpt", cache=False).ok
-    assert not MARKER.exists() and answers.tell() == 0
+    # The second line of defence on its own, with a user who would agree to anything.
+    unstripped = (
+        "import builtins; builtins.input = lambda _: 'y'\n"
+        "from ckptdiff.judges.worker import sanitize; sanitize._NEVER_OBEYED = ()"
+    )
+    with contextlib.nullcontext() if stripped else worker_after(unstripped):
+        assert not ckptdiff.verify("ckpt", cache=False).ok
+    assert not MARKER.exists()
 
 
 def test_an_alias_cannot_bring_back_a_kernel():
@@ -196,13 +208,11 @@ def test_an_alias_cannot_bring_back_a_kernel():
     assert_healthy(cache=False)
 
 
-def test_while_transformers_runs_only_other_threads_may_unpickle():
+def test_the_worker_may_not_unpickle():
     torch.save(torch.ones(1), "x.pt")
-    with quiet_and_offline(), ThreadPoolExecutor(1) as pool:
-        assert pool.submit(torch.load, "x.pt").result() == 1
-        with pytest.raises(FileNotFoundError, match="loads no code"):
-            torch.load("x.pt")
-    assert torch.load("x.pt") == 1
+    code = "from ckptdiff.judges.worker.hooks import *; quiet_and_offline(); torch.load('x.pt')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "loads no code" in done.stderr
 
 
 def test_a_link_to_a_folder_is_not_copied():

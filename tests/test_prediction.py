@@ -5,13 +5,11 @@ import random
 import pytest
 import torch
 import transformers
-from transformers import modeling_utils
 
 import ckptdiff
-from ckptdiff.expected.live import load
 from fixtures.writers import DECODER, SEQ2SEQ
 from tests import sweep
-from tests.support import cli, editing_weights, only_v5, saved
+from tests.support import cli, editing_weights, only_v5, saved, worker_after
 
 SMALL = {
     **DECODER,
@@ -63,16 +61,12 @@ def test_load_is_what_from_pretrained_reports(model_type):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("change", ["removed", "called otherwise"])
-def test_a_hook_that_broke_is_no_verdict(monkeypatch, change):
+@pytest.mark.parametrize("change", ["del {}", "{} = lambda self: None"])
+def test_a_hook_that_broke_is_no_verdict(change):
     saved()
-    hook = (modeling_utils.PreTrainedModel, "_adjust_missing_and_unexpected_keys")
-    if change == "removed":
-        monkeypatch.delattr(*hook)
-    else:
-        monkeypatch.setattr(*hook, lambda self: None)
-    load._check_hooks.cache_clear()
-    code, _, error = cli("verify", "ckpt", "--no-cache")
+    hook = "transformers.PreTrainedModel._adjust_missing_and_unexpected_keys"
+    with worker_after(f"import transformers; {change.format(hook)}"):
+        code, _, error = cli("verify", "ckpt", "--no-cache")
     assert code == 2 and "as ckptdiff expects" in error
 
 

@@ -15,7 +15,7 @@ from werkzeug.serving import make_server
 
 import ckptdiff
 from benchmarks.data import write_values
-from ckptdiff.progress import watched_by
+from ckptdiff.core.progress import watched_by
 from ckptdiff.stats import jobs
 from tests.support import FIXTURES, digest
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptdiff.dtypes import BY_NAME
+from ckptdiff.core.dtypes import BY_NAME
+from ckptdiff.core.tensors import InMemory, Stored
 from ckptdiff.stats import Tolerance, Workers, differences, feed, jit, jobs
 from ckptdiff.stats.difference import range_difference
 from ckptdiff.stats.jobs import Range
 from ckptdiff.stats.scan import reference_scan, scan_range
 from ckptdiff.storage import LocalFile
-from ckptdiff.tensors import InMemory, Stored
 
 NUMERIC = [name for name, dtype in BY_NAME.items() if dtype.kind in ("float", "int")]
 PAIRS = [(name, name) for name in NUMERIC] + [
@@ -129,7 +129,7 @@ def test_the_fast_scan_agrees_with_the_reference(name, data):
 
 def test_common_dtypes_have_a_compiled_kernel():
     pytest.importorskip("llvmlite")
-    slow = {names for names in PAIRS if not jit.kernel("wide", tuple(map(BY_NAME.get, names)))}
+    slow = {names for names in PAIRS if not jit.kernel("float64", tuple(map(BY_NAME.get, names)))}
     assert all("float64" in names or "float8_e8m0fnu" in names for names in slow)
 
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import ckptdiff
-from ckptdiff.findings import Finding
+from ckptdiff.core.findings import Finding
 from tests.support import ROOT, edit_config, editing_weights, rename_weights
 from trials.harm import harm_to_save
 from trials.plan import plans

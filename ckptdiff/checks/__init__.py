@@ -1,30 +1,174 @@
 """One cause a file: how to detect it, how to explain it, how to fix it.
 
-A module defines its `Rule`s, a generator `check(case)` and an `ORDER`: files (1xx), the model
-(2xx), names (3xx), shapes (4xx), what is left over (5xx), side files (6xx), values (from 900).
-Each check sees the checkpoint as the earlier fixes leave it, so one cause gives one finding.
+Checks run in the order below. Each sees the checkpoint as the earlier fixes leave it, so one cause
+gives one finding.
 """
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any
+import sys
 
-from ckptdiff.diagnosis import Rule, unchecked
-from ckptdiff.plugins import modules_in_order
+from ckptdiff.checks.adapters import (
+    adapter_base,
+    adapter_beside_weights,
+    adapter_contents,
+    adapter_copies,
+    adapter_names,
+    adapter_saved_as_model,
+    adapter_scale,
+    dead_adapter,
+)
+from ckptdiff.checks.files import (
+    checksums,
+    competing_weights,
+    damaged_files,
+    format_metadata,
+    misnamed_weights,
+    pickled_calls,
+    shard_index,
+    stored_token,
+    unknown_parts,
+    unread_tensors,
+    wrong_container,
+)
+from ckptdiff.checks.names import (
+    duplicate_keys,
+    leftover_misfits,
+    model_class,
+    numbering_gap,
+    old_buffers,
+    renamed_keys,
+    tied_weights,
+    wrapper_prefix,
+)
+from ckptdiff.checks.ranks import (
+    replicas,
+    ungathered_pattern,
+    ungathered_save,
+    weights_beside_partitions,
+)
+from ckptdiff.checks.settings import (
+    config_differs,
+    end_token,
+    older_versions,
+    processor_files,
+    refused_settings,
+    requested_changes,
+    token_rows,
+    tokenizer_files,
+    unbuildable_model,
+)
+from ckptdiff.checks.shapes import (
+    config_mismatch,
+    embedding_size,
+    integer_weights,
+    quantization,
+    short_position_table,
+    sinusoidal_tables,
+)
+from ckptdiff.checks.training import (
+    best_checkpoint,
+    optimizer_shapes,
+    optimizer_values,
+    resume_files,
+    step_counters,
+    strict_resume,
+)
+from ckptdiff.checks.values import (
+    constant_weights,
+    dtype_overflow,
+    negative_variance,
+    non_finite,
+    same_as_base,
+    zeroed_blocks,
+)
+from ckptdiff.diagnosis import Check, Rule, damage, rules_in, shared_rules
 
-FIT_CHECKS = range(200, 590)  # those that hold the tensors against a model
-FIRST_VALUE_CHECK = 900
+FILES: tuple[Check, ...] = (
+    competing_weights.check,
+    adapter_copies.check,
+    pickled_calls.check,
+    unread_tensors.check,  # before any check reads a value
+    damaged_files.check,
+    unknown_parts.check,
+    tokenizer_files.check,
+    shard_index.check,
+    wrong_container.check,
+    format_metadata.check,
+    misnamed_weights.check,
+    adapter_beside_weights.check,
+    ungathered_save.check,
+    weights_beside_partitions.check,
+    requested_changes.check,
+    adapter_scale.check,
+    adapter_names.check,
+    adapter_contents.check,
+    adapter_saved_as_model.check,
+)
+# These hold the tensors against a model.
+FIT: tuple[Check, ...] = (
+    unbuildable_model.check,
+    adapter_base.check,
+    wrapper_prefix.check,
+    model_class.check,
+    numbering_gap.check,
+    renamed_keys.check,
+    duplicate_keys.check,
+    quantization.check,
+    sinusoidal_tables.check,
+    old_buffers.check,
+    embedding_size.check,
+    short_position_table.check,
+    config_mismatch.check,
+    tied_weights.check,
+    ungathered_pattern.check,
+    leftover_misfits.check,
+    integer_weights.check,
+)
+SIDE_FILES: tuple[Check, ...] = (
+    config_differs.check,
+    token_rows.check,
+    end_token.check,
+    processor_files.check,
+    older_versions.check,
+    refused_settings.check,
+    resume_files.check,
+    strict_resume.check,
+    optimizer_shapes.check,
+    best_checkpoint.check,
+    stored_token.check,
+)
+VALUES: tuple[Check, ...] = (
+    checksums.check,
+    replicas.check,
+    non_finite.check,
+    zeroed_blocks.check,
+    constant_weights.check,
+    negative_variance.check,
+    dtype_overflow.check,
+    dead_adapter.check,
+    same_as_base.check,
+    step_counters.check,
+    optimizer_values.check,
+    non_finite.check_other_parts,
+    pickled_calls.check_embedded,  # by now every tensor's own pickle has been read
+)
+# Their causes lie in a transformers config or in from_pretrained, so no other judge has them.
+OF_A_CONFIG = {
+    each.check
+    for each in (
+        misnamed_weights, model_class, quantization, sinusoidal_tables, old_buffers, embedding_size,
+        short_position_table, config_mismatch, tied_weights, ungathered_pattern, config_differs,
+        token_rows, end_token, processor_files, older_versions, refused_settings,
+    )
+}  # fmt: skip
+CHECKS = (*FILES, *FIT, *SIDE_FILES, *VALUES)
 
 
-def checks() -> tuple[Any, ...]:
-    return modules_in_order(__name__)
-
-
-@cache
-def rules_of(check: Any) -> tuple[Rule, ...]:
-    return tuple(value for value in vars(check).values() if isinstance(value, Rule))
+def rules_of(check: Check) -> list[Rule]:
+    return rules_in(sys.modules[check.__module__])
 
 
 def all_rules() -> dict[str, Rule]:
-    return {rule.name: rule for check in (*checks(), unchecked) for rule in rules_of(check)}
+    found = [*rules_in(damage), *(rule for check in CHECKS for rule in rules_of(check))]
+    return {rule.name: rule for rule in (*found, *rules_in(shared_rules))}

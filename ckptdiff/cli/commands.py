@@ -53,6 +53,7 @@ def verify(
     rename: opt.Rename = None,
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
+    python: opt.Python = None,
     no_cache: opt.NoCache = False,
     html: opt.Html = None,
     markdown: opt.Markdown = False,
@@ -79,6 +80,7 @@ def verify(
             jobs=opt.job_count(jobs),
             scheduler=scheduler,
             cache=not no_cache,
+            python=python,
         )
     given = {
         "--part": [part],
@@ -86,6 +88,7 @@ def verify(
         "--set": set_config,
         "--rename": rename,
         "--ignore": ignore,
+        "--python": [python],
     }
     repeated = [
         word for name, words in given.items() for w in words or () if w for word in (name, w)
@@ -135,6 +138,7 @@ def repair(
     set_config: opt.Set = None,
     rename: opt.Rename = None,
     jobs: opt.Jobs = None,
+    python: opt.Python = None,
     no_cache: opt.NoCache = False,
     markdown: opt.Markdown = False,
     as_json: opt.Json = False,
@@ -165,6 +169,7 @@ def repair(
             rename=opt.assignments("--rename", rename),
             jobs=opt.job_count(jobs),
             cache=not no_cache,
+            python=python,
         )
     out.finish(result)
 

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.core.errors import CkptdiffError, one_line
 
 _FAILED, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.core.errors import CkptdiffError
 
 Number = TypeVar("Number", int, float)
 
@@ -38,6 +38,9 @@ ShapesOnly = Annotated[bool, flag("--shapes-only", "Read headers, and no values.
 Jobs = Annotated[str | None, value("--jobs", "N", "Threads that read. Default: one for each core.")]
 Scheduler = Annotated[
     str | None, value("--scheduler", "ADDRESS", "Read the values on this Dask cluster.")
+]
+Python = Annotated[
+    str | None, value("--python", "PATH", "The interpreter whose transformers is to judge.")
 ]
 NoCache = Annotated[bool, flag("--no-cache", "Neither read nor write remembered load predictions.")]
 Ignore = Annotated[list[str] | None, value("--ignore", "RULE", "Leave out a rule. Repeatable.")]

@@ -16,10 +16,10 @@ from time import monotonic
 from typing import Any, NoReturn, TextIO
 
 from ckptdiff import report
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.progress import watched_by
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.progress import watched_by
+from ckptdiff.core.results import SCHEMA, Result
 from ckptdiff.report.page import Page, printable
-from ckptdiff.results import SCHEMA, Result
 
 _QUIET_SECONDS = 0.5  # work that ends sooner shows no bar
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from ckptdiff.comparator.pairing import Side
-from ckptdiff.dtypes import FLOAT32
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.expected import Cache, ExpectedModel, Unavailable
+from ckptdiff.core.dtypes import FLOAT32
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.judges import Environment, Unavailable
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.tensors import Tensor
 
 
-def against_config(a: Side, reference: Reference, cache: Cache) -> tuple[Side, Side]:
+def against_config(a: Side, reference: Reference, environment: Environment) -> tuple[Side, Side]:
     """Both sides, without what the loader neither needs nor minds, such as old attention masks."""
-    model = ExpectedModel(reference.config, None, cache)
+    model = environment.judge(reference.config)
     try:
         blueprint = model.blueprint
         load = model.predict({name: (t.dtype.name, t.shape) for name, t in a.tensors.items()})

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from ckptdiff.containers.torch_zip import Entry
-from ckptdiff.errors import CkptdiffError, DamagedFile
-from ckptdiff.names import brief
+from ckptdiff.core.errors import CkptdiffError, DamagedFile
+from ckptdiff.core.names import brief
+from ckptdiff.core.tensors import Tensor, file_bytes
 from ckptdiff.stats import Workers
 from ckptdiff.stats.checksum import checksums
-from ckptdiff.tensors import Tensor, file_bytes
 
 _ALWAYS_CHECKED_BYTES = 256 << 20
 

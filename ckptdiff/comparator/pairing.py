@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ckptdiff.checkpoint import Config
-from ckptdiff.expected import Unavailable
-from ckptdiff.expected.model import live
+from ckptdiff.comparator.respelling import respell
+from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.names import WRAPPERS, count, indices, unwrapped, without_segments
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.judges import Environment, TransformersJudge, Unavailable
 from ckptdiff.loaders.adapters import saved_spelling
-from ckptdiff.names import WRAPPERS, count, indices, unwrapped, without_segments
-from ckptdiff.tensors import Tensor
 
 _OLD_SPELLINGS = (
     ("LayerNorm.gamma", "LayerNorm.weight"),
@@ -54,7 +54,7 @@ class Pairing:
         return len(shared)
 
 
-def pair(a: Side, b: Side) -> Pairing:
+def pair(a: Side, b: Side, environment: Environment) -> Pairing:
     pairing = Pairing({}, dict(a.tensors), dict(b.tensors))
     for name in a.tensors:
         if name in b.tensors:
@@ -65,7 +65,7 @@ def pair(a: Side, b: Side) -> Pairing:
         )
     _pair_across_prefixes(pairing)
     if (config := a.config or b.config) and _may_be_respelled(pairing):
-        _pair_through_loader(pairing, config, a, b)
+        _pair_through_loader(pairing, environment.judge(config), a, b)
     return pairing
 
 
@@ -142,15 +142,14 @@ def _may_be_respelled(pairing: Pairing) -> bool:
     return sizes[0] == sizes[1] or all(any(map(indices, side)) for side in sides)
 
 
-def _pair_through_loader(pairing: Pairing, config: Config, a: Side, b: Side) -> None:
+def _pair_through_loader(pairing: Pairing, model: TransformersJudge, a: Side, b: Side) -> None:
     plain_a, plain_b = (_unique(side.tensors, unwrapped) for side in (a, b))
     try:
-        with live("session").quiet_and_offline():
-            respelled = live("translate").respell(
-                config,
-                {plain: b.tensors[name] for plain, name in plain_b.items()},
-                like={plain: a.tensors[name] for plain, name in plain_a.items()},
-            )
+        respelled = respell(
+            model,
+            {plain: b.tensors[name] for plain, name in plain_b.items()},
+            like={plain: a.tensors[name] for plain, name in plain_a.items()},
+        )
     except Unavailable as reason:
         pairing.untranslated = str(reason)
         return

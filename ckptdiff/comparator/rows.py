@@ -9,12 +9,12 @@ from fnmatch import fnmatchcase
 from ckptdiff.comparator.pairing import Pairing, Side, pair
 from ckptdiff.comparator.ties import join_swapped_copies, tied_copies
 from ckptdiff.containers.recipes import Unread
-from ckptdiff.errors import Unsupported
-from ckptdiff.expected import Cache
-from ckptdiff.results import NonFiniteValues, Status, TensorDiff
+from ckptdiff.core.errors import Unsupported
+from ckptdiff.core.results import NonFiniteValues, Status, TensorDiff
+from ckptdiff.core.tensors import Shape, Tensor, crop
+from ckptdiff.judges import Environment
 from ckptdiff.stats import Difference, NonFinite, Tolerance, Workers, differences, scans
 from ckptdiff.stats.difference import comparable
-from ckptdiff.tensors import Shape, Tensor, crop
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Settings:
     exclude: Sequence[str] = ()
     shapes_only: bool = False
     workers: Workers = field(default_factory=Workers)
-    cache: Cache = field(default_factory=Cache)
+    environment: Environment = field(default_factory=Environment)
 
     def selects(self, *names: str) -> bool:
         def matches(globs: Sequence[str]) -> bool:
@@ -43,7 +43,7 @@ def is_same(row: TensorDiff, ignore_dtype: bool = False) -> bool:
 
 def compare_sides(a: Side, b: Side, settings: Settings) -> tuple[list[TensorDiff], Pairing]:
     _refuse_unread(a, b, settings)
-    pairing = pair(a, b)
+    pairing = pair(a, b, settings.environment)
     swapped = join_swapped_copies(pairing, a, b)
     chosen = {name: p for name, p in pairing.pairs.items() if settings.selects(name, p[0])}
     overlaps = {} if settings.shapes_only else _overlaps(chosen, a)
@@ -144,7 +144,7 @@ def _scan_reshaped(
 def _unpaired_rows(
     unpaired: dict[str, Tensor], side: Side, other: Side, status: Status, settings: Settings
 ) -> dict[str, TensorDiff]:
-    copies = tied_copies(unpaired, side, other, not settings.shapes_only, settings.cache)
+    copies = tied_copies(unpaired, side, other, not settings.shapes_only, settings.environment)
     chosen = {name: tensor for name, tensor in unpaired.items() if settings.selects(name)}
     scanned = [] if settings.shapes_only else [name for name in chosen if name not in copies]
     bad = dict(

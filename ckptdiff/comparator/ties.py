@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from ckptdiff.checkpoint import Config
 from ckptdiff.comparator.pairing import Pairing, Side
-from ckptdiff.expected import Cache, ExpectedModel, Unavailable
-from ckptdiff.names import indices, is_under, parent
+from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.names import indices, is_under, parent
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.judges import Environment, Unavailable
 from ckptdiff.stats import equal_values
-from ckptdiff.tensors import Tensor
 
 _VOCABULARY_MATRIX = re.compile(
     r"(^|[._])(lm_head|head|embed\w*|\w*embeddings?|wte|shared|decoder|output|output_projection"
@@ -34,7 +34,11 @@ def join_swapped_copies(pairing: Pairing, a: Side, b: Side) -> list[str]:
 
 
 def tied_copies(
-    unpaired: dict[str, Tensor], side: Side, other: Side, read_values: bool, cache: Cache
+    unpaired: dict[str, Tensor],
+    side: Side,
+    other: Side,
+    read_values: bool,
+    environment: Environment,
 ) -> dict[str, str]:
     """Those unpaired tensors that only repeat a paired one, each with that tensor's name."""
     if not unpaired:
@@ -70,7 +74,7 @@ def tied_copies(
         else:
             suspects[name] = alike
     if read_values and (config := other.config or side.config):
-        copies |= _declared_ties(suspects, side, config, cache)
+        copies |= _declared_ties(suspects, side, config, environment)
     return copies
 
 
@@ -94,7 +98,7 @@ def _untied(side: Side) -> bool:
 
 
 def _declared_ties(
-    suspects: dict[str, list[str]], side: Side, config: Config, cache: Cache
+    suspects: dict[str, list[str]], side: Side, config: Config, environment: Environment
 ) -> dict[str, str]:
     """Unusual ties, such as shared layers. A repeated matrix makes it worth asking the model."""
 
@@ -106,7 +110,7 @@ def _declared_ties(
     if not any(twin(n, suspects[n][:_MOST_CANDIDATES]) for n in matrices[:_MOST_CANDIDATES]):
         return {}
     try:
-        tie_of = ExpectedModel(config, None, cache).blueprint.tie_of
+        tie_of = environment.judge(config).blueprint.tie_of
     except Unavailable:
         return {}
     return {

@@ -6,15 +6,15 @@ import re
 from dataclasses import replace
 from functools import cached_property
 
-from ckptdiff.checkpoint import Config
+from ckptdiff.comparator.formula import agreement
 from ckptdiff.comparator.pairing import Side
 from ckptdiff.comparator.rows import Settings
-from ckptdiff.expected import Cache, ExpectedModel, Unavailable
-from ckptdiff.expected.formula import agreement
-from ckptdiff.findings import Skipped
-from ckptdiff.names import OLD_BUFFER, brief, unwrapped
-from ckptdiff.results import Status, TensorDiff
-from ckptdiff.tensors import Tensor
+from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.findings import Skipped
+from ckptdiff.core.names import OLD_BUFFER, brief, unwrapped
+from ckptdiff.core.results import Status, TensorDiff
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.judges import Environment, Unavailable
 
 _POSITIONAL = re.compile(r"(^|[._])(pos|sinus|wpe\b|pe$)")
 # A layer's own tensors, a quantizer's, an adapter's and an optimizer's.
@@ -34,7 +34,9 @@ def excuse_unneeded(
         config = holder.config or other.config
         if not (names and config):
             continue
-        own, theirs = (_Loader(c, holder, settings.cache) for c in (config, other.config or config))
+        own, theirs = (
+            _Loader(c, holder, settings.environment) for c in (config, other.config or config)
+        )
         try:
             for name in names:
                 excused[status, name] = _excuse(name, own, theirs, not settings.shapes_only)
@@ -60,8 +62,8 @@ def _is_old_buffer(name: str, tensor: Tensor) -> bool:
 class _Loader:
     """What one config's model does with a side's tensors."""
 
-    def __init__(self, config: Config, side: Side, cache: Cache) -> None:
-        self.model = ExpectedModel(config, None, cache)
+    def __init__(self, config: Config, side: Side, environment: Environment) -> None:
+        self.model = environment.judge(config)
         self.tensors = side.tensors
 
     @cached_property

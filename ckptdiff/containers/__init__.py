@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-from ckptdiff.checkpoint import Damage, WeightFile
 from ckptdiff.containers import safetensors, torch_legacy, torch_zip
 from ckptdiff.containers.walk import check_extent
-from ckptdiff.errors import BeyondLimit, CkptdiffError, DamagedFile, Unreachable
-from ckptdiff.storage import Source
+from ckptdiff.core.checkpoint import Damage, WeightFile
+from ckptdiff.core.errors import BeyondLimit, CkptdiffError, DamagedFile, Unreachable
+from ckptdiff.core.files import Source
 
 SNIFF_BYTES = 512
 
@@ -50,7 +50,7 @@ def _read(file: WeightFile) -> None:
             if file.container == "torch":
                 check_extent(file.root, source.size)
             return
-    file.damage = placeholder(source, head) or _stranger(source, head)
+    file.damage = placeholder(source, head) or _unknown_container(source, head)
     if file.damage.form == "foreign" and head.startswith((b"\x80", b"c", b"(")):
         # torch.load would run a bare pickle before it noticed that the file is not its own.
         torch_legacy.note_calls(file)
@@ -74,7 +74,7 @@ def placeholder(source: Source, head: bytes) -> Damage | None:
     return None
 
 
-def _stranger(source: Source, head: bytes) -> Damage:
+def _unknown_container(source: Source, head: bytes) -> Damage:
     name, size = source.name, source.size
     if size < 16 and (not head.isascii() or b"\0" in head or size < 4):
         message = f"{name} ends after {size} bytes, inside its header"

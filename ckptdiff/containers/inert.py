@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import IO, Any, ClassVar
 
 from ckptdiff.containers.records import Record, origin_of
-from ckptdiff.errors import BeyondLimit, CkptdiffError
+from ckptdiff.core.errors import BeyondLimit, CkptdiffError
 
 MAX_PICKLE_BYTES = 1 << 30
 _MOST_ARGUMENTS = 256

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ckptdiff.dtypes import Array, DType
-from ckptdiff.errors import Unsupported
-from ckptdiff.tensors import Tensor
+from ckptdiff.core.dtypes import Array, DType
+from ckptdiff.core.errors import Unsupported
+from ckptdiff.core.tensors import Tensor
 
 _UNKNOWN = DType("unknown", 8, "opaque")
 

@@ -12,19 +12,19 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, WeightFile
 from ckptdiff.containers.walk import MAX_NAME, MAX_TENSORS, name_too_long, too_many
-from ckptdiff.dtypes import BY_SAFETENSORS
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.names import brief, count
-from ckptdiff.storage import Source
-from ckptdiff.tensors import Stored, Tensor
+from ckptdiff.core.checkpoint import Damage, WeightFile
+from ckptdiff.core.dtypes import BY_SAFETENSORS
+from ckptdiff.core.errors import CkptdiffError, DamageForm
+from ckptdiff.core.files import Source
+from ckptdiff.core.names import brief, count
+from ckptdiff.core.tensors import Stored, Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class _Malformed(Exception):
-    def __init__(self, problem: str, form: str = "malformed-header") -> None:
+    def __init__(self, problem: str, form: DamageForm = "malformed-header") -> None:
         super().__init__(problem)
         self.form = form
 
@@ -115,7 +115,7 @@ def _check_extent(tensors: list[tuple[str, Stored]], source: Source, end: int) -
     for offset, size, name in sorted((t.offset, t.nbytes, name) for name, t in tensors):
         if offset != end:
             relation = "overlaps the tensor before it" if offset < end else "follows a gap"
-            form = "overlapping-offsets" if offset < end else "gap"
+            form: DamageForm = "overlapping-offsets" if offset < end else "gap"
             raise _Malformed(f"has inconsistent offsets: {name} {relation}", form)
         end += size
         if end > source.size:

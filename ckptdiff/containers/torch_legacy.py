@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ckptdiff.checkpoint import Damage, WeightFile
 from ckptdiff.containers.inert import PICKLE_ERRORS, InertUnpickler, note_globals
 from ckptdiff.containers.torch_pickle import TorchPickle, storage_key
-from ckptdiff.errors import one_line
-from ckptdiff.storage import Source
+from ckptdiff.core.checkpoint import Damage, WeightFile
+from ckptdiff.core.errors import one_line
+from ckptdiff.core.files import Source
 
 _MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 

@@ -13,10 +13,10 @@ import numpy as np
 from ckptdiff.containers.inert import Globals, InertUnpickler
 from ckptdiff.containers.recipes import Signed, Unread
 from ckptdiff.containers.records import Record, origin_of
-from ckptdiff.dtypes import BY_NAME, BY_TORCH_STORAGE, UINT8, DType
-from ckptdiff.errors import Unsupported
-from ckptdiff.storage import Source
-from ckptdiff.tensors import InMemory, Stored, Tensor, Window, view
+from ckptdiff.core.dtypes import BY_NAME, BY_TORCH_STORAGE, UINT8, DType
+from ckptdiff.core.errors import Unsupported
+from ckptdiff.core.files import Source
+from ckptdiff.core.tensors import InMemory, Stored, Tensor, Window, view
 
 _MOST_PIECES = 64
 _SUBCLASS = "torch._utils._rebuild_wrapper_subclass"

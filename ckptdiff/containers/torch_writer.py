@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from ckptdiff.containers.records import Record, origin_of
-from ckptdiff.tensors import Tensor, row_major
+from ckptdiff.core.tensors import Tensor, row_major
 
 _ALIGNMENT = 64  # torch.load(mmap=True) uses the bytes in place
 

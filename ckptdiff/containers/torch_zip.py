@@ -9,12 +9,11 @@ import zlib
 from contextlib import suppress
 from functools import cached_property
 
-from ckptdiff.checkpoint import Damage, WeightFile
 from ckptdiff.containers.inert import MAX_PICKLE_BYTES, PICKLE_ERRORS, note_globals, too_large
 from ckptdiff.containers.torch_pickle import TorchPickle
-from ckptdiff.errors import BeyondLimit, DamagedFile, NotACheckpoint, Unsupported, one_line
-from ckptdiff.storage import Slice, Source
-from ckptdiff.storage.base import Seeking, with_handle
+from ckptdiff.core.checkpoint import Damage, WeightFile
+from ckptdiff.core.errors import BeyondLimit, DamagedFile, NotACheckpoint, Unsupported, one_line
+from ckptdiff.core.files import Seeking, Slice, Source, with_handle
 
 _MOST_PICKLE_INFLATION = 10
 _ALWAYS_INFLATED_BYTES = 1 << 20

@@ -7,8 +7,8 @@ from typing import Any
 
 from ckptdiff.containers.recipes import Unread
 from ckptdiff.containers.records import Record
-from ckptdiff.errors import BeyondLimit
-from ckptdiff.tensors import Tensor
+from ckptdiff.core.errors import BeyondLimit
+from ckptdiff.core.tensors import Tensor
 
 MAX_TENSORS = 2_000_000
 MAX_DEPTH = 64

@@ -8,18 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ckptdiff.core.errors import CkptdiffError, Unreachable
+from ckptdiff.core.files import Source
+from ckptdiff.core.names import listing, parent
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.draft import Draft
-from ckptdiff.errors import CkptdiffError, Unreachable
-from ckptdiff.expected import Blueprint, ExpectedModel, Unavailable
+from ckptdiff.judges import Blueprint, TransformersJudge, Unavailable
 from ckptdiff.loaders.adapters import LORA, PREFIX, in_base
 from ckptdiff.loaders.reference import Reference, open_reference
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, json_object
-from ckptdiff.names import listing, parent
-from ckptdiff.storage import Source, watching_cache
+from ckptdiff.storage import watching_cache
 from ckptdiff.storage.locate import locate
-from ckptdiff.tensors import Tensor
 
+OWN_CONFIG = "its config.json"  # the name of a base that has no location
 _NULL = type(None)
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
     "r": (int,),
@@ -72,7 +74,7 @@ def is_judged(case: Case) -> bool:
     """Whether this is an adapter whose tensors are known, and which no earlier finding explains."""
     tensors = case.draft.tensors
     listed = case.is_adapter and bool(tensors) and not case.incomplete
-    return listed and case.settled.isdisjoint(tensors)
+    return listed and tensors.keys().isdisjoint(case.known.settled)
 
 
 def mistyped_fields(config: dict[str, Any]) -> list[str]:
@@ -124,7 +126,7 @@ def base_of(case: Case) -> Reference:
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not isinstance(name, str) or not name:
         if case.checkpoint.config:
-            return Reference("its config.json", case.checkpoint.config, None)
+            return Reference(OWN_CONFIG, case.checkpoint.config, None)
         raise Unavailable("the adapter names no base model; give one with --against")
     if "://" in name:
         raise Unavailable(f"its base is at a URL, {name}; give it with --against to have it read")
@@ -144,9 +146,9 @@ def base_of(case: Case) -> Reference:
     return base
 
 
-def base_model(case: Case, base: Reference, names: Collection[str] = ()) -> ExpectedModel:
+def base_model(case: Case, base: Reference, names: Collection[str] = ()) -> TransformersJudge:
     """The base under the class that has most of the adapter's modules, by preference its task's."""
-    model = ExpectedModel(base.config, case.options.model_class, case.options.cache)
+    model = case.options.environment.judge(base.config, case.options.model_class)
     if case.options.model_class:
         return model
 
@@ -161,8 +163,8 @@ def base_model(case: Case, base: Reference, names: Collection[str] = ()) -> Expe
     other = recorded not in (None, model.blueprint.class_name)
     classes = model.classes() if task or other or absent(model.blueprint) else []
     meant = [name for name in classes if name == recorded or (task and re.search(task, name))]
-    candidates = [ExpectedModel(base.config, name, model.cache) for name in meant]
-    candidates += [model, *(ExpectedModel(base.config, name, model.cache) for name in classes)]
+    candidates = [model.environment.judge(base.config, name) for name in meant]
+    candidates += [model, *(model.environment.judge(base.config, name) for name in classes)]
     best = candidates[0]
     for candidate in candidates:
         if not absent(best.blueprint):

@@ -6,14 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis.adapter import base_model, base_of, layers_of, modules_of, whole_tensors
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.tokens import as_ids, vocabulary_fields
-from ckptdiff.expected import Blueprint, ExpectedModel, Unavailable, library_version
-from ckptdiff.expected.adapter_load import AdapterLoad
+from ckptdiff.judges import (
+    Blueprint,
+    PeftJudge,
+    Prediction,
+    TransformersJudge,
+    Unavailable,
+)
 from ckptdiff.loaders.adapters import LORA, in_base
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.tensors import Tensor
 
 NO_PEFT = "the package peft is not installed"
 _RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's
@@ -21,10 +26,11 @@ _RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's
 
 @dataclass(frozen=True)
 class Fit:
-    load: AdapterLoad  # onto the base as `sizes` leave it
+    load: Prediction  # onto the base as `sizes` leave it
     unasked: str | None = None  # why PEFT could not judge; `load` then holds what is certain
     base: Reference | None = None
     blueprint: Blueprint | None = None
+    judged_by: str = ""
     # The vocabulary or the labels that the base had in training, and the tensors that show it.
     sizes: dict[str, int] = field(default_factory=dict)
     resized: dict[str, list[str]] = field(default_factory=dict)
@@ -39,7 +45,7 @@ class Fit:
     @property
     def contradicted(self) -> bool:
         load = self.load
-        return not self.wrong_base and bool(load.refusal or load.dropped or load.mismatched)
+        return not self.wrong_base and bool(load.refusal or load.unexpected or load.mismatched)
 
 
 def fit_of(case: Case, config: dict[str, Any], tensors: dict[str, Tensor] | None = None) -> Fit:
@@ -47,11 +53,11 @@ def fit_of(case: Case, config: dict[str, Any], tensors: dict[str, Tensor] | None
     try:
         base = base_of(case)
         model = base_model(case, base, tensors)
-        fit = Fit(AdapterLoad(), base=base, blueprint=model.blueprint)
+        fit = Fit(Prediction(), base=base, blueprint=model.blueprint)
     except Unavailable as reason:
         return Fit(_certain(config, tensors, None), str(reason))
     try:
-        if library_version("peft") is None:
+        if case.options.environment.version("peft") is None:
             raise Unavailable(NO_PEFT)
         if "peft_type" not in config:
             raise Unavailable("it has no adapter_config.json")
@@ -59,9 +65,11 @@ def fit_of(case: Case, config: dict[str, Any], tensors: dict[str, Tensor] | None
     except Unavailable as reason:
         fit = _with_sizes(case, replace(fit, unasked=str(reason)), model, config, tensors)
     load, modules = fit.load, modules_of(tensors, model.blueprint)
-    suspects = tensors if load.refusal else load.dropped
+    suspects = tensors if load.refusal else load.unexpected
     return replace(
         fit,
+        judged_by=model.library
+        + ("" if fit.unasked else f" and {PeftJudge(model, config).library}"),
         homeless=[name for name in suspects if modules.get(name, "") is None],
         misshapen=[
             name
@@ -72,22 +80,28 @@ def fit_of(case: Case, config: dict[str, Any], tensors: dict[str, Tensor] | None
 
 
 def _with_sizes(
-    case: Case, fit: Fit, model: ExpectedModel, config: dict[str, Any], tensors: dict[str, Tensor]
+    case: Case,
+    fit: Fit,
+    model: TransformersJudge,
+    config: dict[str, Any],
+    tensors: dict[str, Tensor],
 ) -> Fit:
     """A script may resize the base before it adapts it, and the adapter does not record that."""
-    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    headers = {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
 
-    def load_with(sizes: dict[str, int]) -> AdapterLoad:
+    def load_with(sizes: dict[str, int]) -> Prediction:
         sized = model.with_edits(sizes) if sizes else model
         if fit.unasked:
             return _certain(config, tensors, sized.blueprint)
-        return sized.load_adapter(config, shapes)
+        return PeftJudge(sized, config).predict(headers)
 
     fields = vocabulary_fields(model.blueprint)
     sizes, resized = {}, {}
     if fields and (last := _last_trained_token(config)) >= max(fields.values()):
         name = max(fields, key=lambda name: (fields[name], "text" in name))
-        sizes[name] = max(last + 1, case.vocabulary.size if case.vocabulary else 0)
+        sizes[name] = max(
+            last + 1, case.side_files.vocabulary.size if case.side_files.vocabulary else 0
+        )
         resized[name] = [name for name in tensors if "trainable_tokens" in name]
     load = load_with(sizes)
     for name, size in (fields | {"num_labels": model.blueprint.fields.get("num_labels")}).items():
@@ -108,7 +122,7 @@ def _last_trained_token(config: dict[str, Any]) -> int:
     return max((index for each in lists for index in as_ids(each)), default=-1)
 
 
-def _other_sizes(load: AdapterLoad, size: Any, slack: int) -> list[int]:
+def _other_sizes(load: Prediction, size: Any, slack: int) -> list[int]:
     """The values of a field that could explain a tensor which differs along one axis."""
     sizes = []
     for found, expected in load.mismatched.values():
@@ -134,9 +148,9 @@ def _set_by_base(
 
 def _certain(
     config: dict[str, Any], tensors: dict[str, Tensor], blueprint: Blueprint | None
-) -> AdapterLoad:
+) -> Prediction:
     """What holds in every release of PEFT, for plain LoRA on plain layers."""
-    load = AdapterLoad()
+    load = Prediction()
     known = blueprint.shapes if blueprint else {}
     for name, stored in whole_tensors(tensors).items():
         if name in known and (found := list(tensors[stored].shape)) != known[name]:
@@ -163,9 +177,9 @@ def _certain(
         elif type(rank) is int and a[0] == b[1] != rank:
             load.mismatched[layer.a] = [a, [rank, a[1]]]
         if _is_not_targeted(module, config.get("target_modules")):
-            load.dropped.extend((layer.a, layer.b))
+            load.unexpected.extend((layer.a, layer.b))
     if "peft_type" in config and not config.get("use_dora"):
-        load.dropped.extend(name for name in tensors if ".lora_magnitude_vector" in name)
+        load.unexpected.extend(name for name in tensors if ".lora_magnitude_vector" in name)
     return load
 
 

@@ -7,11 +7,11 @@ import re
 from statistics import mode
 from typing import Any
 
+from ckptdiff.core.names import flag, indices, natural_sorted, parent, pattern
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis.adapter import layers_of, whole_tensors
-from ckptdiff.expected import Blueprint
+from ckptdiff.judges import Blueprint
 from ckptdiff.loaders.adapters import PREFIX
-from ckptdiff.names import flag, indices, natural_sorted, parent, pattern
-from ckptdiff.tensors import Tensor
 
 TARGETING = ("target_modules", "layers_to_transform", "layers_pattern", "exclude_modules")
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ckptdiff.core.files import Folder
+from ckptdiff.core.findings import Fix
+from ckptdiff.core.names import brief, listing
 from ckptdiff.diagnosis.adapter import adapter_config, config_path
 from ckptdiff.diagnosis.adapter_fit import Fit, fit_of
 from ckptdiff.diagnosis.adapter_options import (
@@ -15,11 +18,8 @@ from ckptdiff.diagnosis.adapter_options import (
 )
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.rule import advice, lossless, undecided
-from ckptdiff.findings import Fix
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, TRAINER_STATE, json_object
-from ckptdiff.names import brief, listing
-from ckptdiff.storage import Folder
 
 Rewrite = tuple[Fix, dict[str, Any] | None]
 
@@ -83,7 +83,7 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
 
     vouched = "base" in case.checkpoint.parts or not given.keys().isdisjoint(TARGETING)
     if old and not (old.unasked or old.load.refusal or old.load.missing):
-        vouched |= not any(".lora_A" in name for name in old.load.dropped)
+        vouched |= not any(".lora_A" in name for name in old.load.unexpected)
     if not vouched and (gaps := skipped_layers(tensors, blueprint)):
         readings = {
             f"the tensors of {brief(gaps)} were lost": "use another checkpoint of the run",

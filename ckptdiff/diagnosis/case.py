@@ -1,28 +1,26 @@
-"""Everything that a rule may look at."""
+"""Everything that a check may look at."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ckptdiff.checkpoint import Checkpoint, Config, Part
+from ckptdiff.core.checkpoint import Checkpoint, Config
+from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.findings import Skipped
 from ckptdiff.diagnosis.draft import Draft
+from ckptdiff.diagnosis.effects import Known
+from ckptdiff.diagnosis.side_files import SideFiles
 from ckptdiff.diagnosis.training import Training
+from ckptdiff.diagnosis.values import Values
 from ckptdiff.diagnosis.view import View
-from ckptdiff.errors import DamagedFile
-from ckptdiff.expected import Blueprint, Cache, ExpectedModel, Unavailable
-from ckptdiff.expected.config_edits import flat_fields
-from ckptdiff.findings import Skipped
+from ckptdiff.judges import Blueprint, Environment, Judge, Unavailable
 from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.loaders.side_files import json_object
 from ckptdiff.loaders.state_dicts import holder_of
-from ckptdiff.loaders.tokenizer import Vocabulary, read_vocabulary
-from ckptdiff.stats import Scan, Workers, scans
-from ckptdiff.storage import Source
-from ckptdiff.tensors import Tensor
+from ckptdiff.stats import Workers
 
 NO_CONFIG = "no config is in reach; give one with --against"
 
@@ -41,7 +39,8 @@ class Options:
     ignore: frozenset[str] = frozenset()
     flags: frozenset[str] = frozenset()  # the lossy fixes allowed, as their command-line flags
     workers: Workers = field(default_factory=Workers)
-    cache: Cache = field(default_factory=Cache)
+    judge: Judge | None = None  # in place of transformers and a config
+    environment: Environment = field(default_factory=Environment)
 
 
 class Case:
@@ -64,34 +63,34 @@ class Case:
         self.is_adapter = is_adapter(checkpoint, self.part_name)
         # True when the checkpoint has a config of its own, and is being held against another.
         self.foreign_config = foreign_config and not self.is_adapter
-        self.checked_as: tuple[str, str] | None = None  # an adapter's base: class and name
-        self.draft = Draft.of(checkpoint.part(self.part_name), None if self.is_adapter else config)
-        self.model_class = options.model_class
-        self.settled: set[str] = set()
-        self.values_explained: set[str] = set()  # stored names whose values have a finding
-        # Other weight files with the same values, which any change to the tensors makes stale.
-        self.equal_copies: list[str] = []
-        self.compared_copies: list[Part] = []
-        self.scanned_parts: set[str] = set()  # besides the one under examination
+        judged_by_config = not (self.is_adapter or options.judge)
+        part = checkpoint.part(self.part_name)
+        self.draft = Draft.of(part, config if judged_by_config else None)
+        lost = {part.tensors[n] for d in part.damage for n in d.lost if n in part.tensors}
+        self.known = Known(unreadable=lost)
         self.skipped: list[Skipped] = []
+        self.values = Values(self)
+        self.side_files = SideFiles(self)
         self._views: list[View] = []
-        self._scans: dict[Tensor, Scan] = {}
 
     def skip(self, check: str, reason: str) -> None:
         if Skipped(check, reason) not in self.skipped:
             self.skipped.append(Skipped(check, reason))
 
     def view_of(self, draft: Draft, model_class: str | None = None) -> View:
-        if draft.config is None:
-            raise Unavailable(NO_CONFIG)
-        model = ExpectedModel(draft.config, model_class or self.model_class, self.options.cache)
+        judge = self.options.judge
+        if judge is None:
+            if draft.config is None:
+                raise Unavailable(NO_CONFIG)
+            chosen = model_class or self.known.model_class or self.options.model_class
+            judge = self.options.environment.judge(draft.config, chosen)
         for view in self._views:
-            if view.model.config is model.config and view.model.class_name == model.class_name:
+            if view.judge == judge:
                 if view.tensors is draft.tensors:
                     return view
-                model = view.model  # it remembers its blueprint
+                judge = view.judge  # it remembers its blueprint
         unreadable = {name for damage in draft.source.damage for name in damage.lost}
-        view = View(draft.tensors, model, bool(self.quantization), unreadable)
+        view = View(draft.tensors, judge, bool(self.quantization), unreadable)
         self._views = [*self._views[-3:], view]
         return view
 
@@ -155,50 +154,7 @@ class Case:
         return [self.view.load.model_name(name) if self.has_model else name for name in stored]
 
     def _open(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name not in self.settled]
-
-    def readable(self, name: str) -> bool:
-        """Whether this stored tensor's values may be, and can be, read."""
-        return not self.options.shapes_only and self.draft.tensors[name] not in self.unreadable
-
-    @cached_property
-    def unreadable(self) -> set[Tensor]:
-        """Rules add to it as they find damage."""
-        part = self.checkpoint.part(self.part_name)
-        return {part.tensors[n] for d in part.damage for n in d.lost if n in part.tensors}
-
-    def set_aside(self, file: str) -> bool:
-        """Read no more values from this file. Returns whether any were still being read."""
-
-        def draws_on_it(tensor: Tensor) -> bool:
-            try:
-                return any(source.name == file for source in tensor.sources())
-            except DamagedFile as damage:
-                return damage.file == file
-
-        parts: list[Draft | Part] = [self.draft, self.checkpoint.part(self.part_name)]
-        parts += [self.training.optimizer] if self.minds_optimizer else []
-        tensors = {tensor for part in parts for tensor in part.tensors.values()} - self.unreadable
-        affected = set(filter(draws_on_it, tensors))
-        self.unreadable.update(affected)
-        return bool(affected)
-
-    def scans(self, names: Collection[str] | None = None) -> dict[str, Scan]:
-        """One pass over every readable float tensor, however many rules ask."""
-        floats = {
-            name: tensor
-            for name, tensor in self.draft.tensors.items()
-            if tensor.dtype.kind in ("float", "complex") and self.readable(name)
-            if names is None or name in names
-        }
-        if new := [tensor for tensor in floats.values() if tensor not in self._scans]:
-            self.draft.source.fetch()
-            self._scans.update(zip(new, scans(new, self.options.workers), strict=True))
-        return {name: self._scans[tensor] for name, tensor in floats.items()}
-
-    def know_scans(self, scans: dict[Tensor, Scan]) -> None:
-        """Take over results from a pass that has just streamed the same values."""
-        self._scans.update(scans)
+        return [name for name in names if name not in self.known.settled]
 
     @property
     def keeps_file_form(self) -> bool:
@@ -213,28 +169,10 @@ class Case:
         )
 
     @property
-    def keeps_optimizer(self) -> bool:
-        return self.checkpoint.keeps_layout or self.keeps_file_form
-
-    @property
-    def minds_optimizer(self) -> bool:
+    def checks_optimizer(self) -> bool:
         """A repair that leaves the optimizer behind need not read it."""
-        wanted = self.keeps_optimizer or not self.options.repairing
+        wanted = self.checkpoint.keeps_layout or self.keeps_file_form or not self.options.repairing
         return wanted and self.part_name == "model"
-
-    @property
-    def has_side_files(self) -> bool:
-        """A lone file may sit among unrelated ones; a model config beside it shows otherwise."""
-        return self.checkpoint.owns_folder or self.checkpoint.config is not None or self.is_adapter
-
-    def side_json(self, name: str) -> dict[str, Any] | None:
-        on_disk = self.checkpoint.folder.files.get(name) if self.has_side_files else None
-        content = self.draft.side_files.get(name, on_disk)
-        return (json_object(content) or None) if isinstance(content, Source) else content
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary | None:
-        return read_vocabulary(self.checkpoint.folder) if self.has_side_files else None
 
     @cached_property
     def reference_fields(self) -> dict[str, Any]:
@@ -245,7 +183,7 @@ class Case:
         if not config or config.get("model_type") != (self.draft.config or {}).get("model_type"):
             return {}
         try:
-            return ExpectedModel(config, None, self.options.cache).blueprint.fields
+            return self.options.environment.judge(config).blueprint.fields
         except Unavailable:
             return flat_fields(config)
 

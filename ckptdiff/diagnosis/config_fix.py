@@ -7,13 +7,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from ckptdiff.core.config_edits import Edits, flat_fields
+from ckptdiff.core.findings import Fix
+from ckptdiff.core.names import flag, listing
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.rule import advice, lossless
 from ckptdiff.diagnosis.witnesses import other_configs
-from ckptdiff.expected.config_edits import Edits, flat_fields
-from ckptdiff.findings import Fix
-from ckptdiff.names import flag, listing
 
 _OFTEN_DIFFER = re.compile(r"rope_theta$|_act$|activation(_function)?$|attention_heads$|n_head$")
 

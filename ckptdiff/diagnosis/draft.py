@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptdiff.checkpoint import Config, Part
-from ckptdiff.expected.config_edits import Edits, edited
-from ckptdiff.storage import Source
-from ckptdiff.tensors import Tensor
+from ckptdiff.core.checkpoint import Config, Part
+from ckptdiff.core.config_edits import Edits, edited
+from ckptdiff.core.files import Source
+from ckptdiff.core.tensors import Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ckptdiff.core.names import brief, count, listing, parent, unwrapped
+from ckptdiff.core.tensors import Shape, Tensor
 from ckptdiff.diagnosis.adapter import base_model, base_of
 from ckptdiff.diagnosis.case import Case
-from ckptdiff.expected import Blueprint, Unavailable
+from ckptdiff.judges import Blueprint, Unavailable
 from ckptdiff.loaders.adapters import LORA, PREFIX
 from ckptdiff.loaders.state_dicts import parameter_groups
-from ckptdiff.names import brief, count, listing, parent, unwrapped
-from ckptdiff.tensors import Shape, Tensor
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
 
@@ -161,7 +161,7 @@ def _groupings(
     """The parameters that each group may have drawn from, the likeliest split first."""
     if norms is None:
         return
-    if groups == 2 and case.checkpoint.layout == "trainer":
+    if groups == 2 and case.checkpoint.format.resumed_by == "trainer":
         exempt = {name for name in names if name in norms or _NO_DECAY.search(name.lower())}
         yield [[n for n in names if n not in exempt], [n for n in names if n in exempt]]
     yield [names] * groups

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ckptdiff.checkpoint import is_optimizer
+from ckptdiff.core.checkpoint import is_optimizer
+from ckptdiff.core.dtypes import Array
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.tensors import Joined, Shape, Tensor, crop, repeat
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.optimizers import parameter_names, parameter_shape
-from ckptdiff.dtypes import Array
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.tensors import Joined, Shape, Tensor, crop, repeat
 
 _VALUES_AT_ONCE = 1 << 18
 
@@ -32,7 +32,7 @@ def stored_sizes(case: Case, field: str) -> tuple[dict[str, int], dict[str, int]
     """
     found, shapes = case.view.found, case.blueprint.shapes
     governed = case.view.model.governed_axes(field)
-    axes = {n: axis for n, axis in governed.items() if n in found and n not in case.settled}
+    axes = {n: axis for n, axis in governed.items() if n in found and n not in case.known.settled}
     sizes = {}
     for name, axis in axes.items():
         stored, expected = list(found[name]), list(shapes[name])
@@ -98,7 +98,7 @@ def _mean(tensor: Tensor, axis: int) -> Array:
 
 def with_resized_moments(case: Case, draft: Draft, changes: dict[str, Resize]) -> Draft:
     """Trainer resumes with moments of the wrong size and says nothing, so they must follow."""
-    if not case.keeps_optimizer:
+    if not (case.checkpoint.keeps_layout or case.keeps_file_form):
         return draft
     found = case.view.found
     changes = {n: c for n, c in changes.items() if n in found and found[n][c.axis] != c.size}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
+from ckptdiff.core.findings import Finding, Fix, Severity
+from ckptdiff.core.names import natural_sorted
 from ckptdiff.diagnosis.draft import Draft
-from ckptdiff.findings import Finding, Fix, Severity
-from ckptdiff.names import natural_sorted
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Rule:
         evidence |= {"blocks_repair": True} if blocks_repair and not mended else {}
         finding = Finding(self.name, severity or self.severity, message, names, evidence, fix)
         return Diagnosis(finding, mended, tuple(settles), files, blocks_repair)
+
+
+def rules_in(module: ModuleType) -> list[Rule]:
+    return [value for value in vars(module).values() if isinstance(value, Rule)]
 
 
 def lossless(summary: str, witness: str, caveat: str | None = None) -> Fix:

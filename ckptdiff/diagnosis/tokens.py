@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ckptdiff.core.config_edits import leaf
+from ckptdiff.core.names import listing
 from ckptdiff.diagnosis.case import Case
-from ckptdiff.expected import Blueprint
-from ckptdiff.expected.config_edits import leaf
-from ckptdiff.names import listing
+from ckptdiff.judges import Blueprint
 
 _SPECIAL_ID = re.compile(r"(pad|bos|eos|decoder_start|forced_bos|forced_eos|sep)_token_id")
 _RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ckptdiff.checkpoint import Checkpoint, Part
 from ckptdiff.containers.records import Record
+from ckptdiff.core.checkpoint import Checkpoint, Part
 from ckptdiff.loaders.side_files import TRAINER_STATE, json_object
 from ckptdiff.loaders.state_dicts import parameter_groups
 from ckptdiff.loaders.training_files import parameter_steps, state_file, writer_of
@@ -63,7 +63,7 @@ class Training:
         """What DeepSpeed saved with the model: its counters, and its scheduler if it has one."""
         checkpoint = self.checkpoint
         name = "partitions" if "partitions" in checkpoint.parts else "model"
-        files = checkpoint.part(name).files if checkpoint.layout == "zero" else []
+        files = checkpoint.part(name).files if checkpoint.format.has_engine else []
         roots = (file.root for file in files if isinstance(file.root, dict))
         return next((root for root in roots if "module" in root), {})
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckptdiff.diagnosis.quantized import Unpacked, unpack
-from ckptdiff.expected import Blueprint, ExpectedModel, Prediction
-from ckptdiff.names import pattern
-from ckptdiff.tensors import Tensor
+from ckptdiff.core.names import pattern
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.judges import Blueprint, Judge, Prediction, TransformersJudge, Unavailable
+from ckptdiff.weights import Unpacked, as_stored, unpack
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,23 +16,40 @@ class View:
     """Whatever needs the model raises Unavailable if it cannot be built."""
 
     tensors: dict[str, Tensor]
-    model: ExpectedModel
+    judge: Judge
     quantized: bool
     unreadable: set[str]
 
     @property
+    def has_config(self) -> bool:
+        return isinstance(self.judge, TransformersJudge)
+
+    def unless_strict(self, effect: str) -> str:
+        """What names that do not pair off lead to. `effect` is that of a load which goes on."""
+        return f"{self.judge.call} raises." if self.judge.strict else effect
+
+    @property
+    def model(self) -> TransformersJudge:
+        """For the questions that take a config."""
+        if not isinstance(self.judge, TransformersJudge):
+            raise Unavailable("it takes a transformers config")
+        return self.judge
+
+    @property
     def blueprint(self) -> Blueprint:
-        return self.model.blueprint
+        return self.judge.blueprint
 
     @cached_property
     def unpacked(self) -> Unpacked:
+        if not self.has_config:  # a live module that is quantized has the packed tensors itself
+            return as_stored(self.tensors)
         return unpack(self.tensors, self.quantized, self.unreadable)
 
     @cached_property
     def load(self) -> Prediction:
         _ = self.blueprint  # fails with the better message
         headers = self.unpacked.headers
-        load = self.model.predict(headers)
+        load = self.judge.predict(headers)
         # Quantizers turn GPT-2's transposed Conv1D layers into plain linear ones.
         turned = {
             name: ("float32", headers[name][1][::-1])
@@ -41,7 +58,7 @@ class View:
             and shapes[0][::-1] == shapes[1]
             and name in headers
         }
-        return self.model.predict({**headers, **turned}) if turned else load
+        return self.judge.predict({**headers, **turned}) if turned else load
 
     @cached_property
     def _stored(self) -> dict[str, list[str]]:

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ckptdiff.core.config_edits import Edits, leaf
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.optimizers import optimized_parameters, optimizer_was_made_for
-from ckptdiff.expected import Blueprint
-from ckptdiff.expected.config_edits import Edits, leaf
+from ckptdiff.judges import Blueprint
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
 from ckptdiff.loaders.shards import weight_map
 from ckptdiff.loaders.side_files import CONFIG, json_object

@@ -1,28 +1,34 @@
 """From a pasted error to its cause.
 
-Each module of `errors` has an `ORDER`, its `Rule`s and a generator `explain(question)`. It takes
+Each module of `errors` has its `Rule`s and a generator `explain(question)`. It takes
 the numbers and names from the wording, and everything else from the model.
 """
 
 from __future__ import annotations
 
-from ckptdiff.checks import rules_of
-from ckptdiff.diagnosis import Options, Rule
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.expected import Unavailable
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.run_results import ExplainResult
+from ckptdiff.diagnosis import Options, Rule, rules_in
+from ckptdiff.explainer.errors import (
+    beyond_table,
+    failed_load,
+    out_of_memory,
+    unreadable_file,
+    unstackable,
+    unused_parameters,
+)
 from ckptdiff.explainer.load_report import parse_load_report
 from ckptdiff.explainer.question import Question
 from ckptdiff.explainer.text import MAX_BYTES, cleaned
 from ckptdiff.explainer.wrapping import layouts
+from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.plugins import modules_in_order
-from ckptdiff.run_results import ExplainResult
 
-_KINDS = f"{__name__}.errors"
+_KINDS = (unreadable_file, failed_load, beyond_table, unused_parameters, unstackable, out_of_memory)
 
 
 def rules() -> list[Rule]:
-    return [rule for kind in modules_in_order(_KINDS) for rule in rules_of(kind)]
+    return [rule for kind in _KINDS for rule in rules_in(kind)]
 
 
 def explain(text: str, reference: Reference | None, options: Options) -> ExplainResult:
@@ -47,7 +53,7 @@ def explain(text: str, reference: Reference | None, options: Options) -> Explain
 def _answer(question: Question) -> ExplainResult:
     reference = question.reference
     findings, obstacle = [], None
-    for kind in modules_in_order(_KINDS):
+    for kind in _KINDS:
         try:
             findings += kind.explain(question)
         except Unavailable as reason:

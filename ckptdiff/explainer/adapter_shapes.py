@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckptdiff.checks.adapter_contents import CONFIG
+from ckptdiff.checks.adapters.adapter_contents import CONFIG
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import brief, listing
 from ckptdiff.diagnosis import advice, undecided
 from ckptdiff.explainer.load_report import PrintedReport
-from ckptdiff.findings import Finding
 from ckptdiff.loaders.adapters import LORA
-from ckptdiff.names import brief, listing
 
 
 def adapter_misfits(report: PrintedReport) -> Iterator[Finding]:

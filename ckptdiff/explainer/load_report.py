@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
 
+from ckptdiff.core.tensors import Shape
 from ckptdiff.explainer.text import unwrapped_lines
-from ckptdiff.tensors import Shape
 
 _NAME = r"[\w.-]{1,400}"
 _SHAPE = r"(?:torch\.Size)?\(?[\[(]([\d, ]{0,200})[\])]\)?"

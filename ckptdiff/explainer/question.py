@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ckptdiff.core.findings import Skipped
 from ckptdiff.diagnosis import Options
-from ckptdiff.expected import ExpectedModel, Unavailable
 from ckptdiff.explainer.text import unwrapped_lines
-from ckptdiff.findings import Skipped
+from ckptdiff.judges import TransformersJudge, Unavailable
 from ckptdiff.loaders.reference import Reference
 
 NUMBER = r"(\d{1,12})"
@@ -45,12 +45,12 @@ class Question:
             self.skipped.append(Skipped(check, reason))
 
     @cached_property
-    def model(self) -> ExpectedModel:
+    def model(self) -> TransformersJudge:
         """Under the class that was asked for, else the one that the text names, else its own."""
         if self.reference is None:
             raise Unavailable("none was given; name it with --against MODEL")
         config, options = self.reference.config, self.options
-        model = ExpectedModel(config, options.model_class, options.cache)
+        model = options.environment.judge(config, options.model_class)
         named = re.findall(
             r"(?:state_dict for|initializing|weights of) (\w{1,80})|(\w{1,80}) LOAD REPORT"
             r"|(\w{1,80})\.forward\(",
@@ -60,4 +60,4 @@ class Question:
             return model
         known = model.classes()
         chosen = next((name for names in named for name in names if name in known), None)
-        return ExpectedModel(config, chosen, options.cache)
+        return options.environment.judge(config, chosen)

@@ -11,7 +11,7 @@ from collections import deque
 from functools import partial
 from typing import IO
 
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.storage import locate
 
 MAX_BYTES = 16 << 20  # of a longer log, the end is read

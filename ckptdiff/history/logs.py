@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise, product
 from typing import Any
 
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.files import Folder
+from ckptdiff.core.findings import Finding, Skipped
+from ckptdiff.core.names import count, listing
+from ckptdiff.core.run_results import Restart
 from ckptdiff.diagnosis import Rule, advice
 from ckptdiff.diagnosis.training import Training
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.findings import Finding, Skipped
 from ckptdiff.loaders.events import event_files, logged_steps
-from ckptdiff.names import count, listing
-from ckptdiff.run_results import Restart
-from ckptdiff.storage import Folder
 
 BACKWARDS = Rule(
     "steps-backwards",

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import brief, count, parent, unwrapped
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Rule, advice
 from ckptdiff.diagnosis.optimizers import Entries
-from ckptdiff.findings import Finding
-from ckptdiff.names import brief, count, parent, unwrapped
 from ckptdiff.stats import Difference
-from ckptdiff.stats.both import differences_and_scans
-from ckptdiff.tensors import Tensor
+from ckptdiff.stats.compare_and_scan import differences_and_scans
 
 RESHAPED = Rule(
     "shape-changed",
@@ -89,7 +89,9 @@ class Movement:
             [(tensors[n], earlier[n]) for n in names], case.options.workers
         )
         scans = {tensors[n].identity(): scan for n, (_, scan) in zip(names, results, strict=True)}
-        case.know_scans({t: scans[t.identity()] for t in tensors.values() if t.identity() in scans})
+        case.values.take_over(
+            {t: scans[t.identity()] for t in tensors.values() if t.identity() in scans}
+        )
         moves = {n: move for n, (move, _) in zip(names, results, strict=True)}
 
         for key, move in moves.items():

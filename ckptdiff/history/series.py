@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import CkptdiffError, NotACheckpoint
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import CkptdiffError, NotACheckpoint
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import natural_sorted, pattern_of_digits
 from ckptdiff.history.presence import stamp, upheaval
 from ckptdiff.loaders import open_checkpoint, open_folder
 from ckptdiff.loaders.layouts.loose_files import weight_files
 from ckptdiff.loaders.runs import numbered_folders
-from ckptdiff.names import natural_sorted, pattern_of_digits
-from ckptdiff.storage import Folder, Location
+from ckptdiff.storage import Location
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ckptdiff.checks.checksums import MISMATCH, check_weights
-from ckptdiff.checks.damaged_files import UNREADABLE
-from ckptdiff.diagnosis import Case, Options
-from ckptdiff.errors import CkptdiffError, DamagedFile, NotACheckpoint
-from ckptdiff.findings import Finding, Skipped, errors_in, passes
+from ckptdiff.checks.files.checksums import MISMATCH, check_weights
+from ckptdiff.core.errors import CkptdiffError, DamagedFile, NotACheckpoint
+from ckptdiff.core.findings import Finding, Skipped, errors_in, passes
+from ckptdiff.core.run_results import TimelineResult, TimelineRow
+from ckptdiff.diagnosis import Case, Diagnosis, Options
+from ckptdiff.diagnosis.damage import UNREADABLE
 from ckptdiff.history.logs import Logs, number_in
 from ckptdiff.history.movement import JUMPED, Movement
 from ckptdiff.history.presence import Stamp, stamp, upheaval
 from ckptdiff.history.series import Member, members
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.run_results import TimelineResult, TimelineRow
 from ckptdiff.storage import Location
 from ckptdiff.verifier import Examination, by_severity, open_case
 
@@ -85,7 +85,8 @@ class _Walk:
         """None if the run removed or wrote it meanwhile: what was read of it is then forgotten."""
         at_start, before = self.stamps[member.name], stamp(member.location)
         saved = (_copied(self.logs), _copied(self.movement), dict(self.skipped), self.last_good)
-        failure, findings, row = None, [], None
+        failure, row = None, None
+        findings: list[Finding] = []
         try:
             row, findings = self._read(member)
         except CkptdiffError as error:
@@ -122,7 +123,7 @@ class _Walk:
         except (NotACheckpoint, DamagedFile) as error:
             return row, [UNREADABLE.found(f"{error}.").finding]
         checkpoint = case.checkpoint
-        self.layout = checkpoint.layout
+        self.layout = checkpoint.format.name
         step = row.step if checkpoint.step is None else checkpoint.step
         distance = None
         with suppress(DamagedFile):  # the rules report it
@@ -173,7 +174,8 @@ class _Walk:
         kept, self.last_good = self.last_good, None
         case = kept[1] if kept and kept[0] is member else self._case_of(member)
         unwanted = self.options.shapes_only or MISMATCH.name in self.options.ignore
-        if found := [] if unwanted else [each.finding for each in check_weights(case)]:
+        effects = () if unwanted else check_weights(case)
+        if found := [each.finding for each in effects if isinstance(each, Diagnosis)]:
             return found, ""
         movement.finish(case)
         return [], _resume_call(case, member.location.text)
@@ -222,7 +224,7 @@ def _resume_call(case: Case, path: str) -> str:
         return f"trainer.train(resume_from_checkpoint={path!r})"
     if writer == "accelerate":
         return f"accelerator.load_state({path!r})"
-    if checkpoint.layout == "zero":
+    if checkpoint.format.has_engine:
         above, name = os.path.split(path)
         tagged = name.startswith("global_step")
         return (
@@ -230,14 +232,10 @@ def _resume_call(case: Case, path: str) -> str:
             if tagged
             else f"engine.load_checkpoint({path!r})"
         )
-    if checkpoint.layout == "dcp":
+    if checkpoint.format.in_pieces:
         return f"torch.distributed.checkpoint.load(state, checkpoint_id={path!r})"
     if checkpoint.owns_folder:
         loader = "AutoPeftModel" if case.is_adapter else "AutoModel"
         loader = case.blueprint.class_name if case.has_model else loader
         return f"{loader}.from_pretrained({path!r})"
-    calls = {
-        "lightning": "trainer.fit(model, ckpt_path={!r})",
-        "safetensors": "safetensors.torch.load_file({!r})",
-    }
-    return calls.get(checkpoint.layout, "torch.load({!r})").format(checkpoint.location)
+    return checkpoint.format.load_call.format(checkpoint.location)

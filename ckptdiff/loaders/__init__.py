@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from functools import partial
 
-from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import NotACheckpoint
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import NotACheckpoint
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import listing
 from ckptdiff.loaders.adapters import split_off_base
+from ckptdiff.loaders.layouts import adapter, loose_files, partitioned, pretrained, run, weightless
 from ckptdiff.loaders.single_file import open_file
-from ckptdiff.names import listing
-from ckptdiff.plugins import modules_in_order
-from ckptdiff.storage import Folder, Location, locate
+from ckptdiff.storage import Location, locate
 
 
 def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:
@@ -29,8 +32,18 @@ def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:
 
 
 def open_folder(folder: Folder) -> Checkpoint | None:
-    for layout in modules_in_order("ckptdiff.loaders.layouts"):
-        checkpoint: Checkpoint | None = layout.open_folder(folder)
-        if checkpoint is not None:
+    for recognise in _LAYOUTS:
+        if checkpoint := recognise(folder):
             return split_off_base(checkpoint)
     return None
+
+
+# The first that knows the folder opens it.
+_LAYOUTS: tuple[Callable[[Folder], Checkpoint | None], ...] = (
+    partitioned.open_folder,
+    pretrained.open_folder,
+    adapter.open_folder,
+    partial(run.open_folder, open_child=open_folder),
+    loose_files.open_folder,
+    weightless.open_folder,
+)

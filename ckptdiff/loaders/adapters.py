@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ckptdiff.checkpoint import Checkpoint, Part, is_optimizer
+from ckptdiff.core.checkpoint import Checkpoint, Part, is_optimizer
+from ckptdiff.core.names import parent
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.loaders.single_file import ready
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS
-from ckptdiff.names import parent
 
 PREFIX = "base_model.model."
 LORA = re.compile(
@@ -68,7 +68,7 @@ def is_adapter(checkpoint: Checkpoint, part_name: str) -> bool:
         return True
     if not part.tensors:
         absent = (damage.file.rpartition("/")[2] for damage in part.damage)
-        return checkpoint.layout == "peft" or any(name in ADAPTER_WEIGHTS for name in absent)
+        return checkpoint.format.adapter or any(name in ADAPTER_WEIGHTS for name in absent)
     has_config = ADAPTER_CONFIG in checkpoint.folder.files and checkpoint.config is None
     lora = [name for name in part.tensors if "lora_" in name and LORA.fullmatch(name)]
     # Some models have LoRA layers of their own, among all their other weights.

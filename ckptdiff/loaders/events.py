@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ckptdiff.errors import CkptdiffError, DamagedFile, one_line
+from ckptdiff.core.errors import CkptdiffError, DamagedFile, one_line
+from ckptdiff.core.files import Folder, Source
 from ckptdiff.loaders.runs import is_numbered
-from ckptdiff.storage import Folder, Source
 
 MAX_EVENT_BYTES = 64 << 20  # without TensorFlow, its reader checks about a megabyte a second
 _DEPTH = 3

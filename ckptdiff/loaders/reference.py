@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from ckptdiff.checkpoint import Config
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.files import Folder
 from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
 from ckptdiff.loaders.single_file import WEIGHT_ENDINGS
-from ckptdiff.storage import Folder, Location, locate
+from ckptdiff.storage import Location, locate
 
 
 @dataclass(frozen=True)

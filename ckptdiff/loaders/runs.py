@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from ckptdiff.checkpoint import Checkpoint
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.files import Folder
 from ckptdiff.loaders.side_files import TRAINER_STATE, read_json
 from ckptdiff.loaders.training_files import STATE_FILE, TRAINER_FOLDER, state_file
-from ckptdiff.storage import Folder
 
 _NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[-_]?(\d+)")
 
@@ -28,11 +28,14 @@ def unfinished(checkpoint: Checkpoint) -> str | None:
     """Why the folder looks like a save that was interrupted, if it does."""
     files = checkpoint.folder.files
     # Both libraries write these last.
-    if TRAINER_FOLDER.fullmatch(checkpoint.folder.name) and checkpoint.layout != "accelerate":
+    if (
+        TRAINER_FOLDER.fullmatch(checkpoint.folder.name)
+        and checkpoint.format.resumed_by != "accelerate"
+    ):
         state, damage = read_json(files.get(TRAINER_STATE))
         if state is None:
             return damage.message if damage else f"it has no {TRAINER_STATE}"
-    elif checkpoint.layout == "accelerate" and "random_states_0.pkl" not in files:
+    elif checkpoint.format.resumed_by == "accelerate" and "random_states_0.pkl" not in files:
         return "it has no random_states_0.pkl"
     damaged = list(checkpoint.part().damage)
     for name in filter(STATE_FILE.fullmatch, files):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from ckptdiff.checkpoint import Damage
-from ckptdiff.storage import Folder
+from ckptdiff.core.checkpoint import Damage
+from ckptdiff.core.errors import DamageForm
+from ckptdiff.core.files import Folder
 
 INDEX = ".index.json"
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<ending>\.\w+)")
@@ -67,7 +68,8 @@ def weight_map(index: dict[str, object] | None) -> dict[str, str]:
 
 def absent(folder: Folder, name: str, label: str | None = None) -> Damage:
     """Why a file was not found. Nothing outside the folder is opened on the word of an index."""
-    why, form = "missing", None
+    form: DamageForm | None = None
+    why = "missing"
     if name in folder.broken_links:
         why, form = f"a link to {folder.broken_links[name]}, which does not exist", "broken-link"
     elif name in folder.folders:

@@ -9,10 +9,10 @@ from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ckptdiff.checkpoint import Config, Damage
 from ckptdiff.containers import SNIFF_BYTES, placeholder
-from ckptdiff.errors import DamagedFile
-from ckptdiff.storage import Source
+from ckptdiff.core.checkpoint import Config, Damage
+from ckptdiff.core.errors import DamagedFile, DamageForm
+from ckptdiff.core.files import Source
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -55,7 +55,7 @@ def not_its_content(source: Source) -> Damage | None:
 
 
 def _parse(source: Source) -> Parsed:
-    def invalid(problem: str, form: str | None = None) -> tuple[None, Damage]:
+    def invalid(problem: str, form: DamageForm | None = None) -> tuple[None, Damage]:
         return None, Damage("invalid-json", source.name, f"{source.name} {problem}", form=form)
 
     if source.size > MAX_JSON_BYTES:

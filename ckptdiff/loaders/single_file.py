@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
 from ckptdiff.containers import read_file
-from ckptdiff.errors import CkptdiffError, NotACheckpoint
+from ckptdiff.core import formats
+from ckptdiff.core.checkpoint import Checkpoint, Part, WeightFile
+from ckptdiff.core.errors import CkptdiffError, NotACheckpoint
+from ckptdiff.core.files import Folder, Source
 from ckptdiff.loaders.shards import SHARD, is_index
 from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
 from ckptdiff.loaders.state_dicts import parts_of, step_in
 from ckptdiff.loaders.training_files import optimizer_step
 from ckptdiff.loaders.weight_sets import read_weight_set
-from ckptdiff.storage import Folder, Source
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 
@@ -51,7 +52,7 @@ def file_checkpoint(location: str, folder: Folder, parts: dict[str, Part]) -> Ch
     config, _ = read_json(folder.files.get(CONFIG))
     checkpoint = Checkpoint(
         location,
-        _layout(files),
+        _format(files),
         folder,
         {name: ready(part) for name, part in parts.items()},
         owns_folder=False,
@@ -67,10 +68,10 @@ def ready(part: Part) -> Callable[[], Part]:
     return lambda: part
 
 
-def _layout(files: list[WeightFile]) -> str:
+def _format(files: list[WeightFile]) -> formats.Format:
     if not files or files[0].container != "torch":
-        return files[0].container if files else "unknown"
+        return formats.BY_NAME[files[0].container] if files else formats.UNKNOWN
     keys = files[0].root if isinstance(files[0].root, dict) else ()
     if "pytorch-lightning_version" in keys:
-        return "lightning"
-    return "opacus" if "privacy_accountant_state_dict" in keys else "torch"
+        return formats.LIGHTNING
+    return formats.OPACUS if "privacy_accountant_state_dict" in keys else formats.TORCH

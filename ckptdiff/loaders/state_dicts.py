@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from ckptdiff.checkpoint import Part, WeightFile
 from ckptdiff.containers.walk import contents, flatten
-from ckptdiff.names import natural_sorted
-from ckptdiff.tensors import Tensor
+from ckptdiff.core.checkpoint import Part, WeightFile
+from ckptdiff.core.names import natural_sorted
+from ckptdiff.core.tensors import Tensor
 
 _MODEL_KEYS = (
     "state_dict", "model_state_dict", "module_state_dict", "model", "module", "model_state",

@@ -6,8 +6,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from ckptdiff.core.files import Folder
 from ckptdiff.loaders.side_files import MAX_JSON_BYTES, json_object
-from ckptdiff.storage import Folder
 
 
 @dataclass(frozen=True)

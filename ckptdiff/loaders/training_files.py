@@ -6,9 +6,12 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from ckptdiff.checkpoint import Checkpoint, Part, WeightFile
 from ckptdiff.containers import read_among_others
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.core.checkpoint import Checkpoint, Part, WeightFile
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.files import Folder
+from ckptdiff.core.formats import BY_NAME, Format, Writer
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.loaders.side_files import (
     CONFIG,
     TRAINER_STATE,
@@ -17,8 +20,6 @@ from ckptdiff.loaders.side_files import (
     read_json,
 )
 from ckptdiff.loaders.state_dicts import optimizer_of
-from ckptdiff.storage import Folder
-from ckptdiff.tensors import Tensor
 
 TRAINER_FOLDER = re.compile(r"checkpoint-(\d+)")
 _OPTIMIZER_FILE = re.compile(r"(optimizer(?:_\d+)?)\.(?:pt|bin)")
@@ -29,7 +30,7 @@ STATE_FILE = re.compile(
 )
 
 
-def writer_of(folder: Folder) -> str | None:
+def writer_of(folder: Folder) -> Writer | None:
     """Which library saved training state here: "trainer", "accelerate" or neither."""
     files = folder.files
     # Hand-written loops use these two names as well, but leave none of Trainer's other traces.
@@ -44,14 +45,19 @@ def writer_of(folder: Folder) -> str | None:
     return None
 
 
+def format_of(folder: Folder, otherwise: Format) -> Format:
+    writer = writer_of(folder)
+    return BY_NAME[writer] if writer else otherwise
+
+
 def folder_checkpoint(
-    folder: Folder, layout: str, openers: dict[str, Callable[[], Part]]
+    folder: Folder, format: Format, openers: dict[str, Callable[[], Part]]
 ) -> Checkpoint:
     """These parts, with the config, the optimizers and the step that lie beside them."""
     config, _ = read_json(folder.files.get(CONFIG))
     checkpoint = Checkpoint(
         folder.path,
-        layout,
+        format,
         folder,
         dict(openers),
         config=config if is_model_config(config) else None,

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckptdiff.checkpoint import Config, Damage, Part
 from ckptdiff.containers import read_among_others
-from ckptdiff.errors import NotACheckpoint
+from ckptdiff.core.checkpoint import Config, Damage, Part
+from ckptdiff.core.errors import NotACheckpoint
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import count, natural_sorted
 from ckptdiff.loaders.shards import (
     INDEX,
     MAX_SHARDS,
@@ -19,8 +21,6 @@ from ckptdiff.loaders.shards import (
 )
 from ckptdiff.loaders.side_files import CONFIG, read_json
 from ckptdiff.loaders.state_dicts import model_of
-from ckptdiff.names import count, natural_sorted
-from ckptdiff.storage import Folder
 
 SAFE_WEIGHTS = "model.safetensors"
 LOAD_ORDER = (SAFE_WEIGHTS, SAFE_WEIGHTS + INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX)

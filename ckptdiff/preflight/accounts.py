@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, advice, undecided
-from ckptdiff.findings import Finding
 from ckptdiff.loaders.datasets.common import StrayQuote
-from ckptdiff.names import listing
 from ckptdiff.preflight.rules import MALFORMED
 from ckptdiff.preflight.survey import Split
 

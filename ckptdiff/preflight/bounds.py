@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ckptdiff.diagnosis import Case
 from ckptdiff.diagnosis.adapter import whole_tensors
 from ckptdiff.diagnosis.tokens import token_tables
-from ckptdiff.expected import Blueprint
+from ckptdiff.judges import Blueprint
 
 _CLASSIFIER = re.compile(r"(^|\.)(score|classifier|out_proj)\.weight$")
 

@@ -9,17 +9,17 @@ from itertools import starmap
 
 import numpy as np
 
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import count, listing
 from ckptdiff.diagnosis import Case
 from ckptdiff.diagnosis.adapter import base_model, base_of
 from ckptdiff.diagnosis.positions import position_tables
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.expected import ExpectedModel, Unavailable
-from ckptdiff.findings import Finding
+from ckptdiff.judges import TransformersJudge, Unavailable
 from ckptdiff.loaders.datasets import splits
-from ckptdiff.names import count, listing
 from ckptdiff.preflight.accounts import account_for, skip_files
 from ckptdiff.preflight.bounds import bounds_of
-from ckptdiff.preflight.judge import Judge
+from ckptdiff.preflight.causes import Judge
 from ckptdiff.preflight.rules import MALFORMED
 from ckptdiff.preflight.survey import NO_TOKENS, Column, Data, Survey
 
@@ -65,7 +65,7 @@ def check_data(case: Case, data: Data) -> list[Finding]:
     return [finding for finding in findings if finding.rule not in case.options.ignore]
 
 
-def _pair(model: ExpectedModel, columns: dict[str, Column]) -> list[Column]:
+def _pair(model: TransformersJudge, columns: dict[str, Column]) -> list[Column]:
     """A model with one input takes several texts, such as a premise and a hypothesis, in a row."""
     texts = [column for column in columns.values() if column.has_text]
     if len(texts) < 2 or model.blueprint.fields.get("is_encoder_decoder"):
@@ -78,7 +78,7 @@ def _pair(model: ExpectedModel, columns: dict[str, Column]) -> list[Column]:
 
 
 def _unequal_labels(
-    case: Case, model: ExpectedModel, columns: dict[str, Column]
+    case: Case, model: TransformersJudge, columns: dict[str, Column]
 ) -> Iterator[Finding]:
     by_token = re.search("CausalLM|LMHead|MaskedLM|TokenClass", model.blueprint.class_name)
     if by_token and {"input_ids", "labels"} <= columns.keys():

@@ -11,16 +11,17 @@ from functools import cached_property
 from itertools import islice, repeat
 from typing import Any
 
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.files import Source
+from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.expected import ExpectedModel
-from ckptdiff.expected.model import live
+from ckptdiff.judges import TransformersJudge
 from ckptdiff.loaders.datasets import Remarks, Row, rows_of
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.names import listing
 from ckptdiff.preflight.bounds import Bound, Bounds
 from ckptdiff.preflight.counting import batches, tokens_of
-from ckptdiff.storage import Location, Source
+from ckptdiff.preflight.encoding import Encoder
+from ckptdiff.storage import Location
 
 _ID_COLUMNS = ("input_ids", "decoder_input_ids", "labels", "label")
 _TEXT_COLUMNS = ("text", "messages", "sentence", "content", "document", "transcription", "ids")
@@ -78,7 +79,7 @@ class Split:
 @dataclass(frozen=True)
 class Survey:
     case: Case
-    model: ExpectedModel
+    model: TransformersJudge
     base: Reference | None  # where else a tokenizer may be
     data: Data
     bounds: Bounds
@@ -183,11 +184,13 @@ class Survey:
 
     @cached_property
     def _encode(self) -> Callable[[list[str], bool], list[list[int]]]:
-        own = self.case.checkpoint.folder if self.case.has_side_files else None
+        own = self.case.checkpoint.folder if self.case.side_files.present else None
         for folder in (own, self.base and self.base.folder):
             files = folder.files if folder else ()
-            if any(re.search(r"^tokenizer\.json|^vocab\.|\.(model|spm)$", name) for name in files):
-                return live("tokenize").encoder(folder, self.model.config)  # type: ignore[no-any-return]
+            if folder and any(
+                re.search(r"^tokenizer\.json|^vocab\.|\.(model|spm)$", name) for name in files
+            ):
+                return Encoder(folder, self.model)
         raise CkptdiffError(
             "the data is text, and no tokenizer is in reach; give a model that has one with "
             "--against"

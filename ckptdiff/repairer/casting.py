@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from ckptdiff.core.config_edits import flat_fields, leaf
+from ckptdiff.core.dtypes import DType
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.names import brief
+from ckptdiff.core.tensors import Cast, Tensor
 from ckptdiff.diagnosis import Case
-from ckptdiff.dtypes import DType
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.expected.config_edits import flat_fields, leaf
-from ckptdiff.names import brief
-from ckptdiff.tensors import Cast, Tensor
 
 
 def cast_weights(case: Case, dtype: DType) -> None:
@@ -21,7 +21,9 @@ def cast_weights(case: Case, dtype: DType) -> None:
         if not any(f".{module}." in f".{name}." for module in exempt)
     }
     at_risk = {n for n, t in tensors.items() if t.dtype.format.largest > 2 * dtype.format.largest}
-    too_large = {n: s.max_abs for n, s in case.scans(at_risk).items() if dtype.overflows(s.max_abs)}
+    too_large = {
+        n: s.max_abs for n, s in case.values.scans(at_risk).items() if dtype.overflows(s.max_abs)
+    }
     if too_large:
         raise CkptdiffError(
             f"{brief(too_large)} reaches {max(too_large.values()):.6g}, which overflows {dtype}; "

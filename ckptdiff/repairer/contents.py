@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from ckptdiff.checkpoint import Checkpoint, WeightFile
 from ckptdiff.containers.safetensors import lay_out
 from ckptdiff.containers.torch_zip import Member
 from ckptdiff.containers.walk import flatten
+from ckptdiff.core.checkpoint import Checkpoint, WeightFile
+from ckptdiff.core.dtypes import DType
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.files import Folder, Source
+from ckptdiff.core.tensors import InMemory, Stored, Tensor, file_bytes
 from ckptdiff.diagnosis import Case
-from ckptdiff.dtypes import DType
-from ckptdiff.errors import CkptdiffError
 from ckptdiff.loaders.runs import is_numbered
 from ckptdiff.loaders.shards import INDEX
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_bytes, read_json
 from ckptdiff.loaders.state_dicts import holder_of, model_of, replacing
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, SAFE_WEIGHTS
-from ckptdiff.storage import Folder, Source
-from ckptdiff.tensors import InMemory, Stored, Tensor, file_bytes
 
 TORCH_ENDINGS = (".pt", ".bin", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 BARE_ENDINGS = (".safetensors", *TORCH_ENDINGS)
@@ -84,7 +84,7 @@ def weights_in_folder(case: Case, storing: Storing) -> Weights:
         return weights
     if not case.checkpoint.keeps_layout or storing.max_shard_bytes:
         weights.files = _sharded(case, storing.max_shard_bytes or _DEFAULT_SHARD_BYTES)
-        weights.replaces.update(case.equal_copies)
+        weights.replaces.update(case.known.equal_copies)
         return weights
     names = _file_names(case)
     members: dict[str, dict[str, Tensor]] = {name: {} for name in names}
@@ -101,8 +101,8 @@ def weights_in_folder(case: Case, storing: Storing) -> Weights:
     elif part.index_name:
         weights.replaces.discard(part.index_name)
     if changed:
-        weights.replaces.update(case.equal_copies)
-        if FSDP_WEIGHTS in case.equal_copies:
+        weights.replaces.update(case.known.equal_copies)
+        if FSDP_WEIGHTS in case.known.equal_copies:
             weights.files[FSDP_WEIGHTS] = _container(case, FSDP_WEIGHTS, draft.tensors)
     if names == [FSDP_WEIGHTS]:  # a resume reads it, but from_pretrained does not
         weights.files |= _sharded(case, _DEFAULT_SHARD_BYTES)
@@ -232,7 +232,7 @@ def carried(case: Case) -> Iterator[tuple[str, Source]]:
         for prefix, inner in _walk(folder):
             if not (prefix and inner.is_link):
                 yield from ((prefix + name, source) for name, source in inner.files.items())
-    elif case.has_side_files:
+    elif case.side_files.present:
         # Either config would make from_pretrained take the folder for the other kind.
         other = CONFIG if case.is_adapter else ADAPTER_CONFIG
         for name, source in folder.files.items():

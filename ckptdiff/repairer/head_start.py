@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.repairer.contents import Content
 from ckptdiff.repairer.writer import write_files
 from ckptdiff.stats import Scan
-from ckptdiff.tensors import Tensor
 
 # At the default of 5 ms, the copy would spend most of its time waiting for the importing thread.
 _SWITCH_SECONDS = 1e-4

@@ -6,25 +6,24 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ckptdiff.checkpoint import PARTITIONED, Checkpoint, is_optimizer
-from ckptdiff.checks.config_differs import DIFFERS
+from ckptdiff.checks.settings.config_differs import DIFFERS
+from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
+from ckptdiff.core.errors import CkptdiffError, DamagedFile
+from ckptdiff.core.findings import Finding, errors_in
+from ckptdiff.core.progress import announce
+from ckptdiff.core.results import RepairResult
 from ckptdiff.diagnosis import Case, Options
 from ckptdiff.diagnosis.adapter import adapter_config
-from ckptdiff.diagnosis.unchecked import UNCONFIRMED
-from ckptdiff.errors import CkptdiffError, DamagedFile
-from ckptdiff.expected import library_version
-from ckptdiff.findings import Finding, errors_in
+from ckptdiff.diagnosis.shared_rules import UNCONFIRMED
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.side_files import CONFIG
-from ckptdiff.progress import announce
 from ckptdiff.repairer import contents
 from ckptdiff.repairer.casting import cast_weights
 from ckptdiff.repairer.contents import BARE_ENDINGS, TORCH_ENDINGS, Storing
 from ckptdiff.repairer.head_start import HeadStart, head_start
 from ckptdiff.repairer.staging import checked_output, publish, staged
 from ckptdiff.repairer.writer import write_files
-from ckptdiff.results import RepairResult
 from ckptdiff.stats import Scan
 from ckptdiff.storage import LocalFile
 from ckptdiff.verifier import (
@@ -71,6 +70,9 @@ def repair(
             job.give_up()
             if not job.blocked:
                 raise
+    model_class, _, judged_by = case.known.base or (None, None, None)
+    if case.has_model:
+        model_class, judged_by = case.blueprint.class_name, case.view.judge.library
     return RepairResult(
         ok=not job.blocked and not errors_in(job.remaining),
         findings=with_sound_copy(by_severity([*job.remaining, *job.caveats]), case),
@@ -81,9 +83,10 @@ def repair(
         dry_run=dry_run,
         applied=job.applied,
         not_carried=job.not_carried,
-        model_class=case.blueprint.class_name if case.has_model else (case.checked_as or [None])[0],
+        model_class=model_class,
+        judged_by=judged_by,
         fits_model=None if reference is None else not job.misfits,
-        transformers_version=library_version("transformers"),
+        transformers_version=case.options.environment.version("transformers"),
     )
 
 
@@ -129,7 +132,7 @@ class _Repair:
     @property
     def consolidates(self) -> bool:
         checkpoint = self.case.checkpoint
-        return checkpoint.layout in PARTITIONED and "partitions" not in checkpoint.parts
+        return checkpoint.format.partitioned and "partitions" not in checkpoint.parts
 
     @property
     def blocked(self) -> bool:
@@ -167,7 +170,7 @@ class _Repair:
                 "output that ends in .safetensors, .pt or .bin"
             )
         if self.consolidates and not case.draft.source.notices:
-            self.notices.append("the ranks' shares are consolidated")
+            self.notices.append("the ranks' shards are consolidated")
         if self.storing.dtype:
             cast_weights(case, self.storing.dtype)
             self.notices.append(f"the weights are stored as {self.storing.dtype}")
@@ -272,4 +275,4 @@ class _Repair:
 
 def _take_over(case: Case, scans: dict[str, Scan]) -> None:
     tensors = case.draft.tensors
-    case.know_scans({tensors[name]: scan for name, scan in scans.items() if name in tensors})
+    case.values.take_over({tensors[name]: scan for name, scan in scans.items() if name in tensors})

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.storage import LocalFolder
 
 

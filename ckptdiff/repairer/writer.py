@@ -11,13 +11,13 @@ import numpy as np
 
 from ckptdiff.containers.torch_writer import write_torch
 from ckptdiff.containers.walk import flatten
-from ckptdiff.progress import Progress
+from ckptdiff.core.files import keep_open
+from ckptdiff.core.progress import Progress
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.repairer.contents import Content, Pickled
 from ckptdiff.stats import Scan
 from ckptdiff.stats.jobs import Range
 from ckptdiff.stats.scan import Scanner, worth_compiling
-from ckptdiff.storage import keep_open
-from ckptdiff.tensors import Tensor
 
 _FLUSH_BYTES = 64 << 20
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ckptdiff.core.results import Result
 from ckptdiff.report.comparison import comparison
 from ckptdiff.report.explanation import explanation
 from ckptdiff.report.history import timeline
@@ -12,7 +13,6 @@ from ckptdiff.report.inspection import inspection
 from ckptdiff.report.page import Page
 from ckptdiff.report.rules import rule_list
 from ckptdiff.report.verdicts import repairs, verification
-from ckptdiff.results import Result
 
 _REPORTS: dict[str, Callable[..., None]] = {
     "compare": comparison,

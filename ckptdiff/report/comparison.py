@@ -6,10 +6,10 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from ckptdiff.names import brief, count, fold, parent
+from ckptdiff.core.names import brief, count, fold, parent
+from ckptdiff.core.results import CompareResult, TensorDiff
 from ckptdiff.report.page import Page, number, shape_text
 from ckptdiff.report.verdicts import remarks
-from ckptdiff.results import CompareResult, TensorDiff
 
 _MOST_LINES = 12
 _MOST_MODULES = 24

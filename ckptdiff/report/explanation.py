@@ -8,7 +8,7 @@ from ckptdiff.report.page import Page
 from ckptdiff.report.verdicts import findings, footer
 
 if TYPE_CHECKING:
-    from ckptdiff.run_results import ExplainResult
+    from ckptdiff.core.run_results import ExplainResult
 
 
 def explanation(page: Page, result: ExplainResult) -> None:

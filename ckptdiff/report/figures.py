@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ckptdiff.names import indices, natural_sorted, pattern
+from ckptdiff.core.names import indices, natural_sorted, pattern
 from ckptdiff.report.page import number, printable
 
 if TYPE_CHECKING:
-    from ckptdiff.run_results import TimelineResult
+    from ckptdiff.core.run_results import TimelineResult
 
 WIDTH, HEIGHT = 800, 160
 _MOST_MODULES, _MOST_LAYERS = 80, 256

@@ -6,14 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ckptdiff.findings import errors_in
-from ckptdiff.names import count
+from ckptdiff.core import formats
+from ckptdiff.core.findings import errors_in
+from ckptdiff.core.names import count
 from ckptdiff.report.figures import loss_series, steps_of
 from ckptdiff.report.page import Page, number
-from ckptdiff.report.verdicts import LAYOUT_NAMES, findings, footer
+from ckptdiff.report.verdicts import findings, footer
 
 if TYPE_CHECKING:
-    from ckptdiff.run_results import TimelineResult, TimelineRow
+    from ckptdiff.core.run_results import TimelineResult, TimelineRow
 
 _PLOT_ROWS = 5
 _MARGIN = 14
@@ -25,7 +26,7 @@ def timeline(page: Page, result: TimelineResult) -> None:
     verdict, style = ("OK, WITH WARNINGS", "warning") if warned else ("OK", "good")
     if errors_in(result.findings):
         verdict, style = f"{sum(not row.ok for row in rows):,} OF {len(rows):,} BROKEN", "error"
-    layout = LAYOUT_NAMES.get(result.layout, result.layout)
+    layout = formats.BY_NAME.get(result.layout, formats.UNKNOWN).label
     page.heading(verdict, f"{result.run} ({layout}, {count(len(rows), 'checkpoint')})", style)
     findings(page, result)
     page.labelled(

@@ -11,11 +11,11 @@ from typing import Any
 
 import jinja2
 
+from ckptdiff.core.results import CompareResult, Result, TensorDiff
+from ckptdiff.core.run_results import TimelineResult
 from ckptdiff.report import figures
 from ckptdiff.report.outline import Block
 from ckptdiff.report.page import printable, shape_text
-from ckptdiff.results import CompareResult, Result, TensorDiff
-from ckptdiff.run_results import TimelineResult
 
 _TEMPLATES = Path(__file__).parent / "templates"
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ckptdiff.names import count, fold, listing
+from ckptdiff.core.names import count, fold, listing
+from ckptdiff.core.results import InspectResult
+from ckptdiff.core.units import size_text
 from ckptdiff.report.page import Page, shape_text
 from ckptdiff.report.verdicts import description, remarks
-from ckptdiff.results import InspectResult
-from ckptdiff.units import size_text
 
 
 def inspection(page: Page, result: InspectResult, every_row: bool = False) -> None:

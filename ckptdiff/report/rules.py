@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ckptdiff.core.results import RulesResult
 from ckptdiff.report.page import Page
-from ckptdiff.results import RulesResult
 
 
 def rule_list(page: Page, result: RulesResult) -> None:

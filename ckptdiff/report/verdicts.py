@@ -7,25 +7,12 @@ import os
 import re
 from collections.abc import Sequence
 
-from ckptdiff.findings import errors_in
-from ckptdiff.names import count, listing, shell_word
+from ckptdiff.core import formats
+from ckptdiff.core.findings import errors_in
+from ckptdiff.core.names import count, listing, shell_word
+from ckptdiff.core.results import RepairResult, Result, VerifyResult
 from ckptdiff.report.page import Page
-from ckptdiff.results import RepairResult, Result, VerifyResult
 
-LAYOUT_NAMES = {
-    "trainer": "Trainer",
-    "accelerate": "Accelerate",
-    "pretrained": "model folder",
-    "torch": "PyTorch file",
-    "safetensors": "safetensors file",
-    "lightning": "Lightning",
-    "opacus": "Opacus",
-    "peft": "PEFT adapter",
-    "zero": "DeepSpeed ZeRO",
-    "dcp": "distributed checkpoint",
-    "memory": "in memory",
-    "dtensor": "per-rank DTensors",
-}
 _WEIGHT_ENDING = re.compile(r"\.(safetensors|bin|ckpt|pth?(\.tar)?)$")
 _RESUME = {
     "yes": "training can go on from it",
@@ -36,7 +23,7 @@ _RESUME = {
 
 
 def description(layout: str, parts: Sequence[str], step: int | None) -> str:
-    facts = [LAYOUT_NAMES.get(layout, layout), *(parts if parts[1:] else ())]
+    facts = [formats.BY_NAME[layout].label, *(parts if parts[1:] else ())]
     return ", ".join(facts if step is None else [*facts, f"step {step:,}"])
 
 
@@ -66,7 +53,7 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
         source = f" from {result.against}" if result.against else ""
         page.labelled(
             "Checked",
-            [f"as {result.model_class}{source}, on transformers {result.transformers_version}"],
+            [f"as {result.model_class}{source}, on {result.judged_by}"],
         )
 
 
@@ -80,7 +67,8 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
         if finding.fix.kind == "lossless" or finding.severity == "error"
     ]
     blocked = any(finding.evidence.get("blocks_repair") for finding in serious)
-    if not fixes or blocked or result.layout == "memory":
+    live = formats.BY_NAME[result.layout].in_memory or (result.against or "").startswith("<")
+    if not fixes or blocked or live:
         return []
     flags = list(dict.fromkeys(flag for fix in fixes for flag in fix.flags))
     name = os.path.basename(os.path.abspath(result.checkpoint))
@@ -128,7 +116,7 @@ def repairs(page: Page, result: RepairResult) -> None:
         page.heading("PARTLY REPAIRED", f"{target} ({remain})", "warning")
     else:
         verdict, style = "REPAIRED" if result.applied else "COPIED", "good"
-        checked = f"verified on transformers {result.transformers_version}"
+        checked = f"verified on {result.judged_by}"
         if result.model_class is None:
             checked = "its files and values are sound; it was held against no model"
         if result.fits_model is False:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.stats.jobs import Range, Workers
-from ckptdiff.tensors import Tensor
 
 _POLYNOMIAL = 0xEDB88320
 _ONE = 1 << 31  # CRC-32 holds its polynomials with the lowest power in the highest bit

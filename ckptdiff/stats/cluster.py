@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.core.errors import CkptdiffError, one_line
 
 _CONNECT_SECONDS = 15
 

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from ckptdiff.dtypes import DType
+from ckptdiff.core.dtypes import DType
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.stats import jit
-from ckptdiff.stats.feed import Chunks, declined
+from ckptdiff.stats.feed import Chunks, unhandled_chunks
 from ckptdiff.stats.jobs import Range, Workers
 from ckptdiff.stats.sums import Difference, Tolerance, reference_difference
-from ckptdiff.tensors import Tensor
 
 __all__ = ["Difference", "Tolerance", "differences", "equal_values"]
 
@@ -73,15 +73,17 @@ class _RunningSums:
     def __init__(self, types: tuple[DType, DType], tolerance: Tolerance) -> None:
         self._types = types
         self._tolerant = bool(tolerance)
-        self._narrow = types[0] == types[1] and types[0].kind == "float" and not tolerance
+        self._in_float32 = types[0] == types[1] and types[0].kind == "float" and not tolerance
         self._sums = (ctypes.c_double * 10)(*[0.0] * 8, tolerance.atol, tolerance.rtol)
 
     def left_over(self, part: Range) -> Chunks:
         """Adds all that a kernel can take; the rest is the reference's."""
-        first = jit.kernel("narrow" if self._narrow else "wide", self._types, self._tolerant)
-        for start, (a, b) in declined(first, part, self._sums):
+        first = jit.kernel(
+            "float32" if self._in_float32 else "float64", self._types, self._tolerant
+        )
+        for start, (a, b) in unhandled_chunks(first, part, self._sums):
             done = 0
-            if self._narrow and (wide := jit.kernel("wide", self._types, False)):
+            if self._in_float32 and (wide := jit.kernel("float64", self._types, False)):
                 done = a.size - a.size % wide.step
                 if done and not wide.call(jit.address(a), jit.address(b), done, self._sums):
                     done = 0

@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from ckptdiff.dtypes import Array
+from ckptdiff.core.dtypes import Array
+from ckptdiff.core.files import keep_open
 from ckptdiff.stats import jit
 from ckptdiff.stats.jobs import Range, reused_buffer
-from ckptdiff.storage import keep_open
 from ckptdiff.storage.mapping import in_place
 
 BLOCK_BYTES = 512 << 10  # shared by the tensors read in step
@@ -29,7 +29,7 @@ _PREAD = ctypes.CDLL(None).pread if _CAN_PREAD else None
 Chunks = Iterator[tuple[int, list[Array]]]
 
 
-def declined(kernel: jit.Compiled | None, part: Range, sums: Any) -> Chunks:
+def unhandled_chunks(kernel: jit.Compiled | None, part: Range, sums: Any) -> Chunks:
     """Adds what the kernel can take to `sums`, and yields the rest as `Range.chunks` would."""
     if kernel is None:
         yield from part.chunks()

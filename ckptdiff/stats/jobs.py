@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ckptdiff.dtypes import Array
-from ckptdiff.progress import Progress
+from ckptdiff.core.dtypes import Array
+from ckptdiff.core.files import keep_open
+from ckptdiff.core.progress import Progress
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.stats import cluster
-from ckptdiff.storage import keep_open
-from ckptdiff.tensors import Tensor
 
 Result = TypeVar("Result")
 

@@ -9,11 +9,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from ckptdiff.dtypes import Array, DType
+from ckptdiff.core.dtypes import Array, DType
+from ckptdiff.core.tensors import Shape, Tensor
 from ckptdiff.stats import jit
-from ckptdiff.stats.feed import declined
+from ckptdiff.stats.feed import unhandled_chunks
 from ckptdiff.stats.jobs import Range, Workers
-from ckptdiff.tensors import Shape, Tensor
 
 _POSITIONS_KEPT = 5
 ZERO_BLOCK_BYTES = 1024
@@ -130,7 +130,7 @@ class Scanner:
         streamed = self._kernel and _varies(
             tensor.values(part.start, min(part.start + _GLANCE, part.stop))
         )
-        for start, (raw,) in declined(self._kernel if streamed else None, part, self._sums):
+        for start, (raw,) in unhandled_chunks(self._kernel if streamed else None, part, self._sums):
             self.add(raw, start)
 
     def add(self, raw: Array, start: int) -> None:

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ckptdiff.dtypes import Array, DType
+from ckptdiff.core.dtypes import Array, DType
 from ckptdiff.stats.scan import NonFinite
 
 

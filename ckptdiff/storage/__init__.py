@@ -1,6 +1,6 @@
 """Where bytes live: files and folders on a disk or on the hub, behind one interface."""
 
-from ckptdiff.storage.base import Folder, Slice, Source, keep_open
+from ckptdiff.core.files import Folder, Slice, Source, keep_open
 from ckptdiff.storage.local import LocalFile, LocalFolder
 from ckptdiff.storage.locate import Location, locate
 from ckptdiff.storage.snapshot import watching_cache

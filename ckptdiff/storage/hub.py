@@ -12,8 +12,8 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import constants, utils
 
-from ckptdiff.errors import CkptdiffError, Unreachable, one_line
-from ckptdiff.storage.base import Folder, Source
+from ckptdiff.core.errors import CkptdiffError, Unreachable, one_line
+from ckptdiff.core.files import Folder, Source
 from ckptdiff.storage.local import LocalFile
 from ckptdiff.storage.retry import TRANSIENT, rate_limit, retrying, status_of
 from ckptdiff.storage.snapshot import stand_in

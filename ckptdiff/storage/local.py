@@ -8,8 +8,8 @@ import io
 import os
 from functools import cached_property
 
-from ckptdiff.errors import CkptdiffError, DamagedFile, Unreachable
-from ckptdiff.storage.base import (
+from ckptdiff.core.errors import CkptdiffError, DamagedFile, Unreachable
+from ckptdiff.core.files import (
     MACOS_ATTRIBUTES,
     Folder,
     Handle,

@@ -6,8 +6,8 @@ import os
 import re
 from dataclasses import dataclass
 
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.storage.base import Folder, Source
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.files import Folder, Source
 from ckptdiff.storage.local import LocalFile, LocalFolder
 
 _HUB_ID = re.compile(r"(?P<repo>(?P<org>\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[^\s@]+))?", re.ASCII)

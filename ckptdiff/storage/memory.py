@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.storage.base import Folder, Source
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.files import Folder, Source
 
 _SMALL_BYTES = 4096
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ckptdiff.errors import CkptdiffError, Unreachable, one_line
-from ckptdiff.storage.base import MACOS_ATTRIBUTES, Folder, Source, with_handle
+from ckptdiff.core.errors import CkptdiffError, Unreachable, one_line
+from ckptdiff.core.files import MACOS_ATTRIBUTES, Folder, Source, with_handle
 from ckptdiff.storage.retry import TRANSIENT, rate_limit, retrying, status_of
 
 Result = TypeVar("Result")

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ckptdiff.errors import Unreachable
-from ckptdiff.storage.base import Folder, Source
+from ckptdiff.core.errors import Unreachable
+from ckptdiff.core.files import Folder, Source
 from ckptdiff.storage.local import LocalFolder
 
 

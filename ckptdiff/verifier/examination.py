@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from ckptdiff.checkpoint import Checkpoint, is_optimizer
-from ckptdiff.checks import FIRST_VALUE_CHECK, FIT_CHECKS, checks, rules_of
-from ckptdiff.checks.damaged_files import found_while_reading
-from ckptdiff.checks.unbuildable_model import INVALID
-from ckptdiff.diagnosis import Case, Diagnosis, Options, advice
+from ckptdiff.checks import FILES, FIT, OF_A_CONFIG, SIDE_FILES, VALUES, rules_of
+from ckptdiff.checks.settings.unbuildable_model import INVALID
+from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
+from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.errors import CkptdiffError, DamagedFile, NotACheckpoint
+from ckptdiff.core.findings import SEVERITIES, Finding, Skipped
+from ckptdiff.diagnosis import Case, Check, Diagnosis, Effects, Known, Options, advice
 from ckptdiff.diagnosis.config_fix import as_flags
-from ckptdiff.diagnosis.unchecked import UNCHECKED
-from ckptdiff.errors import CkptdiffError, DamagedFile, NotACheckpoint
-from ckptdiff.expected import Unavailable
-from ckptdiff.expected.config_edits import flat_fields
-from ckptdiff.findings import SEVERITIES, Finding
+from ckptdiff.diagnosis.damage import found_while_reading
+from ckptdiff.diagnosis.shared_rules import UNCHECKED
+from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.verifier.doubts import beyond_doubt
 
@@ -39,36 +38,36 @@ class Examination:
         return [diagnosis for diagnosis in self.found if not diagnosis.mended]
 
     def check_structure(self) -> Examination:
-        return self._run(lambda order: order < FIRST_VALUE_CHECK)
+        return self._run((*FILES, *FIT, *SIDE_FILES))
 
     def check_fit(self) -> Examination:
-        return self._run(FIT_CHECKS.__contains__)
+        return self._run(FIT)
 
     def check_values(self) -> Examination:
         if self.case.options.shapes_only:
             self.case.skip("values", "--shapes-only")
             return self
-        return self._run(lambda order: order >= FIRST_VALUE_CHECK)
+        ignored = self.case.options.ignore
+        return self._run(c for c in VALUES if not ignored.issuperset(r.name for r in rules_of(c)))
 
-    def _run(self, wanted: Callable[[int], bool]) -> Examination:
-        for check in checks():
-            names = {rule.name for rule in rules_of(check)}
-            ignored = check.ORDER >= FIRST_VALUE_CHECK and names <= self.case.options.ignore
-            if wanted(check.ORDER) and not ignored:
-                while not self._attempt(check, ", ".join(sorted(names))):
-                    pass
+    def _run(self, checks: Iterable[Check]) -> Examination:
+        for check in checks:
+            if self.case.options.judge and check in OF_A_CONFIG:
+                continue
+            while not self._attempt(check):
+                pass
         return self
 
-    def _attempt(self, check: Any, rules: str) -> bool:
+    def _attempt(self, check: Check) -> bool:
         """False if it met a damaged file, and is worth running again on the others."""
-        case = self.case
+        case, rules = self.case, ", ".join(sorted(rule.name for rule in rules_of(check)))
         try:
-            for diagnosis in beyond_doubt(check.check, case):
-                self._take(diagnosis)
+            self.apply(beyond_doubt(check, case))
         except DamagedFile as damage:
             if not any(d.finding.evidence.get("file") == damage.file for d in self.found):
                 self.found.append(found_while_reading(damage))
-            if case.set_aside(damage.file):
+            if affected := case.values.read_from(damage.file):
+                case.known |= Known(unreadable=affected)
                 case.skip(f"the values in {damage.file}", "it is damaged")
                 return False
             case.skip(rules, f"{damage.file} is damaged")
@@ -81,18 +80,25 @@ class Examination:
 
     @property
     def _said_unchecked(self) -> bool:
-        return any(
-            diagnosis.finding.rule in (UNCHECKED.name, INVALID.name) for diagnosis in self.found
-        )
+        return any(rule.name in self.case.known.rules for rule in (UNCHECKED, INVALID))
+
+    def apply(self, effects: Effects) -> None:
+        for effect in effects:
+            if isinstance(effect, Known):
+                self.case.known |= effect
+            elif isinstance(effect, Skipped):
+                self.case.skip(effect.check, effect.reason)
+            else:
+                self._take(_unless_it_undoes_a_request(self.case, effect))
 
     def _take(self, diagnosis: Diagnosis) -> None:
-        diagnosis = _unless_it_undoes_a_request(self.case, diagnosis)
         case, finding = self.case, diagnosis.finding
-        case.settled.update(diagnosis.settles)
+        case.known |= Known(settled=diagnosis.settles)
         if finding.rule in case.options.ignore:
-            case.settled.update(case.model_names(finding.tensors))
+            case.known |= Known(settled=case.model_names(finding.tensors))
         elif diagnosis.mended or all(finding != known.finding for known in self.found):
             case.draft = diagnosis.mended or case.draft
+            case.known |= Known(rules=[finding.rule])
             self.found.append(diagnosis)
 
 

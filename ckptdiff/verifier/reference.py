@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptdiff.checkpoint import Config
-from ckptdiff.diagnosis import Case, advice
-from ckptdiff.expected.config_edits import Edits, edited, without
-from ckptdiff.findings import Finding
+from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.config_edits import Edits, edited, without
+from ckptdiff.core.findings import Finding
+from ckptdiff.diagnosis import Case, Known, advice
 from ckptdiff.verifier.examination import Examination
 
 _TASK = ("architectures", "id2label", "label2id", "num_labels", "_num_labels")
@@ -42,7 +42,7 @@ def misfits_with_reference(examination: Examination, edits: Edits) -> list[Findi
         replace(case.checkpoint, config=own), config, case.reference, options, foreign_config=True
     )
     against.draft = replace(case.draft, config=config, config_in_doubt=False)
-    against.settled = set(case.settled)
+    against.known |= Known(settled=case.known.settled)
     known = examination.unmended
     blamed = {name for diagnosis in known for name in diagnosis.finding.tensors}
     rules = {diagnosis.finding.rule for diagnosis in known}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptdiff.checkpoint import Checkpoint
 from ckptdiff.checks import all_rules
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import Finding, Fix, errors_in
 from ckptdiff.diagnosis import Case
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.findings import Finding, Fix, errors_in
 from ckptdiff.loaders import open_folder
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
 from ckptdiff.verifier.examination import Examination, open_case
@@ -52,7 +52,7 @@ def _sound_sibling(case: Case, hopeless: list[Finding]) -> Checkpoint | None:
             examination = Examination(candidate).check_structure()
             # A look at the same few tensors rules most out without reading them whole.
             if errors_in(examination.findings) or any(
-                s.non_finite for s in candidate.scans(suspects).values()
+                s.non_finite for s in candidate.values.scans(suspects).values()
             ):
                 continue
             if not errors_in(examination.check_values().findings):

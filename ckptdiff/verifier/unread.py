@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ckptdiff.checkpoint import is_optimizer
+from ckptdiff.core.checkpoint import is_optimizer
+from ckptdiff.core.errors import DamagedFile
+from ckptdiff.core.files import Folder, Source
+from ckptdiff.core.names import count, listing
 from ckptdiff.diagnosis import Case
-from ckptdiff.errors import DamagedFile
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
 from ckptdiff.loaders.single_file import WEIGHT_ENDINGS
 from ckptdiff.loaders.training_files import STATE_FILE
-from ckptdiff.names import count, listing
-from ckptdiff.storage import Folder, Source
 
 _PROSE = (".md", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf", ".html", ".log")
 _MOST_NAMES = 12
@@ -19,9 +19,9 @@ def list_unread(case: Case) -> None:
     checkpoint = case.checkpoint
     checked = (case.part_name, "optimizer" if case.part_name == "model" else None)
     others = [name for name in checkpoint.parts if name not in checked]
-    if unscanned := [name for name in others if name not in case.scanned_parts]:
+    if unscanned := [name for name in others if name not in case.known.scanned_parts]:
         case.skip(f"the values of {listing(unscanned, _MOST_NAMES)}", "choose a part with --part")
-    if scanned := [n for n in others if n in case.scanned_parts and not is_optimizer(n)]:
+    if scanned := [n for n in others if n in case.known.scanned_parts and not is_optimizer(n)]:
         case.skip(f"the names and shapes of {listing(scanned)}", "choose a part with --part")
     if not (checkpoint.owns_folder or checkpoint.picked):
         return
@@ -30,7 +30,7 @@ def list_unread(case: Case) -> None:
         case.skip(
             f"the {count(len(inner), 'checkpoint')} inside it", "ckptdiff timeline checks them"
         )
-    parts = [*checkpoint.opened_parts, *case.compared_copies]
+    parts = [*checkpoint.opened_parts, *case.known.compared_copies]
     weights = {file.source for part in parts for file in part.files}
     unread = [
         name

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.checks.refused_settings import STATE as INVALID_STATE
-from ckptdiff.checks.resume_files import PARTIAL
-from ckptdiff.checks.strict_resume import REFUSED
-from ckptdiff.checks.wrong_container import WRONG as WRONG_CONTAINER
+from ckptdiff.checks.files.wrong_container import WRONG as WRONG_CONTAINER
+from ckptdiff.checks.settings.refused_settings import STATE as INVALID_STATE
+from ckptdiff.checks.training.resume_files import PARTIAL
+from ckptdiff.checks.training.strict_resume import REFUSED
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.findings import Finding, errors_in, passes
+from ckptdiff.core.results import LoadReport, Mismatch, Resume, VerifyResult
 from ckptdiff.diagnosis import Case, Options
-from ckptdiff.expected import Unavailable, library_version
-from ckptdiff.findings import Finding, errors_in, passes
+from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.preflight import Data, check_data
-from ckptdiff.results import LoadReport, Mismatch, Resume, VerifyResult
 from ckptdiff.verifier.examination import Examination, by_severity, open_case
 from ckptdiff.verifier.reference import misfits_with_reference, reference_config
 from ckptdiff.verifier.siblings import with_sound_copy
@@ -52,10 +52,12 @@ def verify(
     elif reference and errors_in(misfits):
         findings = [_with_own_config(finding, reference) for finding in findings]
     load = None
-    model_class, against = case.checked_as or (None, reference.name if reference else None)
+    given = reference.name if reference else None
+    model_class, against, judged_by = case.known.base or (None, given, None)
     try:
         view = case.view_of(original)
-        model_class = view.blueprint.class_name
+        model_class, judged_by = view.blueprint.class_name, view.judge.library
+        against = f"<{model_class}>" if options.judge else against
         if not (unloadable or original.source.damage or view.blueprint.refusal):
             mismatched = [
                 Mismatch(n, tuple(f), tuple(e)) for n, (f, e) in view.load.mismatched.items()
@@ -65,6 +67,8 @@ def verify(
         pass  # the rules have said why
     if data:
         findings = by_severity([*findings, *check_data(case, data)])
+    if options.judge and checkpoint.config:
+        case.skip("its own config.json", "it was held against the module instead")
     list_unread(case)
     if not errors_in(findings):
         case.skip("behaviour", "the model was not run")
@@ -74,12 +78,13 @@ def verify(
         skipped=case.skipped,
         notices=checkpoint.notices,
         checkpoint=checkpoint.location,
-        layout=checkpoint.layout,
+        layout=checkpoint.format.name,
         parts=checkpoint.parts,
         step=checkpoint.step,
         against=against,
         model_class=model_class,
-        transformers_version=library_version("transformers"),
+        transformers_version=case.options.environment.version("transformers"),
+        judged_by=judged_by,
         load=load,
         resume=resume,
     )

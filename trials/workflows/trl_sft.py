@@ -45,6 +45,6 @@ WORKFLOWS = [
         ("sft", ["gemma2"], False, False),
         ("sft/chat", ["llama", "qwen3"], False, True),
         ("sft/lora", ["neox"], True, False),
-        ("sft/lora-chat", ["llama", "neox"], True, True),  # TRL cannot train a tied model so
+        ("sft/lora-chat", ["llama"], True, True),  # TRL needs an untied `embed_tokens`
     )
 ]

@@ -27,7 +27,7 @@ def train(job: Job) -> dict[str, torch.Tensor]:
     )
     trainer.train(resume_from_checkpoint=job.resume and str(job.resume))
     torch.distributed.barrier()
-    if trainer.is_world_process_zero() and not job.resume:
+    if torch.distributed.get_rank() == 0 and not job.resume:
         shutil.move(job.folder / f"run/checkpoint-{OLD_STEP}", job.old)
         shutil.move(job.folder / f"run/checkpoint-{STEPS}", job.new)
     return trainer.model.state_dict()

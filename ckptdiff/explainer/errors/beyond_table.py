@@ -3,14 +3,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import listing, parent
 from ckptdiff.diagnosis import Rule, advice, undecided
 from ckptdiff.diagnosis.positions import PositionTable, position_tables
 from ckptdiff.diagnosis.tokens import token_tables, vocabulary_fields
 from ckptdiff.explainer.question import NUMBER, Question
-from ckptdiff.findings import Finding
-from ckptdiff.names import listing, parent
-
-ORDER = 30
 
 TOO_LONG = Rule(
     "sequence-too-long",

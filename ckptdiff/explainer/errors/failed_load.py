@@ -6,23 +6,22 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckptdiff.checkpoint import Checkpoint, Part
-from ckptdiff.checks.wrapper_prefix import WRAPPER
+from ckptdiff.checks.names.wrapper_prefix import WRAPPER
+from ckptdiff.core import formats
+from ckptdiff.core.checkpoint import Checkpoint, Part
+from ckptdiff.core.dtypes import BY_NAME, FLOAT32
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import brief, count, listing, pattern, unwrapped
+from ckptdiff.core.tensors import Shape, Tensor
 from ckptdiff.diagnosis import Case, advice, undecided
-from ckptdiff.dtypes import BY_NAME, FLOAT32
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.expected import Blueprint, ExpectedModel
 from ckptdiff.explainer.adapter_shapes import adapter_misfits
 from ckptdiff.explainer.load_report import PrintedReport, parse_load_report
 from ckptdiff.explainer.question import Question
-from ckptdiff.findings import Finding
+from ckptdiff.judges import Blueprint, TransformersJudge
 from ckptdiff.loaders.adapters import LORA, PREFIX, saved_spelling
-from ckptdiff.names import brief, count, listing, pattern, unwrapped
 from ckptdiff.storage.memory import MemoryFolder
-from ckptdiff.tensors import Shape, Tensor
 from ckptdiff.verifier import Examination
-
-ORDER = 20
 
 _OF_A_LOAD = r"(?i)state_dict|mismatch|conversion|keys?\b[ (]|weights|loading"
 
@@ -144,8 +143,8 @@ def _in_model_names(report: PrintedReport, blueprint: Blueprint) -> str:
 
 
 def _as_in_the_error(
-    question: Question, model: ExpectedModel, report: PrintedReport
-) -> ExpectedModel:
+    question: Question, model: TransformersJudge, report: PrintedReport
+) -> TransformersJudge:
     """MODEL may be the checkpoint's side of the mismatch, or neither side."""
     shapes = _all_shapes(model.blueprint)
     expected = {name: pair[1] for name, pair in report.mismatched.items() if name in shapes}
@@ -158,22 +157,25 @@ def _as_in_the_error(
     return model.with_edits(edits)
 
 
-def _edits_for(model: ExpectedModel, known: dict[str, Shape]) -> dict[str, object]:
+def _edits_for(model: TransformersJudge, known: dict[str, Shape]) -> dict[str, object]:
     found = {n: list(known[n]) if n in known else None for n in model.blueprint.shapes}
     return next(iter(model.solve(found, [], []).options), {})
 
 
-def _whole_story(model: ExpectedModel, report: PrintedReport) -> dict[str, list[int]] | None:
+def _whole_story(model: TransformersJudge, report: PrintedReport) -> dict[str, list[int]] | None:
     edits = _edits_for(model, {name: pair[0] for name, pair in report.mismatched.items()})
     return _all_shapes(model.with_edits(edits).blueprint) if edits else None
 
 
 def _judge(
-    question: Question, model: ExpectedModel, report: PrintedReport, shapes: dict[str, list[int]]
+    question: Question,
+    model: TransformersJudge,
+    report: PrintedReport,
+    shapes: dict[str, list[int]],
 ) -> list[Finding]:
     part = Part(_header(model, report, shapes))
     checkpoint = Checkpoint(
-        "the checkpoint", "torch", MemoryFolder(), {"model": lambda: part}, False
+        "the checkpoint", formats.TORCH, MemoryFolder(), {"model": lambda: part}, False
     )
     config = {**model.config, "architectures": [model.blueprint.class_name]}
     options = replace(question.options, shapes_only=True, model_class=None)
@@ -182,7 +184,7 @@ def _judge(
 
 
 def _header(
-    model: ExpectedModel, report: PrintedReport, shapes: dict[str, list[int]]
+    model: TransformersJudge, report: PrintedReport, shapes: dict[str, list[int]]
 ) -> dict[str, Tensor]:
     blueprint = model.blueprint
     absent = {alias for name in report.missing for alias in blueprint.tie_of.get(name, [name])}

@@ -2,11 +2,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ckptdiff.core.findings import Finding
 from ckptdiff.diagnosis import Rule, advice
 from ckptdiff.explainer.question import Question
-from ckptdiff.findings import Finding
-
-ORDER = 60
 
 EXHAUSTED = Rule(
     "batch-size-exhausted",

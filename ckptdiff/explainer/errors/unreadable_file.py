@@ -5,16 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ckptdiff.checks.damaged_files import INVALID_JSON, LFS_POINTER, TRUNCATED, UNREADABLE
-from ckptdiff.checks.format_metadata import METADATA
-from ckptdiff.checks.optimizer_shapes import MISMATCH
-from ckptdiff.checks.resume_files import UNFINISHED
+from ckptdiff.checks.files.format_metadata import METADATA
+from ckptdiff.checks.training.optimizer_shapes import MISMATCH
+from ckptdiff.checks.training.resume_files import UNFINISHED
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import shell_word
 from ckptdiff.diagnosis import Rule, advice
+from ckptdiff.diagnosis.damage import INVALID_JSON, LFS_POINTER, TRUNCATED, UNREADABLE
 from ckptdiff.explainer.question import Question
-from ckptdiff.findings import Finding
-from ckptdiff.names import shell_word
-
-ORDER = 10
 
 REFUSED = Rule(
     "pickle-refused",

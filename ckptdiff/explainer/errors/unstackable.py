@@ -3,12 +3,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import brief
 from ckptdiff.diagnosis import Rule, advice
 from ckptdiff.explainer.question import NUMBER, Question
-from ckptdiff.findings import Finding
-from ckptdiff.names import brief
-
-ORDER = 50
 
 UNBATCHED = Rule(
     "gradients-not-per-sample",

@@ -3,15 +3,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ckptdiff.core.config_edits import leaf
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import brief, indices, listing, ranges, unwrapped
 from ckptdiff.diagnosis import Rule, advice
-from ckptdiff.expected import Unavailable
-from ckptdiff.expected.answers import Usage
-from ckptdiff.expected.config_edits import leaf
 from ckptdiff.explainer.question import Question
-from ckptdiff.findings import Finding
-from ckptdiff.names import brief, indices, listing, ranges, unwrapped
-
-ORDER = 40
+from ckptdiff.judges import Unavailable
+from ckptdiff.judges.answers import Usage
 
 UNUSED = Rule(
     "ddp-unused-parameter",

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
-from ckptdiff.errors import CkptdiffError, one_line
+from ckptdiff.core.errors import CkptdiffError, one_line
+from ckptdiff.core.files import Source
 from ckptdiff.loaders.datasets.common import Choose, Remarks, Row, block_of
 from ckptdiff.loaders.datasets.csv_rows import csv_rows
 from ckptdiff.loaders.datasets.folders import splits
 from ckptdiff.loaders.datasets.json_rows import json_rows
-from ckptdiff.storage import Source
 
 __all__ = ["Remarks", "Row", "rows_of", "splits"]
 

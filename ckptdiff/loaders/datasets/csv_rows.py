@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.names import count
 from ckptdiff.loaders.datasets.common import (
     Choose,
     Remarks,
@@ -16,7 +17,6 @@ from ckptdiff.loaders.datasets.common import (
     block_of,
     lines_up_to,
 )
-from ckptdiff.names import count
 
 _DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 10

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 
-from ckptdiff.errors import CkptdiffError
-from ckptdiff.names import natural_sorted
-from ckptdiff.storage import Folder, Location, Source
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.files import Folder, Source
+from ckptdiff.core.names import natural_sorted
+from ckptdiff.storage import Location
 
 _FORMS = (".arrow", ".parquet", ".jsonl", ".ndjson", ".csv", ".tsv")
 _SPLIT = re.compile(

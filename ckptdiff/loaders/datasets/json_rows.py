@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from ckptdiff.errors import CkptdiffError
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.names import listing
 from ckptdiff.loaders.datasets.common import Choose, Remarks, Row, block_of, lines_up_to
-from ckptdiff.names import listing
 
 _SEARCHED_CHARACTERS = 10 << 20  # `datasets` takes the columns from this much of the file
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")

@@ -1,1 +1,1 @@
-"""One folder layout a file. Each has `open_folder(folder)`; they are asked in `ORDER`."""
+"""One folder layout a file. Each has `open_folder(folder)`, and is listed in `loaders`."""

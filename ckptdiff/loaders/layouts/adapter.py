@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ckptdiff.checkpoint import Checkpoint, Part, is_optimizer
+from ckptdiff.core import formats
+from ckptdiff.core.checkpoint import Checkpoint, Part, is_optimizer
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import natural_sorted
 from ckptdiff.loaders.layouts.loose_files import weight_files
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG
-from ckptdiff.loaders.training_files import folder_checkpoint, writer_of
+from ckptdiff.loaders.training_files import folder_checkpoint, format_of, writer_of
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, read_weight_set
-from ckptdiff.names import natural_sorted
-from ckptdiff.storage import Folder
-
-ORDER = 40
 
 
 def open_folder(folder: Folder) -> Checkpoint | None:
@@ -34,7 +33,7 @@ def open_folder(folder: Folder) -> Checkpoint | None:
     openers: dict[str, Callable[[], Part]] = {
         name: partial(read_weight_set, folder, path) for name, path in paths.items()
     }
-    checkpoint = folder_checkpoint(folder, writer_of(folder) or "peft", openers)
+    checkpoint = folder_checkpoint(folder, format_of(folder, formats.PEFT), openers)
     checkpoint.notices += notices
     return checkpoint
 

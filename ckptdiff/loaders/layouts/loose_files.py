@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import NotACheckpoint
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import NotACheckpoint
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import listing, natural_sorted, pattern_of_digits
 from ckptdiff.loaders.shards import INDEX, SHARD
 from ckptdiff.loaders.single_file import WEIGHT_ENDINGS, open_file
 from ckptdiff.loaders.training_files import STATE_FILE
-from ckptdiff.names import listing, natural_sorted, pattern_of_digits
-from ckptdiff.storage import Folder
-
-ORDER = 70
 
 _USUAL_STEMS = ("model", "pytorch_model", "last", "checkpoint", "ckpt", "weights")
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 
-from ckptdiff.checkpoint import Checkpoint, Part
-from ckptdiff.errors import DamagedFile, Unsupported
+from ckptdiff.core.checkpoint import Checkpoint, Part
+from ckptdiff.core.errors import DamagedFile, Unsupported
+from ckptdiff.core.files import Folder
+from ckptdiff.core.tensors import Tensor, view
 from ckptdiff.loaders.adapters import adapter_of
 from ckptdiff.loaders.partitions import find_partitions
 from ckptdiff.loaders.single_file import ready
 from ckptdiff.loaders.training_files import folder_checkpoint
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, read_weight_set, weight_sets
 from ckptdiff.stats import equal_values
-from ckptdiff.storage import Folder
-from ckptdiff.tensors import Tensor, view
-
-ORDER = 10
 
 _SAMPLED_VALUES = 4096
 
@@ -31,7 +29,7 @@ def open_folder(folder: Folder) -> Checkpoint | None:
         openers = {"model": partial(read_weight_set, folder, names[0]), **openers}
     elif names:
         exported, joined = read_weight_set(folder, names[0]), openers.pop("model")()
-        if partitions.layout == "zero" and _is_rounded_copy(exported, joined):
+        if partitions.format.has_engine and _is_rounded_copy(exported, joined):
             openers = {"model": ready(joined), "exported": ready(exported), **openers}
             notices.append(
                 f"took the float32 masters in {partitions.where}; --part exported is {names[0]}"
@@ -45,7 +43,7 @@ def open_folder(folder: Folder) -> Checkpoint | None:
         if first.unknown and not first.damage:  # nothing at all could be checked
             raise Unsupported(first.unknown)
         openers[name] = ready(first)
-    checkpoint = folder_checkpoint(folder, partitions.layout, openers)
+    checkpoint = folder_checkpoint(folder, partitions.format, openers)
     checkpoint.notices += notices
     checkpoint.damage += partitions.damage
     fallback = checkpoint.find_step

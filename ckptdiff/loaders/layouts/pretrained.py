@@ -6,15 +6,14 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from ckptdiff.checkpoint import Checkpoint, Part
+from ckptdiff.core import formats
+from ckptdiff.core.checkpoint import Checkpoint, Part
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import natural_sorted
 from ckptdiff.loaders.layouts.adapter import holds_adapter
 from ckptdiff.loaders.side_files import CONFIG, json_object
-from ckptdiff.loaders.training_files import folder_checkpoint, writer_of
+from ckptdiff.loaders.training_files import folder_checkpoint, format_of, writer_of
 from ckptdiff.loaders.weight_sets import FSDP_WEIGHTS, read_weight_set, weight_sets
-from ckptdiff.names import natural_sorted
-from ckptdiff.storage import Folder
-
-ORDER = 30
 
 _FURTHER_MODEL = re.compile(r"model_(\d+)\.safetensors|pytorch_model_(\d+)\.bin")
 
@@ -33,4 +32,4 @@ def open_folder(folder: Folder) -> Checkpoint | None:
             if match := _FURTHER_MODEL.fullmatch(name):
                 opener = partial(read_weight_set, folder, name)
                 openers.setdefault(f"model_{match[1] or match[2]}", opener)
-    return folder_checkpoint(folder, writer or "pretrained", openers)
+    return folder_checkpoint(folder, format_of(folder, formats.PRETRAINED), openers)

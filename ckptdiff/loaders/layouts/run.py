@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from ckptdiff import loaders
-from ckptdiff.checkpoint import Checkpoint
-from ckptdiff.errors import DamagedFile, NotACheckpoint
+from collections.abc import Callable
+
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import DamagedFile, NotACheckpoint
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import count
 from ckptdiff.loaders.runs import numbered_folders, unfinished
-from ckptdiff.names import count
-from ckptdiff.storage import Folder
-
-ORDER = 60
 
 
-def open_folder(folder: Folder) -> Checkpoint | None:
+def open_folder(
+    folder: Folder, open_child: Callable[[Folder], Checkpoint | None]
+) -> Checkpoint | None:
     children = numbered_folders(folder)
     passed_over: list[str] = []
     newest, refusal = None, None
     for child in reversed(children):
         try:
-            checkpoint = loaders.open_folder(child)
+            checkpoint = open_child(child)
         except (NotACheckpoint, DamagedFile) as error:
             passed_over.append(f"passed over {child.name}: {error}")
             refusal = refusal or error

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ckptdiff.core.files import Folder
 from ckptdiff.loaders.partitions import dcp, dtensor, zero
 from ckptdiff.loaders.partitions.common import Partitions
-from ckptdiff.storage import Folder
 
 __all__ = ["Partitions", "find_partitions"]
 

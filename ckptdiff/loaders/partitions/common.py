@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, Part, Replica, WeightFile
-from ckptdiff.errors import DamagedFile, Unsupported
-from ckptdiff.names import count, listing, ranges
-from ckptdiff.tensors import Joined, Shape, Tensor
+from ckptdiff.core.checkpoint import Damage, Part, Replica, WeightFile
+from ckptdiff.core.errors import DamagedFile, Unsupported
+from ckptdiff.core.formats import Format
+from ckptdiff.core.names import count, listing, ranges
+from ckptdiff.core.tensors import Joined, Shape, Tensor
 
 # A block of a tensor: where it starts, and its values.
 Tile = tuple[Shape, Tensor]
@@ -18,7 +19,7 @@ Tile = tuple[Shape, Tensor]
 
 @dataclass
 class Partitions:
-    layout: str
+    format: Format
     where: str
     openers: dict[str, Callable[[], Part]]
     step: Callable[[], int | None] = lambda: None

@@ -10,14 +10,18 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
-from ckptdiff.checkpoint import Damage, Part, Replica, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.inert import PICKLE_ERRORS, InertUnpickler
 from ckptdiff.containers.records import Record, origin_of
 from ckptdiff.containers.torch_pickle import sizes
 from ckptdiff.containers.walk import check_extent
-from ckptdiff.dtypes import BY_NAME, Array, DType
-from ckptdiff.errors import BeyondLimit, DamagedFile, Unsupported
+from ckptdiff.core import formats
+from ckptdiff.core.checkpoint import Damage, Part, Replica, WeightFile
+from ckptdiff.core.dtypes import BY_NAME, Array, DType
+from ckptdiff.core.errors import BeyondLimit, DamagedFile, Unsupported
+from ckptdiff.core.files import Folder, Slice, Source
+from ckptdiff.core.names import natural_sorted
+from ckptdiff.core.tensors import Shape, Tensor
 from ckptdiff.loaders.partitions.common import (
     Partitions,
     Tile,
@@ -30,10 +34,7 @@ from ckptdiff.loaders.partitions.common import (
 )
 from ckptdiff.loaders.shards import absent
 from ckptdiff.loaders.state_dicts import STEP_KEYS, parts_of
-from ckptdiff.names import natural_sorted
-from ckptdiff.storage import Folder, Slice, Source
 from ckptdiff.storage.memory import held_if_small
-from ckptdiff.tensors import Shape, Tensor
 
 METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__(\d{1,5})\.metadata")  # with use_collectives=False
@@ -46,7 +47,7 @@ def find(folder: Folder) -> Partitions | None:
     if _is_dcp(folder):
         saved = _Save(folder)
         parts = {name: partial(saved.part, name) for name in saved.parts}
-        return Partitions("dcp", folder.path, dict(parts), saved.step)
+        return Partitions(formats.DCP, folder.path, dict(parts), saved.step)
     openers: dict[str, Callable[[], Part]] = {}
     for name in natural_sorted(folder.folders):
         if (match := _SUBFOLDER.fullmatch(name)) and _is_dcp(folder.folders[name]):
@@ -55,7 +56,9 @@ def find(folder: Folder) -> Partitions | None:
             openers[kind + suffix] = partial(_Save(folder.folders[name]).part, kind)
     if "model" not in openers:
         return None
-    return Partitions("dcp", folder.path_of("pytorch_model_fsdp_0"), dict(sorted(openers.items())))
+    return Partitions(
+        formats.DCP, folder.path_of("pytorch_model_fsdp_0"), dict(sorted(openers.items()))
+    )
 
 
 def _is_dcp(folder: Folder) -> bool:

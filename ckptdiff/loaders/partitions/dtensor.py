@@ -11,11 +11,15 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any
 
-from ckptdiff.checkpoint import MAX_RANKS, Damage, Part, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.torch_pickle import Wrapped, sizes
 from ckptdiff.containers.walk import flatten
-from ckptdiff.errors import NotACheckpoint, Unsupported
+from ckptdiff.core import formats
+from ckptdiff.core.checkpoint import MAX_RANKS, Damage, Part, WeightFile
+from ckptdiff.core.errors import DamageForm, NotACheckpoint, Unsupported
+from ckptdiff.core.files import Folder, Source
+from ckptdiff.core.names import natural_sorted
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.loaders.partitions.common import (
     Partitions,
     Tile,
@@ -29,9 +33,6 @@ from ckptdiff.loaders.partitions.common import (
 )
 from ckptdiff.loaders.state_dicts import model_of, optimizer_of, parts_of, step_in
 from ckptdiff.loaders.training_files import STATE_FILE
-from ckptdiff.names import natural_sorted
-from ckptdiff.storage import Folder, Source
-from ckptdiff.tensors import Tensor
 
 SHARDING_INFO = "DCP_SHARDING_INFO"
 
@@ -43,7 +44,9 @@ def find(folder: Folder) -> Partitions | None:
     sliced = folder.folders.get("sharded", folder)
     if names := natural_sorted(filter(_SLICE_FILE.fullmatch, sliced.files)):
         slices = partial(_from_slices, sliced, names)
-        return Partitions("dcp", sliced.path, {"model": slices}, read_with_weights=sliced is folder)
+        return Partitions(
+            formats.DCP, sliced.path, {"model": slices}, read_with_weights=sliced is folder
+        )
     series: dict[str, dict[int, Source]] = {}
     for name, source in folder.files.items():
         if (match := _RANK_FILE.fullmatch(name)) and not STATE_FILE.fullmatch(name):
@@ -70,7 +73,7 @@ def find(folder: Folder) -> Partitions | None:
                 openers[f"{kind}_{number}" if number else kind] = opener
     if "model" not in openers:
         return None
-    return Partitions("dtensor", folder.path, dict(sorted(openers.items())), lambda: step)
+    return Partitions(formats.DTENSOR, folder.path, dict(sorted(openers.items())), lambda: step)
 
 
 def _read_all(sources: dict[int, Source]) -> dict[int, WeightFile]:
@@ -124,7 +127,7 @@ def _disagreements(
         layouts = {rank: _layout(t) for rank, t in held.items() if isinstance(t, Wrapped)}
         damages = disagreement(where, f"the layout of {name}", layouts)
     # Files of weights seldom have a step, so the optimizer's files are all that speaks for them.
-    form = "suspect-weights" if kind == "optimizer" else None
+    form: DamageForm | None = "suspect-weights" if kind == "optimizer" else None
     return [replace(damage, form=form) for damage in damages[:1]]
 
 

@@ -10,12 +10,16 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from ckptdiff.checkpoint import MAX_RANKS, Damage, Part, Replica, WeightFile
 from ckptdiff.containers import read_file
 from ckptdiff.containers.records import Record
 from ckptdiff.containers.torch_pickle import sizes
 from ckptdiff.containers.walk import flatten
-from ckptdiff.errors import Unsupported
+from ckptdiff.core import formats
+from ckptdiff.core.checkpoint import MAX_RANKS, Damage, Part, Replica, WeightFile
+from ckptdiff.core.errors import Unsupported
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import natural_sorted
+from ckptdiff.core.tensors import Joined, Shape, Tensor, view
 from ckptdiff.loaders.partitions.common import (
     Misfit,
     Partitions,
@@ -28,9 +32,6 @@ from ckptdiff.loaders.partitions.common import (
 )
 from ckptdiff.loaders.side_files import not_its_content
 from ckptdiff.loaders.state_dicts import is_optimizer_state, optimizer_tensors
-from ckptdiff.names import natural_sorted
-from ckptdiff.storage import Folder
-from ckptdiff.tensors import Joined, Shape, Tensor, view
 
 _FILE = re.compile(r"(bf16_)?(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_(model|optim)_states\.pt")
 _OTHER_PARALLELISM = re.compile(r"(layer_|expp_rank_).*_states\.pt")
@@ -49,7 +50,7 @@ def find(folder: Folder) -> Partitions | None:
             if saved.names["optim"] or saved.unpartitioned_optimizer:
                 openers["optimizer"] = saved.optimizer
             below = candidate is not folder
-            return Partitions("zero", candidate.path, openers, saved.step, damage * below)
+            return Partitions(formats.ZERO, candidate.path, openers, saved.step, damage * below)
     return None
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ckptdiff.dtypes import Array, DType
+from ckptdiff.core.dtypes import Array, DType
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _KERNEL = ctypes.CFUNCTYPE(_COUNT, _POINTER, _POINTER, _COUNT, _POINTER)

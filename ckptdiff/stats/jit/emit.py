@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ckptdiff.dtypes import DType
+from ckptdiff.core.dtypes import DType
 from ckptdiff.stats.jit.stream import add_stream
 
 Value = Any

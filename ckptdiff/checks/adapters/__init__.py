@@ -1,0 +1,1 @@
+"""Does an adapter fit its config and its base?"""

@@ -1,0 +1,141 @@
+from __future__ import annotations
+
+from ckptdiff.core.findings import Severity
+from ckptdiff.core.names import brief, count, parent, pattern
+from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice
+from ckptdiff.diagnosis.adapter import OWN_CONFIG, adapter_config, is_judged, layers_of, modules_of
+from ckptdiff.diagnosis.adapter_fit import NO_PEFT, Fit, fit_of
+from ckptdiff.diagnosis.adapter_options import skipped_layers, targeting_flag
+from ckptdiff.diagnosis.rule import undecided
+from ckptdiff.diagnosis.shared_rules import UNCHECKED
+from ckptdiff.judges import Blueprint
+from ckptdiff.loaders.adapters import PREFIX, in_base
+from ckptdiff.loaders.reference import Reference
+from ckptdiff.stats import equal_values
+
+MISFIT = Rule(
+    "adapter-base-mismatch",
+    "error",
+    "The adapter does not fit its base model.",
+    "The base is `--against`, else the one that adapter_config.json names. By PEFT's own load, it "
+    "lacks the adapted modules, has them in other sizes, or has targeted modules for which nothing "
+    "is stored. A grown vocabulary is a warning if the adapter's tokenizer or its training run "
+    "accounts for it, and a new head's number of labels is a note.",
+    "None: the adapter is as it was trained, and cutting it would lose that. The finding says how "
+    "to prepare the base.",
+)
+
+
+def check(case: Case) -> Effects:
+    if not is_judged(case):
+        return
+    config = adapter_config(case)
+    fit = fit_of(case, config)
+    if fit.unasked:
+        yield Skipped("how PEFT loads the adapter", fit.unasked)
+    if not (fit.base and fit.blueprint):
+        yield UNCHECKED.found(f"The adapter was not held against a base: {fit.unasked}.")
+    else:
+        location = None if fit.base.name == OWN_CONFIG else fit.base.name
+        yield Known(base=(fit.blueprint.class_name, location, fit.judged_by))
+        if fit.unasked not in (None, NO_PEFT) and "peft_type" in config:
+            yield UNCHECKED.found(f"PEFT's own load of the adapter was not tried: {fit.unasked}.")
+        yield from _resized(case, fit, fit.base, fit.blueprint)
+        yield from _wrong_base(case, fit, fit.base.name, fit.blueprint)
+    if not fit.wrong_base:
+        yield from _unstored(case, fit)
+
+
+def _resized(case: Case, fit: Fit, base: Reference, blueprint: Blueprint) -> Effects:
+    # The run's own script builds the base that way, so its checkpoints resume.
+    in_a_run = case.training.writer == "trainer" and case.reference is None
+    for field, size in fit.sizes.items():
+        usual = blueprint.fields[field]
+        severity: Severity
+        if field == "num_labels":
+            how = f"load the base with num_labels={size}"
+            new_head = base.config.get("architectures") != [blueprint.class_name]
+            severity = "note" if in_a_run or new_head else "error"
+        else:
+            how = f"call resize_token_embeddings({size}) on the base before loading the adapter"
+            tokens = case.side_files.vocabulary.size if case.side_files.vocabulary else 0
+            accounted_for = 0 < tokens <= size and (tokens > usual or size < usual)
+            severity = "warning" if in_a_run or accounted_for else "error"
+        yield MISFIT.found(
+            f"The adapter was trained with {field} {size:,}, but {base.name} has {usual:,}: "
+            f"{brief(map(in_base, fit.resized[field]))}."
+            + f" To use it, {how}."
+            * (severity == "note"),
+            advice(how),
+            tensors=fit.resized[field],
+            severity=severity,
+            edits={field: size},
+        )
+
+
+def _wrong_base(case: Case, fit: Fit, base: str, blueprint: Blueprint) -> Effects:
+    if fit.homeless:
+        absent = {parent(in_base(name).partition(".lora_")[0] + ".") for name in fit.homeless}
+        effect = "stops with an error" if fit.load.refusal else "skips those tensors"
+        yield MISFIT.found(
+            f"{base} ({blueprint.class_name}) has no {brief(absent)}. PEFT {effect}.",
+            advice("use the base, and the transformers release, that the adapter was trained with"),
+            tensors=fit.homeless,
+        )
+    if fit.misshapen:
+        found, expected = fit.load.mismatched[name := fit.misshapen[0]]
+        yield MISFIT.found(
+            f"{count(len(fit.misshapen), 'tensor')} need other sizes on {base}: "
+            f"{name.removeprefix(PREFIX)} is {expected} there, and {found} in the adapter.",
+            advice("use the base that the adapter was trained on"),
+            tensors=fit.misshapen,
+        )
+    tensors = case.draft.tensors
+    for group in fit.load.shared:
+        first, *others = group
+        readable = all(name in tensors and case.values.readable(name) for name in group)
+        if readable and not all(equal_values(tensors[first], tensors[n], True) for n in others):
+            yield MISFIT.found(
+                f"{brief(map(in_base, group))} differ in the adapter, but on {base} PEFT loads "
+                "them into one tensor, and the last one wins.",
+                undecided(
+                    {
+                        "the base was untied for training": "load it with "
+                        "tie_word_embeddings=False",
+                        "they were modules_to_save": "use the config that says so",
+                    }
+                ),
+                tensors=group,
+            )
+
+
+def _unstored(case: Case, fit: Fit) -> Effects:
+    tensors, missing = case.draft.tensors, fit.load.missing
+    modules = modules_of(missing, fit.blueprint) if fit.blueprint else {}
+    layers = layers_of(tensors)
+    if fit.contradicted:  # what a wrong config asks for proves nothing, unless it is a gap
+        gaps = {*skipped_layers(tensors, fit.blueprint), *layers}
+        missing = [name for name in missing if modules.get(name, "") in gaps]
+    if not missing:
+        return
+    effect = "stops with an error" if fit.load.stops else "leaves them at their initial values"
+    readings = {"tensors were lost": "use another checkpoint of the run"}
+    whole_layers = all(".lora_" in n and modules.get(n) not in (None, *layers) for n in missing)
+    if whole_layers and layers:
+        readings["the base has more layers than the one it was trained on"] = "use that one"
+        readings["the config is another run's"] = (
+            f"repair with {targeting_flag(tensors, fit.blueprint)} --set lora_alpha=VALUE"
+        )
+    # A LoRA that was trained on one tower of a model leaves the others as they are.
+    towers = {pattern(module).partition("*")[0] for module in layers}
+    untouched = whole_layers and all(
+        "*" in (kind := pattern(in_base(name))) and kind.partition("*")[0] not in towers
+        for name in missing
+    )
+    yield MISFIT.found(
+        f"The config asks for {brief(name.removeprefix(PREFIX) for name in missing)}, for which "
+        f"the adapter holds nothing. PEFT {effect}.",
+        undecided(readings) if len(readings) > 1 else advice(*readings.values()),
+        tensors=missing,
+        severity="warning" if untouched else "error",
+    )

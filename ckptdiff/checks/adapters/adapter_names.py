@@ -1,0 +1,108 @@
+from __future__ import annotations
+
+import re
+
+from ckptdiff.core.findings import Severity
+from ckptdiff.core.names import count, unwrapped
+from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice, lossless
+from ckptdiff.diagnosis.adapter import adapter_config, layers_of
+from ckptdiff.diagnosis.adapter_fit import fit_of
+from ckptdiff.diagnosis.shared_rules import UNGATHERED
+from ckptdiff.loaders.adapters import (
+    PREFIX,
+    adapter_names,
+    in_adapter_file,
+    is_diffusion_lora,
+    saved_spelling,
+)
+
+EMPTY = Rule(
+    "adapter-empty",
+    "error",
+    "The adapter file holds no tensors.",
+    "A script filtered the state dict before PEFT filtered it again, or the model was compiled. "
+    "PEFT loads it without an error, and the model behaves like its base.",
+    "repair recovers it from ZeRO or FSDP partitions beside it. Otherwise verify names a sound "
+    "checkpoint of the same run.",
+    loses_values=True,
+)
+NAMES = Rule(
+    "adapter-names",
+    "error",
+    "The adapter's names are not those that PEFT looks for.",
+    "They carry a wrapper such as `_orig_mod`, a doubled or absent `base_model.model.`, or the "
+    "adapter's in-memory name. PEFT then loads nothing, and the model behaves like its base. In a "
+    "file other than adapter_model, the in-memory spelling is normal, and a note. It is a warning "
+    "if the installed PEFT loads them all the same.",
+    "repair renames them, except in a diffusion LoRA, whose loaders go by its own spelling.",
+)
+
+_WRAPPED = re.compile(r"^.*base_model\.(module\.)?model\.(module\.)*")
+
+
+def check(case: Case) -> Effects:
+    if not case.is_adapter or case.incomplete:
+        return
+    tensors = case.draft.tensors
+    if not tensors:
+        if UNGATHERED.name in case.known.rules:
+            return
+        yield EMPTY.found(
+            "The adapter holds no tensors. PEFT loads it without an error, and the model then "
+            "behaves exactly like its base.",
+            advice(
+                "use another checkpoint of the run; switching to .bin would only hide the emptiness"
+            ),
+        )
+    elif is_diffusion_lora(case.draft.source) and not _saved_by_peft(case):
+        yield Skipped("the LoRA's names and shapes", "it is for a diffusion model")
+        yield Known(settled=tensors)
+    elif len(names := adapter_names(tensors)) > 1:
+        yield Skipped(
+            "adapter checks", f"the file holds several adapters: {', '.join(sorted(names))}"
+        )
+        yield Known(settled=tensors)
+    elif not is_diffusion_lora(case.draft.source):
+        yield from _names(case, min(names, default="default"))
+
+
+def _saved_by_peft(case: Case) -> bool:
+    prefixed = all(name.startswith(PREFIX) for name in case.draft.tensors)
+    return prefixed and in_adapter_file(case.draft.source)
+
+
+def _names(case: Case, adapter: str) -> Effects:
+    tensors = case.draft.tensors
+    plain = {name: saved_spelling(unwrapped(name), adapter) for name in tensors}
+    # Other methods keep some of their tensors outside the base model, and so without its prefix.
+    is_lora = bool(layers_of({plain[name]: tensor for name, tensor in tensors.items()}))
+    free = case.draft.free_renames(
+        {
+            old: PREFIX + _WRAPPED.sub("", name) if is_lora or _WRAPPED.match(name) else name
+            for old, name in plain.items()
+        }
+    )
+    if not free:
+        return
+    mended, config = case.draft.renamed(free), adapter_config(case)
+    before, after = fit_of(case, config), fit_of(case, config, mended.tensors)
+    severity: Severity = "error"
+    effect = " PEFT would skip them, and the model would behave like its base."
+    witness = "they differ from a saved adapter's only by what PEFT and other wrappers add"
+    if not after.unasked and after.load.fits:
+        witness = "PEFT's own load finds a place for every tensor under the new names"
+    if not in_adapter_file(case.draft.source):
+        severity, effect = "note", ""
+    elif not before.unasked and before.load.fits:
+        if not after.load.fits:
+            return  # the names only look wrapped
+        severity, effect = "warning", " The installed PEFT loads them; older releases skip them."
+    old, new = next(iter(free.items()))
+    yield NAMES.found(
+        f"{count(len(free), 'name')} differ from those of a saved adapter, such as {old} for "
+        f"{new}.{effect}",
+        lossless(f"rename {count(len(free), 'tensor')}", witness),
+        tensors=free,
+        severity=severity,
+        mended=mended,
+    )

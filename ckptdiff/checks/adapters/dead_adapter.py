@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+from ckptdiff.core.names import brief, count
+from ckptdiff.diagnosis import Case, Effects, Rule, advice
+from ckptdiff.diagnosis.adapter import layers_of
+
+DEAD = Rule(
+    "adapter-untrained",
+    "error",
+    "LoRA matrices are still all zeros, as they were initialised.",
+    "Those modules never got a gradient, as happens to a vision tower under gradient "
+    "checkpointing. If every module is dead the adapter does nothing, which is an error; some are "
+    "a warning.",
+    "None: they have to be trained.",
+)
+
+
+def check(case: Case) -> Effects:
+    if not case.is_adapter:
+        return
+    layers = layers_of(case.draft.tensors)
+    zeros = {name for name, scan in case.values.scans().items() if scan.constant == 0}
+    dead = {m: name for m, layer in layers.items() for name in (layer.a, layer.b) if name in zeros}
+    everything = len(dead) == len(layers)
+    if dead and everything and case.checkpoint.step == 1 and _warming_up(case):
+        message = "The adapter is still at zero: its one step was at the start of the warm-up."
+        yield DEAD.found(message, severity="note")
+    elif dead and everything and case.part_name == "ref":
+        message = "The adapter is at zero: as DPO's frozen reference, it stands for the base model."
+        yield DEAD.found(message, severity="note")
+    elif dead:
+        effect = "The adapter changes nothing." if everything else "They learned nothing."
+        yield DEAD.found(
+            f"{len(dead):,} of {count(len(layers), 'adapted module')} have a factor that is all "
+            f"zeros: {brief(dead)}. {effect}",
+            advice("check that those modules take part in the loss, and get a gradient"),
+            tensors=filter(None, dead.values()),
+            severity="error" if everything else "warning",
+            modules=list(dead),
+        )
+
+
+def _warming_up(case: Case) -> bool:
+    settings = (case.training.arguments.get(name) for name in ("warmup_steps", "warmup_ratio"))
+    return any(isinstance(value, (int, float)) and value > 0 for value in settings)

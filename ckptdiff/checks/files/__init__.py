@@ -1,0 +1,1 @@
+"""Is each file whole, and is it the one that loads?"""

@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
+from ckptdiff.loaders.layouts.loose_files import weight_files
+from ckptdiff.loaders.weight_sets import SAFE_WEIGHTS
+
+MISNAMED = Rule(
+    "weights-misnamed",
+    "error",
+    "A model folder keeps its weights under a name that from_pretrained does not look for.",
+    "The file was renamed, or saved by hand beside a config. For a PyTorch file, which a training "
+    "loop of your own may well load, it is a warning.",
+    "repair writes a model folder, if there is only one file that could be meant.",
+)
+
+
+def check(case: Case) -> Effects:
+    checkpoint, part = case.checkpoint, case.draft.source
+    if not (checkpoint.picked and checkpoint.config and part.files) or case.is_adapter:
+        return
+    name = part.index_name or part.files[0].source.name
+    message = f"The weights are in {name}, so from_pretrained on the folder finds none."
+    alone = weight_files(checkpoint.folder) == [name]
+    yield MISNAMED.found(
+        message,
+        lossless(f"store them as {SAFE_WEIGHTS}", "the folder has no other weights")
+        if alone
+        else advice("repair the file that you mean; that writes a model folder"),
+        severity="error" if alone and part.files[0].container == "safetensors" else "warning",
+        mended=replace(case.draft) if alone else None,
+        about_files=[name],
+    )

@@ -1,0 +1,1 @@
+"""Does each tensor have a place in the model?"""

@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+from contextlib import suppress
+
+from ckptdiff.core.findings import Severity
+from ckptdiff.core.names import brief, indices
+from ckptdiff.diagnosis import Case, Effects, Known, Rule, advice
+from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.judges import Unavailable
+
+WRONG_CLASS = Rule(
+    "class-mismatch",
+    "error",
+    "The weights belong to another class than the config's `architectures` names.",
+    "The checkpoint holds one task's head and the config names another's, as when a fine-tune is "
+    "held against its base model's config. If the config names no class that transformers has, the "
+    "best fit is taken and this is only a note.",
+    "repair corrects `architectures` when exactly one class fits. Otherwise choose with `--class`.",
+)
+
+
+def check(case: Case) -> Effects:
+    config = case.draft.config or {}
+    current = case.blueprint.class_name
+    named = config.get("architectures")
+    declared = isinstance(named, (list, str)) and current in named
+    if case.options.model_class:
+        if not declared:
+            fix, mended = config_fix(case, {"architectures": [current]}, "you asked for it")
+            message = f"Checked as {current}, as --class asks."
+            yield WRONG_CLASS.found(message, fix, severity="note", mended=mended)
+        return
+    prefix = f"{case.blueprint.base_prefix}."
+    prefixed = all(name.startswith(prefix) for name in case.draft.tensors)
+    if not declared and _is_base(case) and prefixed and case.view.found:
+        yield from _saved_from_a_task_class(case)
+        return
+    # Without a stray head, a class that fits better would only hide a lost one.
+    strays = [name for name in case.unexpected if len(indices(name)) < 2 and "pooler" not in name]
+    if case.incomplete or not (strays and (case.missing or not declared or _is_base(case))):
+        return
+    if declared and any(
+        indices(n) and (n.startswith(prefix) or _is_base(case)) for n in case.missing
+    ):
+        return  # every class needs the layers
+    fitting = _best_classes(case, perfect=declared)
+    if not fitting or current in fitting:
+        return
+    if not declared:
+        yield Known(model_class=fitting[0])
+        message = f"The config names no class that transformers has; checked as {fitting[0]}."
+        yield WRONG_CLASS.found(message, severity="note", classes=fitting)
+        return
+    lacks = f" It would lack {brief(case.missing, 2)}." if case.missing else ""
+    message = (
+        f"The weights are those of {' or '.join(fitting)}, but {case.config_name} names {current}, "
+        f"which has no place for {brief(strays, 2)}.{lacks}"
+    )
+    severity: Severity = "error" if case.missing else "warning"
+    fix, mended = config_fix(
+        case, {"architectures": fitting[:1]}, "no other class takes the head and lacks nothing"
+    )
+    if fitting[1:]:
+        yield Known(model_class=fitting[0])
+        fix = advice(f"choose with {' or '.join(f'--class {name}' for name in fitting)}")
+    yield WRONG_CLASS.found(
+        message,
+        fix,
+        tensors=strays,
+        severity=severity,
+        mended=None if fitting[1:] else mended,
+        classes=fitting,
+    )
+
+
+def _saved_from_a_task_class(case: Case) -> Effects:
+    """The prefix shows that there was a head. It is tied, or it is lost."""
+    message = "The config names no class that transformers has"
+    if heads := [n for n in _best_classes(case, perfect=True) if n != case.blueprint.class_name]:
+        yield Known(model_class=heads[0])
+        yield WRONG_CLASS.found(
+            f"{message}; checked as {heads[0]}.", severity="note", classes=heads
+        )
+    else:
+        yield WRONG_CLASS.found(
+            f"{message}. The names are those of a model with a head, but no head is stored.",
+            advice("name the class with --class, to see what it would lack"),
+            severity="warning",
+        )
+
+
+def _is_base(case: Case) -> bool:
+    prefix = f"{case.blueprint.base_prefix}."
+    return not any(name.startswith(prefix) for name in case.blueprint.shapes)
+
+
+def _best_classes(case: Case, perfect: bool) -> list[str]:
+    views = {}
+    for name in case.view.model.classes():
+        with suppress(Unavailable):
+            view = case.view_of(case.draft, name)
+            _ = view.load
+            views[name] = view
+    # What no class has a place for, such as a loss's class weights, speaks against none of them.
+    homeless = set(case.draft.tensors).intersection(*(view.not_loaded for view in views.values()))
+    scores = {}
+    for name, view in views.items():
+        load = view.load
+        strays = [key for key in view.stored_or_own(load.unexpected) if "pooler" not in key]
+        # Else a class with fewer parts would fit whatever has lost its head.
+        gains = any("pooler" not in key for key in case.view.not_loaded - view.not_loaded)
+        excused = homeless if gains else set()
+        if not (perfect and (load.missing or not excused.issuperset(strays))):
+            # A label count can be corrected, but a multiple-choice head has none to correct.
+            fixed_size = bool(load.mismatched) and name.endswith("MultipleChoice")
+            scores[name] = (view.misfits, len(load.ignored), fixed_size)
+    best = [name for name, score in scores.items() if score == min(scores.values())]
+    return sorted(best, key=lambda name: name.endswith("MultipleChoice"))

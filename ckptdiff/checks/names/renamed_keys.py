@@ -1,0 +1,144 @@
+from __future__ import annotations
+
+from ckptdiff.core.names import brief, count, indices, parent, pattern
+from ckptdiff.diagnosis import Case, Effects, Rule, lossless
+
+RENAMED = Rule(
+    "key-renamed",
+    "error",
+    "Missing and unexpected tensors pair off: they are stored under other names.",
+    "A module moved or was renamed between library versions, or a parameter has an old spelling "
+    "such as `gamma` or `weight_g` where the loader does not translate it. The pairs must agree in "
+    "shape, layer number and ending, and have no rival. Two heads that merely share a shape do not "
+    "pair.",
+    "repair renames them.",
+)
+
+_OLD_LEAVES = {
+    "gamma": "weight",
+    "beta": "bias",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+}
+
+# The segments that the stored name has, and those that the model has in their place.
+Change = tuple[str, str]
+
+
+def check(case: Case) -> Effects:
+    if not (case.missing and case.unexpected):
+        return
+    pairs = _trusted(_pairs(case))
+    view = case.view
+    prefix = f"{case.blueprint.base_prefix}."
+    wanted = {
+        stored: new
+        for old, target in pairs.items()
+        for stored in view.stored_as(old)
+        if (new := _follow(stored, old, target, stored in view.converted))
+    }
+    # transformers 4 refuses a mixture of names with and without the base model's prefix.
+    unprefixed = not any(name.startswith(prefix) for name in set(view.tensors) - set(wanted))
+    spellings = [wanted, {old: new.removeprefix(prefix) for old, new in wanted.items()}]
+    for names in spellings[:: -1 if unprefixed and len(wanted) < len(view.tensors) else 1]:
+        free = case.draft.free_renames(names)
+        if not free:
+            return
+        mended = case.draft.renamed(free)
+        after = case.view_of(mended)
+        placed = not after.not_loaded.intersection(free.values())
+        if (
+            placed
+            and after.misfits < view.misfits
+            and after.load.mismatched == view.load.mismatched
+        ):
+            old, new = next(iter(free.items()))
+            yield RENAMED.found(
+                f"{count(len(free), 'tensor')} stored under other names than the model's: "
+                f"{brief(free, 2)}. For one, {old} should be {new}. "
+                + view.unless_strict(
+                    "from_pretrained skips them and initialises those weights at random."
+                ),
+                lossless(
+                    f"rename {count(len(free), 'tensor')}",
+                    "each pair agrees in shape, layer and ending, and has no rival",
+                ),
+                tensors=free,
+                mended=mended,
+                new_names=free,
+            )
+            return
+
+
+def _follow(stored: str, old: str, target: str, converted: bool) -> str | None:
+    """A piece of a stacked tensor moves with its module and keeps its own ending."""
+    if not converted:
+        return target
+    home = parent(old) + "."
+    return parent(target) + "." + stored.removeprefix(home) if stored.startswith(home) else None
+
+
+def _pairs(case: Case) -> dict[str, str]:
+    """Unexpected and missing names that are each other's single best match."""
+    view, shapes = case.view, case.blueprint.shapes
+    by_kind: dict[tuple[str, tuple[int, ...]], list[str]] = {}
+    for name in case.missing:
+        by_kind.setdefault((_kind(name), tuple(indices(name))), []).append(name)
+    scores: dict[tuple[str, str], int] = {}
+    for old in case.unexpected:
+        stored = view.stored_as(old)
+        if not stored:
+            continue
+        shape = None if stored[0] in view.converted else list(view.unpacked.headers[stored[0]][1])
+        for new in by_kind.get((_kind(old), tuple(indices(old))), ()):
+            if shape in (None, shapes[new]):
+                scores[old, new] = _likeness(old, new)
+    best: dict[str, list[tuple[str, str]]] = {}
+    for pair, score in scores.items():
+        for key in (f"<{pair[0]}", f">{pair[1]}"):
+            top = scores[best[key][0]] if key in best else -1
+            if score >= top:
+                best[key] = [pair] if score > top else [*best[key], pair]
+    return {o: n for o, n in scores if best[f"<{o}"] == [(o, n)] == best[f">{n}"]}
+
+
+def _modern(name: str) -> str:
+    head, _, leaf = name.rpartition(".")
+    return f"{head}.{_OLD_LEAVES[leaf]}" if leaf in _OLD_LEAVES else name
+
+
+def _kind(name: str) -> str:
+    return _modern(name).rpartition(".")[2]
+
+
+def _change(old: str, new: str) -> tuple[list[str], list[str], int]:
+    """The segments that differ, on each side, and how many agree at the end."""
+    ours, theirs = _modern(old).split("."), _modern(new).split(".")
+    ending = 0
+    while ours and theirs and ours[-1] == theirs[-1]:
+        ours, theirs, ending = ours[:-1], theirs[:-1], ending + 1
+    while ours and theirs and ours[0] == theirs[0]:
+        ours, theirs = ours[1:], theirs[1:]
+    return ours, theirs, ending
+
+
+def _likeness(old: str, new: str) -> int:
+    ours, theirs, ending = _change(old, new)
+    return 100 * ending - len(ours) - len(theirs)
+
+
+def _trusted(pairs: dict[str, str]) -> dict[str, str]:
+    """Keep changes that only add, drop or reorder levels, or that move a family of modules."""
+    families: dict[Change, set[str]] = {}
+    trusted = {}
+    changes = {old: _change(old, new) for old, new in pairs.items()}
+    for old, (ours, theirs, ending) in changes.items():
+        if ending > 1:
+            families.setdefault((".".join(ours), ".".join(theirs)), set()).add(parent(pairs[old]))
+    for old, (ours, theirs, ending) in changes.items():
+        nesting = set(ours) <= set(theirs) or set(theirs) <= set(ours)
+        family = families.get((".".join(ours), ".".join(theirs)), set())
+        layered = any(map(indices, family)) and len({pattern(module) for module in family}) > 1
+        if (nesting and (ending > 1 or not ours + theirs)) or (ending > 1 and layered):
+            trusted[old] = pairs[old]
+    return trusted

@@ -1,0 +1,1 @@
+"""Did the ranks' shards add up to one save?"""

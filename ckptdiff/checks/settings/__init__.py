@@ -1,0 +1,1 @@
+"""The config, the tokenizer and the other side files."""

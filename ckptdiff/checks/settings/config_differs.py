@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.names import listing
+from ckptdiff.diagnosis import Case, Effects, Rule, undecided
+from ckptdiff.diagnosis.config_fix import as_flags, shown
+from ckptdiff.diagnosis.witnesses import differing_settings, other_configs
+from ckptdiff.judges import Unavailable
+
+DIFFERS = Rule(
+    "config-differs",
+    "warning",
+    "A config field that changes no shape has another value than in MODEL.",
+    "Such as `rope_theta`, the activation or BERT's head count. The model loads without a word, "
+    "and computes something else unless it was trained that way. If the config also contradicts "
+    "the weights, it is probably another model's: that is an error, and the run's other "
+    "checkpoints are asked before MODEL.",
+    "None by default. Say which value is right with `--set FIELD=VALUE`.",
+)
+
+
+def check(case: Case) -> Effects:
+    doubted = case.draft.config_in_doubt
+    if not (case.reference or doubted) or case.foreign_config or case.mismatched:
+        return
+    others = list(other_configs(case))
+    if not others or not (doubted or case.reference_fields):
+        return
+    name, theirs = others[0 if doubted else -1]
+    ours = case.blueprint.fields
+    settled = flat_fields(case.options.config_edits)
+    differing = {
+        field: value
+        for field, value in differing_settings(ours, theirs).items()
+        if field not in settled
+    }
+    # Shapes speak for themselves, and are the business of other rules.
+    if differing and not _same_shapes(case, differing):
+        differing = {f: v for f, v in differing.items() if _same_shapes(case, {f: v})}
+    if not differing:
+        return
+    facts = listing([f"{f} is {shown(ours[f])}, not {shown(v)}" for f, v in differing.items()], 6)
+    kept = as_flags({field: ours[field] for field in differing})
+    yield DIFFERS.found(
+        f"Unlike in {name}, {facts}. No shape shows which is right, and the model loads either way."
+        + " As the config also contradicts the weights, it may be another model's." * doubted,
+        undecided(
+            {
+                f"it was trained as in {name}": f"repair with {as_flags(differing)}",
+                "the change was meant": f"repair with {kept}" if doubted else "all is well",
+            }
+        ),
+        severity="error" if doubted else "warning",
+        blocks_repair=doubted,
+        edits=differing,
+    )
+
+
+def _same_shapes(case: Case, edits: dict[str, object]) -> bool:
+    try:
+        return case.view.model.with_edits(edits).blueprint.shapes == case.blueprint.shapes
+    except Unavailable:
+        return False

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+from ckptdiff.core.names import listing
+from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
+from ckptdiff.loaders.side_files import PROCESSOR_FILES
+
+MISSING = Rule(
+    "processor-missing",
+    "warning",
+    "MODEL has processor files that the folder lacks.",
+    "Trainer saves only the processor that it was given. AutoProcessor and pipelines then fail on "
+    "the folder, or fall back to defaults, such as 80 mel bins for a model that takes 128.",
+    "repair copies them from MODEL if the two configs agree on every size apart from the "
+    "vocabulary and the labels. It never copies a tokenizer, which the fine-tune may have changed.",
+)
+
+
+def check(case: Case) -> Effects:
+    checkpoint, reference = case.checkpoint, case.reference
+    if not (reference and reference.folder and checkpoint.owns_folder and checkpoint.config):
+        return
+    theirs = {name: s for name in PROCESSOR_FILES if (s := reference.folder.files.get(name))}
+    # Releases differ in which of these files they write, so any one of them will do.
+    if not theirs or any(name in checkpoint.folder.files for name in PROCESSOR_FILES):
+        return
+    message = f"{reference.name} has {listing(list(theirs))}, which this folder lacks."
+    differing = [
+        field
+        for field, value in case.blueprint.fields.items()
+        if type(value) is int
+        and case.reference_fields.get(field) != value
+        and not any(word in field for word in ("vocab", "labels", "token_id"))
+    ]
+    if differing:
+        remedy = (
+            f"save the processor that you trained with; {listing(differing)} differs from MODEL's"
+        )
+        yield MISSING.found(message, advice(remedy))
+    else:
+        fix = lossless(
+            f"copy {listing(list(theirs))} from {reference.name}",
+            "the two configs agree on every size",
+            "if you changed the processor's settings for training, MODEL's files lack that",
+        )
+        yield MISSING.found(message, fix, mended=case.draft.with_files(theirs))

@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.names import count
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, lossless
+from ckptdiff.diagnosis.adapter import adapter_config, with_adapter_config
+from ckptdiff.diagnosis.config_fix import shown
+
+REQUESTED = Rule(
+    "requested-change",
+    "note",
+    "A change that you asked for with `--set` or `--rename`.",
+    "It is made before any other check, so the rest of the report shows whether it was right.",
+    "repair writes it to the output.",
+)
+
+
+def check(case: Case) -> Effects:
+    for field, value in case.options.config_edits.items():
+        unknown = case.has_model and field not in case.blueprint.fields
+        if case.is_adapter:
+            mended = with_adapter_config(case, adapter_config(case) | {field: value})
+        elif case.draft.config is not None:
+            mended = case.draft.with_config({field: value})
+        else:
+            raise CkptdiffError("--set needs a config to change; give one with --against")
+        yield REQUESTED.found(
+            f"{field} is taken to be {shown(value)}." + " The config had no such field." * unknown,
+            lossless(f"set {field} to {shown(value)} in the config", "you asked for it"),
+            mended=mended,
+        )
+    if case.options.renames:
+        yield _rename(case)
+
+
+def _rename(case: Case) -> Diagnosis:
+    new_names: dict[str, str] = {}
+    for old, new in case.options.renames.items():
+        matching = [name for name in case.draft.tensors if f".{old}." in f".{name}."]
+        if not matching:
+            raise CkptdiffError(f"--rename: no tensor name has the segments {old}")
+        for name in matching:
+            changed = f".{name}.".replace(f".{old}.", f".{new}." if new else ".", 1)
+            new_names.setdefault(name, changed[1:-1])
+    free = case.draft.free_renames(new_names)
+    if taken := [new for old, new in new_names.items() if old != new and old not in free]:
+        raise CkptdiffError(f"--rename would put two tensors under the name {taken[0]}")
+    changes = ", ".join(f"{old} to {new or 'nothing'}" for old, new in case.options.renames.items())
+    return REQUESTED.found(
+        f"{count(len(free), 'tensor')} renamed: {changes}.",
+        lossless(f"rename {changes}", "you asked for it"),
+        tensors=free,
+        mended=case.draft.renamed(free),
+    )

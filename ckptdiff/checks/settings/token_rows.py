@@ -1,0 +1,95 @@
+from __future__ import annotations
+
+from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.names import count, listing
+from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice, lossy
+from ckptdiff.diagnosis.config_fix import shown
+from ckptdiff.diagnosis.tokens import as_ids, ids_beyond, quoted, token_table
+from ckptdiff.loaders.side_files import GENERATION_CONFIG
+
+NO_ROW = Rule(
+    "token-without-row",
+    "error",
+    "The tokenizer can produce an id that the embedding has no row for.",
+    "A token, often the pad token, was added and the model was not resized. Using it ends in an "
+    "index error, or a device-side assertion on a GPU. Placeholders for images and audio, which "
+    "are replaced before the lookup, are only a note, and the mask token alone is a warning.",
+    "`--grow-embeddings` appends untrained rows at the mean. Or point the token at an existing "
+    "one.",
+)
+OUT_OF_RANGE = Rule(
+    "special-id-out-of-range",
+    "error",
+    "A special token id in the config or the generation config has no row.",
+    "It is an error when the model cannot be built or cannot start decoding with it. Otherwise it "
+    "is a warning: an end id that cannot be generated never stops generation.",
+    "Set the id with `--set`, or grow the embedding if the tokenizer has the token.",
+)
+
+_MEDIA = ("image", "video", "audio", "boi", "eoi")
+
+
+def check(case: Case) -> Effects:
+    table = token_table(case)
+    vocabulary = case.side_files.vocabulary
+    if table is None or table[0] in case.known.settled:
+        return
+    name, rows = table
+    stored = case.view.stored_or_own([name])
+    tokens = vocabulary.tokens_from(rows) if vocabulary else {}
+    if vocabulary is None:
+        yield Skipped("tokenizer checks", "no tokenizer in the folder")
+    elif tokens:
+        media = {token for role, token in vocabulary.special.items() if role.startswith(_MEDIA)}
+        harmless = media.issuperset(tokens.values())
+        effect = (
+            "They stand for images or sound, and are replaced before the lookup."
+            if harmless
+            else "Any input with one of them ends in an index error, or a device-side assertion."
+        )
+        # Ordinary text never holds the mask token, and published summarisers have dropped its row.
+        mask_only = set(tokens.values()) <= {
+            vocabulary.special.get("mask_token"),
+            "<mask>",
+            "[MASK]",
+        }
+        added = count(vocabulary.size - rows, "untrained row")
+        fix = lossy(
+            f"append {added} at the mean", "--grow-embeddings", witness="no token loses its row"
+        )
+        yield NO_ROW.found(
+            f"{stored[0]} has {rows:,} rows, but the tokenizer has {count(len(tokens), 'token')} "
+            f"beyond them: {quoted(tokens.values())}. {effect}",
+            None if harmless else fix,
+            tensors=stored,
+            severity="note" if harmless else "warning" if mask_only else "error",
+            rows=rows,
+            tokens=tokens,
+        )
+    yield from _special_ids(case, rows, set(tokens))
+
+
+def _special_ids(case: Case, rows: int, reported: set[int]) -> Effects:
+    fields = flat_fields(case.draft.config or {})
+    generation = case.side_files.json(GENERATION_CONFIG) or {}
+    stated = ids_beyond(fields, rows) | {
+        f"{field} in {GENERATION_CONFIG}": value
+        for field, value in ids_beyond(generation, rows).items()
+    }
+    beyond = {
+        f: v
+        for f, v in stated.items()
+        if not reported.issuperset(i for i in as_ids(v) if i >= rows)
+    }
+    refusal = case.blueprint.refusal
+    if not beyond or not (refusal or case.blueprint.generates):
+        return
+    starts = "decoder_start_token_id" in beyond and case.blueprint.fields.get("is_encoder_decoder")
+    effect = f" transformers refuses to build the model: {refusal}." if refusal else ""
+    yield OUT_OF_RANGE.found(
+        f"{listing([f'{f} is {shown(v)}' for f, v in beyond.items()], 4)}, but the embedding has "
+        f"only {rows:,} rows.{effect}",
+        advice(f"give each an id below {rows:,}; for the config, --set FIELD=ID does it"),
+        severity="error" if refusal or starts else "warning",
+        fields=beyond,
+    )

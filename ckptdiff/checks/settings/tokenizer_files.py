@@ -1,0 +1,105 @@
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+
+from ckptdiff.core.files import Source
+from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
+from ckptdiff.diagnosis.damage import report
+from ckptdiff.loaders.side_files import MAX_JSON_BYTES, not_its_content, read_json
+from ckptdiff.storage.memory import MemoryFile
+
+INVALID = Rule(
+    "tokenizer-invalid",
+    "warning",
+    "The tokenizer's files are refused by its library, or lack the vocabulary.",
+    "A tokenizer.json was edited by hand, or written by a newer release than the installed one; or "
+    "only tokenizer_config.json was copied. It is a warning, as tokenizer classes differ in what "
+    "they read.",
+    "Upgrade tokenizers, or copy the files again from where they were saved.",
+)
+ENCODING = Rule(
+    "text-encoding",
+    "error",
+    "A vocabulary, a list of merges or a chat template is not plain UTF-8.",
+    "An editor saved it so. transformers refuses UTF-16, and takes a byte-order mark for part of "
+    "the first token or of the prompt.",
+    "repair saves it as plain UTF-8, if the file shows its encoding.",
+)
+
+_WHOLE = "tokenizer.json"
+_TEMPLATE = "chat_template.jinja"
+_OLDER_TEXT = ("vocab.txt", "merges.txt")
+_OLDER_BINARY = (".model", ".spm")
+_MAY_BE = {"merges.txt": ("empty",), _TEMPLATE: ("empty", "web-page")}  # and still load
+_ANY_VOCABULARY = re.compile(r"vocab|token(?!izer_config|s_map|s\.json)|tekken|bpe|\.(model|spm)")
+_MOST_BYTE_TOKENS = 2000  # tokenizers of bytes or characters need no file
+
+
+def check(case: Case) -> Effects:
+    if not case.checkpoint.owns_folder:
+        return
+    files = case.checkpoint.folder.files
+    for name, source in files.items():
+        # Beside tokenizer.json, the older files are not read.
+        older = _WHOLE not in files and (name in _OLDER_TEXT or name.endswith(_OLDER_BINARY))
+        if not (older or name == _TEMPLATE):
+            continue
+        damage = not_its_content(source)
+        if damage and damage.form not in _MAY_BE.get(name, ()):
+            yield report([damage], " The weights do not depend on it.")
+        elif not name.endswith(_OLDER_BINARY) and source.size <= MAX_JSON_BYTES:
+            yield from _encoding(case, source)
+    if _WHOLE in files:
+        yield from _refused(case, files[_WHOLE])
+    elif not any(map(_ANY_VOCABULARY.search, (*files, *case.checkpoint.folder.broken_links))):
+        yield from _no_vocabulary(case)
+
+
+def _encoding(case: Case, source: Source) -> Effects:
+    raw, name = source.read(), source.name
+    encoding = json.detect_encoding(raw)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        message = f"{name} is not UTF-8 text (byte {error.start:,}), so the tokenizer fails."
+        yield ENCODING.found(message, advice("copy the file again"), about_files=[name])
+        return
+    if encoding != "utf-8":
+        saved = "with a byte-order mark" if encoding == "utf-8-sig" else f"as {encoding.upper()}"
+        yield ENCODING.found(
+            f"{name} was saved {saved}; transformers reads only plain UTF-8.",
+            lossless("save it as plain UTF-8", "its encoding shows, and its text is kept"),
+            mended=case.draft.with_files({name: MemoryFile(name, text.encode())}),
+            about_files=[name],
+        )
+
+
+def _refused(case: Case, source: Source) -> Effects:
+    environment = case.options.environment
+    version = environment.version("tokenizers")
+    if version is None or read_json(source)[1]:
+        return
+    content = source.read()
+    question = [INVALID.name, version, hashlib.sha256(content).hexdigest()]
+    if refusal := environment.remembered(
+        question, lambda: environment.run("tokenizer_file.refusal", content.decode())
+    ):
+        yield INVALID.found(
+            f"tokenizers {version} refuses {_WHOLE}: {refusal}. The weights do not depend on it.",
+            advice("upgrade tokenizers, or copy the file again from where it was saved"),
+            about_files=[_WHOLE],
+        )
+
+
+def _no_vocabulary(case: Case) -> Effects:
+    settings = case.side_files.json("tokenizer_config.json")
+    size = (case.checkpoint.config or {}).get("vocab_size")
+    if settings and "auto_map" not in settings and type(size) is int and size > _MOST_BYTE_TOKENS:
+        yield INVALID.found(
+            f"The folder has tokenizer_config.json, but no {_WHOLE} or other vocabulary. The "
+            "tokenizer fails to load, or loads empty.",
+            advice("copy the tokenizer's other files from where it was saved"),
+            about_files=[_WHOLE],
+        )

@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+from ckptdiff.core.checkpoint import is_optimizer
+from ckptdiff.core.config_edits import flat_fields, leaf
+from ckptdiff.core.names import listing
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, advice
+from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.diagnosis.shared_rules import UNCHECKED
+from ckptdiff.judges import Unavailable
+from ckptdiff.judges.answers import InvalidConfig
+from ckptdiff.loaders.side_files import CONFIG, Parsed, read_json
+
+INVALID = Rule(
+    "config-invalid",
+    "error",
+    "transformers refuses to build a model from the config.",
+    "Its values contradict each other, such as a layer count and the length of `layer_types`. The "
+    "message quotes the library.",
+    "If one value from the config's own lists or from `--against` makes every tensor fit, repair "
+    "sets it. Otherwise use `--set FIELD=VALUE`.",
+)
+
+_MOST_TRIALS = 24
+
+
+def check(case: Case) -> Effects:
+    if is_optimizer(case.part_name) or case.is_adapter:
+        return
+    try:
+        _ = case.view.load
+    except InvalidConfig as reason:
+        yield _invalid(case, str(reason))
+    except Unavailable as reason:
+        config, damage = _own_config(case)
+        # When the config itself is damaged, that finding has said it all.
+        if case.draft.tensors and not (case.draft.config is None and config is None and damage):
+            untyped = case.draft.config is None and config is not None
+            why = f"{CONFIG} has no model_type; give a config with --against" if untyped else reason
+            yield UNCHECKED.found(f"Names and shapes were not checked: {why}.")
+
+
+def _own_config(case: Case) -> Parsed:
+    checkpoint = case.checkpoint
+    return read_json(checkpoint.folder.files.get(CONFIG) if checkpoint.owns_folder else None)
+
+
+def _invalid(case: Case, reason: str) -> Diagnosis:
+    message = f"{case.view.judge.library} refuses {case.config_name}: {reason}"
+    fields = flat_fields(case.draft.config or {})
+    lengths = {len(v) for f, v in fields.items() if isinstance(v, list) and "layer" in leaf(f)}
+    trials = [
+        {f: n}
+        for f, v in fields.items()
+        if f.endswith("layers") and type(v) is int
+        for n in lengths - {v}
+    ]
+    trials += [
+        {f: v} for f, v in case.reference_fields.items() if type(v) is int and fields.get(f, v) != v
+    ]
+    fitting = [e for e in trials[:_MOST_TRIALS] if _fits(case, case.draft.with_config(e))]
+    fitting = [edits for n, edits in enumerate(fitting) if edits not in fitting[:n]]
+    if len(fitting) != 1:
+        return INVALID.found(message, advice("correct the field with --set FIELD=VALUE"))
+    fix, mended = config_fix(
+        case,
+        fitting[0],
+        "the config's own lists or MODEL give that value, and every tensor fits it",
+    )
+    explanation = listing([f"{field} should be {value}" for field, value in fitting[0].items()])
+    return INVALID.found(f"{explanation}. {message}", fix, mended=mended, edits=fitting[0])
+
+
+def _fits(case: Case, draft: Draft) -> bool:
+    try:
+        view = case.view_of(draft)
+        return not view.misfits and not view.load.mismatched
+    except Unavailable:
+        return False

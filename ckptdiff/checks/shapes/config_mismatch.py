@@ -1,0 +1,204 @@
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from ckptdiff.core.names import brief, count, flag, listing
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, Skipped, advice, undecided
+from ckptdiff.diagnosis.config_fix import as_flags, config_fix, shown
+from ckptdiff.diagnosis.shared_rules import MISSING
+from ckptdiff.diagnosis.witnesses import confirmed_by, other_configs, were_never_there, were_there
+from ckptdiff.judges import Solution, Unavailable
+
+MISMATCH = Rule(
+    "config-mismatch",
+    "error",
+    "A config field disagrees with the weights.",
+    "ckptdiff changes each field, rebuilds the model on the meta device and keeps the edits that "
+    "mend mismatched shapes or missing and extra layers while breaking nothing. It needs no "
+    "knowledge of the architecture. A field that changes no shape cannot be found this way.",
+    "repair makes the edit when only one fits, or when `--against` or another checkpoint of the "
+    "run has the values of one. Where several fit, as head count and head size can, it makes none: "
+    "choose with `--set FIELD=VALUE`. Absent layers may be lost ones, so a count is lowered only "
+    "if one of those, the optimizer or the index bears it out.",
+)
+OTHER = Rule(
+    "other-model",
+    "error",
+    "The checkpoint belongs to another model than the config describes.",
+    "Most names have no place in the model, or the model's width differs along with other sizes. "
+    "Editing the config until the shapes fit would leave settings wrong that no shape shows.",
+    "Verify against the config that the checkpoint was trained with.",
+)
+
+_MOST_PLAUSIBLE_EDITS = 3
+
+
+def check(case: Case) -> Effects:
+    view = case.view
+    misfits = [*case.mismatched, *case.missing, *case.unexpected]
+    if not misfits or not case.draft.tensors:
+        return
+    strangers = 2 * len(case.unexpected) > len(view.unpacked.headers)
+    if strangers and 2 * len(case.missing) > len(case.blueprint.shapes):
+        yield _other_model(
+            case, misfits, f"{count(len(case.unexpected), 'stored name')} mean nothing to it"
+        )
+        return
+    try:
+        solution = _solve(case)
+    except Unavailable as reason:
+        yield Skipped("the search for a config edit", str(reason))
+        solution = Solution([], [], [])
+    explained = set(solution.explained)
+    left = [name for name in case.mismatched if name not in explained]
+    edits = solution.options[0] if solution.options else {}
+    wide = bool(solution.widths) and (len(edits) > 1 or bool(left))
+    if wide or len(edits) > _MOST_PLAUSIBLE_EDITS or 2 * len(left) > max(len(view.found), 8):
+        sizes = listing([f"{field} {shown(value)}" for field, value in edits.items()], 6)
+        why = f"its shapes suggest {sizes}" if edits else f"{len(left):,} shapes differ"
+        yield _other_model(case, misfits, why, edits=edits)
+    elif edits:
+        yield from _mismatch(case, solution, [n for n in misfits if view.qualified(n) in explained])
+
+
+def _solve(case: Case) -> Solution:
+    view = case.view
+    found: dict[str, list[int] | None] = dict(view.found)
+    for name in case.unexpected:
+        stored = view.plain_tensor(name)
+        found[view.qualified(name)] = list(view.tensors[stored].shape) if stored else None
+    for name in view.load.unconvertible:
+        found[name] = None
+    settled = {*case.known.settled, *view.load.mismatched.keys() - case.mismatched.keys()}
+    if case.incomplete:  # an absent shard must not pass for a shorter model
+        found |= dict.fromkeys(view.load.missing)
+    return view.model.solve(found, set(case.missing) - set(found), settled)
+
+
+def _other_model(case: Case, misfits: list[str], reason: str, **evidence: Any) -> Diagnosis:
+    own = case.checkpoint.config if case.foreign_config else None
+    hint = f" Its own config.json says {own.get('model_type')}." if own else ""
+    tops = Counter(name.partition(".")[0] for name in case.unexpected).most_common(2)
+    if len(tops) == 2 and tops[1][1] >= 0.8 * len(case.blueprint.parameters):
+        choices = " or ".join(flag("--rename", f"{top}=") for top, _ in tops)
+        hint += f" It may hold two models; take one with {choices}."
+    remote = "auto_map" in (case.draft.config or {})
+    hint += " The config names remote code, which may be what it needs." if remote else ""
+    return OTHER.found(
+        f"The checkpoint is not the {case.blueprint.class_name} that {case.config_name} "
+        f"describes: {reason}.{hint}",
+        advice("verify it against the config that it was trained with"),
+        tensors=case.view.stored_or_own(misfits),
+        severity="warning" if remote else "error",
+        settles=misfits,
+        **evidence,
+    )
+
+
+def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Effects:
+    options = _confirmed_elsewhere(case, solution.options) or solution.options
+    effects = [
+        count(number, noun, plural)
+        for names, noun, plural in (
+            (case.mismatched, "mismatched shape", None),
+            (case.missing, "missing tensor", None),
+            (case.unexpected, "unexpected tensor", None),
+        )
+        if (number := len(set(names).intersection(explained)))
+    ]
+    everything = "all " if len(explained) > 2 and set(case.mismatched) <= set(explained) else ""
+    stored = case.view.stored_or_own(explained)
+    what = f"{everything}{listing(effects)} ({brief(stored, 2)})"
+    if len(options) > 1:
+        yield MISMATCH.found(
+            f"Several config edits explain {what}, and the shapes cannot tell them apart: "
+            f"{'; or '.join(_described(case, edits) for edits in options)}.",
+            advice(f"choose one: repair with {' or with '.join(map(as_flags, options))}"),
+            tensors=stored,
+            settles=explained,
+            options=options,
+        )
+        return
+    edits = options[0]
+    resized = case.draft.with_config(edits)
+    after = case.view_of(resized).load
+    if len(after.mismatched) > len(set(case.view.load.mismatched) - set(explained)):
+        return  # the added layers do not fit after all
+    witness: str | None = confirmed_by(other_configs(case), edits)
+    if unshown := _resting_on_absence(case, edits):
+        as_it_is = {field: case.blueprint.fields.get(field) for field in unshown}
+        witness = were_never_there(case, resized) or witness
+        if were_there(case, resized) or (
+            not witness and confirmed_by(other_configs(case), as_it_is)
+        ):
+            return  # so they are lost, and reported as missing
+        if not witness:
+            yield _lost_or_miscounted(case, edits, explained)
+            return
+    # A new head with its own number of labels is what fine-tuning makes.
+    fix, mended = config_fix(
+        case,
+        edits,
+        witness or "no other edit gives the stored shapes",
+        casts_doubt=set(edits) != {"num_labels"},
+    )
+    message = f"{_described(case, edits)}: that explains {what}."
+    names = (case.draft.config or {}).get("id2label")
+    if (
+        "num_labels" in options[0]
+        and isinstance(names, dict)
+        and names.get("0", "LABEL_0") != "LABEL_0"
+    ):
+        labels = listing(list(map(str, names.values())))
+        message += f" The label names ({labels}) cannot be right, and are reset."
+    yield MISMATCH.found(message, fix, tensors=stored, mended=mended, edits=options[0])
+
+
+def _described(case: Case, edits: dict[str, Any]) -> str:
+    fields = case.blueprint.fields
+    return listing(
+        [f"{f} should be {shown(v)}, not {shown(fields.get(f))}" for f, v in edits.items()], 6
+    )
+
+
+def _confirmed_elsewhere(case: Case, options: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that a second config bears out, in the fields that they leave alone too."""
+    fields = case.blueprint.fields
+    at_issue = {field: fields.get(field) for edits in options for field in edits}
+    return [edits for edits in options if confirmed_by(other_configs(case), at_issue | edits)]
+
+
+def _resting_on_absence(case: Case, edits: dict[str, Any]) -> list[str]:
+    """The fields for which nothing speaks but that tensors are absent."""
+    if not case.missing:
+        return []
+    whole = case.view_of(case.draft.with_config(edits)).load
+
+    def only_absence(field: str) -> bool:
+        others = {f: value for f, value in edits.items() if f != field}
+        try:
+            load = case.view_of(case.draft.with_config(others)).load
+        except Unavailable:
+            return False
+        return len(load.missing) > len(whole.missing) and load.mismatched == whole.mismatched
+
+    return list(filter(only_absence, edits))
+
+
+def _lost_or_miscounted(case: Case, edits: dict[str, Any], explained: list[str]) -> Diagnosis:
+    absent = [name for name in case.missing if name in explained]
+    return MISSING.found(
+        f"The checkpoint lacks {count(len(absent), 'tensor')}: {brief(absent, 2)}. from_pretrained "
+        f"initialises that at random. Either they were lost, or {_described(case, edits)}; nothing "
+        "here shows which.",
+        undecided(
+            {
+                "the model never had them": f"repair with {as_flags(edits)}",
+                "it did": "use another copy",
+            }
+        ),
+        tensors=absent,
+        settles=explained,
+        edits=edits,
+    )

@@ -1,0 +1,155 @@
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ckptdiff.core.config_edits import without
+from ckptdiff.core.names import brief, count, parent
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Rule, Skipped, advice, lossless
+from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.weights import Packed
+
+MISMATCH = Rule(
+    "quantization-mismatch",
+    "error",
+    "The config's quantization section contradicts the tensors.",
+    "Either side may be packed while the other is not, or they disagree on the method, the bits or "
+    "the group size. bitsandbytes, GPTQ, AWQ, FP8, MXFP4 and compressed-tensors layers are "
+    "recognised from their names and shapes, and checked in their unpacked shapes.",
+    "repair removes the section if the weights were truly dequantized, and corrects the bits or "
+    "the group size. It never reshapes packed data or drops a scale.",
+)
+
+_ALWAYS_PACKED = ("bitsandbytes", "gptq", "awq", "fp8")
+_SAMPLED_VALUES = 1 << 16
+_LARGEST_WEIGHT = 32  # unscaled, int8 reaches 127 and FP8 448
+_UNDERSTOOD = (*_ALWAYS_PACKED, "compressed-tensors", "mxfp4", "fbgemm_fp8")
+
+
+def check(case: Case) -> Effects:
+    section, view = case.quantization, case.view
+    packed = view.unpacked.packed
+    method = section.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in section else None)
+    if section and not (method or section.get("load_in_4bit")):
+        yield MISMATCH.found(
+            "quantization_config has no quant_method, so from_pretrained refuses the config. "
+            "Another tool, such as MLX, may have written it.",
+            advice("load it with that tool, or give the method with --set"),
+        )
+    if section or packed:
+        yield from _excuse_what_packing_hides(case, method)
+    if not packed:
+        narrow = any(tensor.dtype.bits <= 8 for tensor in case.draft.tensors.values())
+        if method in _ALWAYS_PACKED and not (narrow or case.incomplete or case.missing):
+            yield _unpacked(case, method)
+        return
+    methods = sorted({layer.method for layer in packed.values()} - {""})
+    if unscaled := [name for name, layer in packed.items() if not layer.has_scale]:
+        if method in _ALWAYS_PACKED and not case.incomplete:
+            yield MISMATCH.found(
+                f"{count(len(unscaled), 'quantized layer')} lost the scales that give the values "
+                f"their size: {brief(unscaled)}.",
+                advice("export the model again, with its scale tensors"),
+                tensors=unscaled,
+            )
+    elif not section or (method in _ALWAYS_PACKED and methods not in ([], [method])):
+        says = f"says {method}" if section else "has no quantization section"
+        yield MISMATCH.found(
+            f"{count(len(packed), 'layer')} packed for {' and '.join(methods) or 'a quantizer'}, "
+            f"but {case.config_name} {says}. Their scales would be dropped or misread.",
+            advice("restore quantization_config from the config that was saved with these weights"),
+            tensors=packed,
+        )
+    elif edits := _setting_edits(section, list(packed.values())):
+        fix, mended = config_fix(
+            case,
+            {f"quantization_config.{k}": v for k, v in edits.items()},
+            "the packed shapes allow no other value",
+            casts_doubt=True,
+        )
+        found = ", ".join(f"{key} {value} (not {section.get(key)})" for key, value in edits.items())
+        yield MISMATCH.found(f"The packed shapes imply {found}.", fix, mended=mended, edits=edits)
+
+
+def _unpacked(case: Case, method: str) -> Diagnosis:
+    """Dequantizing applies the scales and drops them. A plain cast does neither, or only drops."""
+    tensors, view = case.draft.tensors, case.view
+    layers = set(case.blueprint.matrices) - set(case.blueprint.embeddings)
+    matrices = [name for name in tensors if view.load.model_name(name) in layers]
+    modules = {parent(name) for name in matrices}
+    scales = [name for name in view.not_loaded if parent(name) in modules and "bias" not in name]
+    sample = [name for name in matrices[:: len(matrices) // 16 + 1] if case.values.readable(name)]
+    peaks = [abs(tensors[name].values(0, _SAMPLED_VALUES)).max(initial=0) for name in sample]
+    message = f"The config says that the model is quantized with {method}, but no tensor is packed."
+    if scales or 2 * sum(peak > _LARGEST_WEIGHT for peak in peaks) > len(peaks):
+        sign = (
+            f"its scales are still stored ({brief(scales, 1)})"
+            if scales
+            else f"its weights reach {max(peaks):.3g}"
+        )
+        return MISMATCH.found(
+            f"{message} It was cast without being dequantized: {sign}.",
+            advice("load the quantized model again, and dequantize it before you cast or save it"),
+            tensors=scales,
+            settles=case.model_names(scales),
+        )
+    return MISMATCH.found(
+        f"{message} It was dequantized or merged, and the section stayed behind.",
+        lossless(
+            "remove quantization_config from the config",
+            "no scale is stored" + ", and the weights are of ordinary size" * bool(peaks),
+        ),
+        mended=replace(
+            case.draft, config=without(case.draft.config or {}, ("quantization_config",))
+        ),
+    )
+
+
+def _excuse_what_packing_hides(case: Case, method: Any) -> Effects:
+    view = case.view
+    load, unpacked = view.load, view.unpacked
+    modules = set(map(parent, unpacked.packed))
+    # Old GPTQ exports store a bias of zeros for layers that have none.
+    yield Known(
+        settled=[n for n in load.unexpected if n.endswith(".bias") and parent(n) in modules]
+    )
+    hidden = [view.qualified(name) for name, layer in unpacked.packed.items() if not layer.shape]
+    if method is not None and method not in _UNDERSTOOD:
+        hidden = [*load.missing, *load.unconvertible, *load.unexpected, *load.mismatched]
+        hidden += [name for name, t in case.draft.tensors.items() if t.dtype.kind != "float"]
+    elif hidden:  # their pieces may be renamed or stacked on loading
+        hidden += [
+            name
+            for name in load.missing
+            if len(case.blueprint.shapes[name]) > 1 and ".experts." in name
+        ]
+    if hidden:
+        yield Known(settled=hidden)
+        yield Skipped(
+            "shapes of quantized layers", f"ckptdiff does not know how {method} packs them"
+        )
+
+
+def _setting_edits(section: dict[str, Any], layers: list[Packed]) -> dict[str, Any]:
+    edits: dict[str, Any] = {}
+    bits = {layer.bits for layer in layers}
+    if len(bits) != 1 or section.get("dynamic"):
+        return edits  # mixed precision is configured layer by layer
+    (width,) = bits
+    if layers[0].method == "bitsandbytes" and section.get(f"load_in_{width}bit") is False:
+        for key in ("load_in_4bit", "_load_in_4bit", "load_in_8bit", "_load_in_8bit"):
+            if key in section:
+                edits[key] = str(width) in key
+    grouped = [(layer.shape[1], layer.groups) for layer in layers if layer.shape and layer.groups]
+    if grouped and section.get("bits", width) != width:
+        edits["bits"] = width
+    size = section.get("group_size")
+    if grouped and type(size) is int and not _groups_fit(size, grouped):
+        sizes = [inputs // groups for inputs, groups in grouped if groups > 1] or [-1]
+        if fitting := [size for size in sizes if _groups_fit(size, grouped)]:
+            edits["group_size"] = fitting[0]
+    return edits
+
+
+def _groups_fit(size: int, layers: list[tuple[int, int]]) -> bool:
+    return all(groups == (-(-inputs // size) if size > 0 else 1) for inputs, groups in layers)

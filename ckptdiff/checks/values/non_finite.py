@@ -1,0 +1,95 @@
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from ckptdiff.core.checkpoint import is_optimizer
+from ckptdiff.core.names import brief, count, listing
+from ckptdiff.core.results import NonFiniteValues
+from ckptdiff.diagnosis import Case, Effects, Known, Rule, advice
+from ckptdiff.stats import NonFinite, scans
+
+NON_FINITE = Rule(
+    "non-finite",
+    "error",
+    "Weights hold NaN or infinity.",
+    "Training diverged, or a cast to float16 overflowed. The finding gives the first positions in "
+    "each tensor. Infinities in masks and other buffers are not reported, and values in tensors "
+    "that are never loaded are a warning.",
+    "None: zeros in their place would give a model that runs and is wrong. verify names the newest "
+    "sound checkpoint of the same run.",
+    loses_values=True,
+)
+
+_DETAILED = 100
+
+
+def check(case: Case) -> Effects:
+    found = {name: scan.non_finite for name, scan in case.values.scans().items() if scan.non_finite}
+    found = {
+        name: bad
+        for name, bad in found.items()
+        if name not in case.known.values_explained and (bad.nan or not _may_be_infinite(case, name))
+    }
+    if not found:
+        return
+    tensors = case.draft.tensors
+    first = next(iter(found))
+    total = sum(found.values(), NonFinite())
+    kinds = [
+        f"{number:,} {kind}" for number, kind in ((total.nan, "NaN"), (total.inf, "Inf")) if number
+    ]
+    overflowed = not total.nan and all(tensors[name].dtype.name == "float16" for name in found)
+    yield NON_FINITE.found(
+        f"{listing(kinds)} in {count(len(found), 'tensor')}: {brief(found)}. The first is "
+        f"{first}{found[first].positions(tensors[first].shape)[0]}."
+        + " Only infinities, in float16: a cast probably overflowed."
+        * overflowed,
+        advice("go back to a checkpoint from before they appeared"),
+        tensors=found,
+        severity="error" if any(_is_loaded(case, name) for name in found) else "warning",
+        values={
+            name: asdict(NonFiniteValues(bad.nan, bad.inf, bad.positions(tensors[name].shape)))
+            for name, bad in list(found.items())[:_DETAILED]
+        },
+    )
+
+
+def _is_loaded(case: Case, name: str) -> bool:
+    return not case.has_model or name not in case.view.not_loaded or bool(case.view.load.missing)
+
+
+def _may_be_infinite(case: Case, name: str) -> bool:
+    if case.has_model and name not in case.view.not_loaded:
+        is_buffer = case.view.load.model_name(name) in case.blueprint.buffers
+        return is_buffer and "running_" not in name
+    return any(word in name.rpartition(".")[2] for word in ("mask", "min_val", "max_val"))
+
+
+def check_other_parts(case: Case) -> Effects:
+    """A file's further models, such as an EMA, are someone's weights too."""
+    checkpoint = case.checkpoint
+    if case.options.part or checkpoint.format.partitioned or not case.checks_optimizer:
+        return
+    for name in checkpoint.parts[1:]:
+        if is_optimizer(name) or (part := checkpoint.part(name)).damage:
+            continue
+        floats = {n: t for n, t in part.tensors.items() if t.dtype.kind in ("float", "complex")}
+        part.fetch()
+        found = zip(floats, scans(list(floats.values()), case.options.workers), strict=True)
+        yield Known(scanned_parts=[name])
+        # A logged loss or a best score may rightly be NaN or infinite.
+        is_model = any(n.endswith("weight") for n in floats) or "ema" in name.lower()
+        bad = [
+            n
+            for n, scan in found
+            if floats[n].shape and is_model
+            if scan.non_finite.nan or (scan.non_finite and n.endswith("weight"))
+        ]
+        if bad:
+            yield NON_FINITE.found(
+                f"The part {name} holds NaN or infinity in {count(len(bad), 'tensor')}: "
+                f"{brief(bad)}.",
+                advice(f"do not use {name}, or go back to a checkpoint from before they appeared"),
+                about_files=[file.source.name for file in part.files],
+                part=name,
+            )

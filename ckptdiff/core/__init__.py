@@ -1,0 +1,1 @@
+"""What every other package speaks of: checkpoints, tensors, files, findings and results."""

@@ -1,0 +1,56 @@
+"""Exceptions. One is raised only when ckptdiff cannot do its job; damage is reported as data."""
+
+from typing import Literal
+
+DamageKind = Literal[
+    "truncated", "lfs-pointer", "missing", "unreadable", "invalid-json", "encoding", "limit",
+    "mixed-saves",
+]  # fmt: skip
+# Finer than the kind.
+DamageForm = Literal[
+    "empty", "web-page", "never-written", "foreign", "header-cut", "data-cut", "trailing-bytes",
+    "malformed-header", "overlapping-offsets", "gap", "duplicate-keys", "no-zip-directory",
+    "encoding", "broken-link", "no-permission", "io-error", "duplicate-rank", "suspect-weights",
+]  # fmt: skip
+
+
+class CkptdiffError(Exception):
+    """The command could not run. The message names the cause."""
+
+
+class NotACheckpoint(CkptdiffError):
+    """The location exists, but is not one set of weights in a known layout."""
+
+
+class Unsupported(CkptdiffError):
+    """The files may be sound, but are of a kind that ckptdiff does not read."""
+
+
+class Unreachable(CkptdiffError):
+    """A server or a disk did not deliver. That says nothing about the files, so it is no damage."""
+
+
+class JudgeBroke(CkptdiffError):
+    """The library that judges cannot be asked. That says nothing about the model."""
+
+
+class BeyondLimit(CkptdiffError):
+    """A file asks for more than any real checkpoint does. The message lacks the file's name."""
+
+
+class DamagedFile(CkptdiffError):
+    """Damage that shows only as bytes are read."""
+
+    def __init__(self, file: str, problem: str, form: DamageForm | None = None) -> None:
+        super().__init__(file, problem, form)  # as they were given, so that it survives pickling
+        self.file = file
+        self.form = form
+
+    def __str__(self) -> str:
+        return " ".join(self.args[:2])
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """Another library's exception, short enough to quote in a message."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,196 @@
+"""What the commands return. `to_dict()` is exactly what `--json` prints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, ClassVar, Literal
+
+from ckptdiff.core.findings import Finding, Skipped
+
+SCHEMA = 1
+
+Resume = Literal["yes", "partly", "weights-only", "no"]
+Status = Literal[
+    "identical", "close", "tied", "ignored", "rebuilt", "cast", "changed", "reshaped", "only_a",
+    "only_b",
+]  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result:
+    command: ClassVar[str]
+    render: ClassVar[Callable[[Result, str], str]]  # handed in by the package, from above
+
+    ok: bool
+    """Whether the command exits with 0."""
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    """Choices made on the user's behalf, such as which checkpoint of a run was taken."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, "command": self.command, **_strict(self)}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} ok={self.ok}>"
+
+    def __str__(self) -> str:
+        """The report, as the command prints it."""
+        return self.render("as_text")
+
+    def _repr_html_(self) -> str:
+        return self.render("as_notebook_html")
+
+
+def _strict(value: Any) -> Any:
+    """Plain data for strict JSON, which has no NaN or infinity."""
+    kind = type(value)
+    if kind is str or kind is int or value is None:
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if kind is list or kind is tuple:
+        return [_strict(item) for item in value]
+    if kind is dict:
+        return {str(key): _strict(item) for key, item in value.items()}
+    if is_dataclass(value):
+        return {name: _strict(item) for name, item in vars(value).items()}
+    return value
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class InspectResult(Result):
+    command: ClassVar[str] = "inspect"
+
+    checkpoint: str
+    layout: str
+    parts: list[str]
+    part: str
+    step: int | None
+    model_type: str | None
+    files: list[str]
+    parameters: int
+    """Stored values; a tensor stored under two names counts once."""
+    bytes: int
+    parameters_by_dtype: dict[str, int]
+    tensors: list[TensorInfo]
+
+
+@dataclass(frozen=True)
+class NonFiniteValues:
+    nan: int
+    inf: int
+    first: list[list[int]]
+    """The first few positions."""
+
+
+@dataclass(frozen=True)
+class TensorDiff:
+    """For a reshaped tensor the statistics describe `overlap`, the block that both sides have."""
+
+    name: str
+    name_b: str | None
+    status: Status
+    shape_a: tuple[int, ...] | None
+    shape_b: tuple[int, ...] | None
+    dtype_a: str | None
+    dtype_b: str | None
+    max_abs: float | None = None
+    l2: float | None = None
+    rel_l2: float | None = None
+    cosine: float | None = None
+    changed_values: int | None = None
+    norm_b: float | None = None
+    overlap: tuple[int, ...] | None = None
+    tied_to: str | None = None
+    non_finite_a: NonFiniteValues | None = None
+    non_finite_b: NonFiniteValues | None = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CompareResult(Result):
+    command: ClassVar[str] = "compare"
+
+    a: str
+    b: str
+    shapes_only: bool
+    counts: dict[str, int]
+    """How many tensors have each status."""
+    tensors: list[TensorDiff]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    name: str
+    found: tuple[int, ...]
+    expected: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[Mismatch]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class VerifyResult(Result):
+    command: ClassVar[str] = "verify"
+
+    checkpoint: str
+    layout: str
+    parts: list[str]
+    step: int | None
+    against: str | None
+    model_class: str | None
+    transformers_version: str | None
+    """The verdict holds for this version."""
+    judged_by: str | None = None
+    """The library whose load was tried, with its version; None if there was no model."""
+    load: LoadReport | None
+    resume: Resume | None = None
+    """Whether training can go on from it; None if neither Trainer nor Accelerate wrote it."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class RepairResult(Result):
+    command: ClassVar[str] = "repair"
+
+    checkpoint: str
+    output: str | None
+    dry_run: bool
+    applied: list[Finding]
+    not_carried: list[str]
+    """Files and parts of the input that the output lacks."""
+    model_class: str | None = None
+    """What the output was verified as; None if only its files and values were checked."""
+    judged_by: str | None = None
+    fits_model: bool | None = None
+    """Whether the output also loads into MODEL; None if none was given."""
+    transformers_version: str | None
+
+
+@dataclass(frozen=True)
+class RuleInfo:
+    name: str
+    severity: str
+    summary: str
+    explanation: str
+    fix: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class RulesResult(Result):
+    command: ClassVar[str] = "rules"
+
+    rules: list[RuleInfo]

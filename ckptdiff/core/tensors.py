@@ -1,0 +1,279 @@
+"""A tensor is a recipe: a dtype, a shape and a way to read any range of its row-major bytes.
+
+Recipes compose, so a view of a torch storage, a tensor split over ranks and a table with rows
+appended look the same to every reader, and none needs more memory than the range asked for.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from ckptdiff.core.dtypes import BY_NAME, UINT8, Array, DType
+from ckptdiff.core.files import Source
+
+Shape = tuple[int, ...]
+
+_MAX_SPAN_BYTES = 1 << 20
+
+
+class Tensor:
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, dtype: DType, shape: Sequence[int]) -> None:
+        self.dtype = dtype
+        self.shape: Shape = tuple(shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.bits // 8
+
+    @property
+    def units(self) -> int:
+        """How many items of `dtype.numpy` it holds: its elements, unless they are packed."""
+        return self.nbytes // self.dtype.itemsize
+
+    @property
+    def scattered(self) -> bool:
+        """Whether neighbouring values lie far apart, so that larger reads pay off."""
+        return False
+
+    def identity(self) -> object:
+        """Equal for two recipes only if they read the same stored bytes."""
+        return id(self)
+
+    def read_into(self, start: int, out: Array) -> None:
+        """Fill the contiguous uint8 array `out` from byte `start`, a multiple of the item size."""
+        raise NotImplementedError
+
+    def sources(self) -> Iterator[Source]:
+        """The files, or entries of an archive, that it draws on."""
+        base = getattr(self, "base", None)
+        for piece in (base,) if base else getattr(self, "pieces", ()):
+            yield from piece.sources()
+
+    def file_position(self, start: int) -> tuple[int, int] | None:
+        """Where byte `start` lies, if the tensor is one stretch of a local file."""
+        return None
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        """Items `start` to `stop` of the flattened tensor, as they are stored."""
+        stop = self.units if stop is None else min(stop, self.units)
+        out = np.empty((stop - start) * self.dtype.itemsize, np.uint8)
+        if out.size:
+            self.read_into(start * self.dtype.itemsize, out)
+        return out.view(self.dtype.numpy)
+
+    def values(self, start: int = 0, stop: int | None = None) -> Array:
+        return self.dtype.decode(self.read(start, stop))
+
+    def array(self) -> Array:
+        """All values at once. Only for tensors known to be small."""
+        return self.values().reshape(self.shape)
+
+
+class Stored(Tensor):
+    """Consecutive bytes of a file."""
+
+    __slots__ = ("offset", "source")
+
+    def __init__(self, dtype: DType, shape: Sequence[int], source: Source, offset: int) -> None:
+        super().__init__(dtype, shape)
+        self.source = source
+        self.offset = offset
+
+    def identity(self) -> object:
+        return (id(self.source), self.offset, self.shape, self.dtype.name)
+
+    def sources(self) -> Iterator[Source]:
+        yield self.source
+
+    def read_into(self, start: int, out: Array) -> None:
+        self.source.read_into(self.offset + start, out.data)
+
+    def file_position(self, start: int) -> tuple[int, int] | None:
+        return self.source.file_position(self.offset + start)
+
+
+class InMemory(Tensor):
+    __slots__ = ("_bytes",)
+
+    def __init__(self, values: Array, dtype: DType | None = None) -> None:
+        super().__init__(dtype or BY_NAME[values.dtype.name], values.shape)
+        self._bytes = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+    def read_into(self, start: int, out: Array) -> None:
+        out[:] = self._bytes[start : start + out.size]
+
+
+class Window(Tensor):
+    """Consecutive bytes of another tensor, under a new shape."""
+
+    __slots__ = ("base", "offset")
+
+    def __init__(self, base: Tensor, shape: Sequence[int], offset: int) -> None:
+        super().__init__(base.dtype, shape)
+        self.base = base
+        self.offset = offset
+
+    @property
+    def scattered(self) -> bool:
+        return self.base.scattered
+
+    def read_into(self, start: int, out: Array) -> None:
+        self.base.read_into(self.offset + start, out)
+
+
+class Strided(Tensor):
+    """A view of another tensor's flattened values; offset and strides count elements."""
+
+    __slots__ = ("base", "offset", "strides")
+
+    def __init__(self, base: Tensor, shape: Shape, offset: int, strides: Shape) -> None:
+        super().__init__(base.dtype, shape)
+        self.base = base
+        self.offset = offset
+        self.strides = strides
+
+    @property
+    def scattered(self) -> bool:
+        return True
+
+    def identity(self) -> object:
+        return (self.base.identity(), self.offset, self.shape, self.strides)
+
+    def read_into(self, start: int, out: Array) -> None:
+        size = self.dtype.itemsize
+        items = out.view(f"V{size}")
+        done = 0
+        for corner, extent in _boxes(self.shape, start // size, start // size + items.size):
+            count = math.prod(extent)
+            first = self.offset + sum(i * s for i, s in zip(corner, self.strides, strict=True))
+            self._gather(first, items[done : done + count].reshape(extent))
+            done += count
+
+    def _gather(self, first: int, box: Array) -> None:
+        size = box.itemsize
+        reach = [(n - 1) * stride for n, stride in zip(box.shape, self.strides, strict=True)]
+        span = sum(reach) + 1
+        axis = reach.index(max(reach))
+        # Reading through a gap beats a separate read until the gap is some pages long.
+        wide_gaps = (self.strides[axis] - (span - reach[axis])) * size > 32_768
+        if span > 1 and (span * size > _MAX_SPAN_BYTES or wide_gaps):
+            half = box.shape[axis] // 2
+            before = (slice(None),) * axis
+            self._gather(first, box[(*before, slice(half))])
+            self._gather(first + half * self.strides[axis], box[(*before, slice(half, None))])
+            return
+        raw = self.base.read(first, first + span).view(np.uint8)
+        box[...] = np.ndarray(box.shape, box.dtype, raw, 0, [s * size for s in self.strides])
+
+
+class Joined(Tensor):
+    """Tensors of one dtype, concatenated along an axis."""
+
+    __slots__ = ("_rows", "_starts", "pieces")
+
+    def __init__(self, pieces: Sequence[Tensor], axis: int = 0) -> None:
+        shape = list(pieces[0].shape)
+        shape[axis] = sum(piece.shape[axis] for piece in pieces)
+        super().__init__(pieces[0].dtype, shape)
+        self.pieces = [piece for piece in pieces if piece.numel]
+        # Seen as a matrix of `_rows` rows, each piece supplies a band of byte columns.
+        self._rows = max(math.prod(shape[:axis]), 1)
+        self._starts = [0, *accumulate(piece.nbytes // self._rows for piece in self.pieces)]
+
+    @property
+    def scattered(self) -> bool:
+        return any(piece.scattered for piece in self.pieces)
+
+    def read_into(self, start: int, out: Array) -> None:
+        width = self._starts[-1]
+        done = 0
+        while done < out.size:
+            row, column = divmod(start + done, width)
+            whole_rows = (out.size - done) // width if column == 0 else 0
+            if whole_rows > 1:
+                count = whole_rows * width
+                self._read_rows(row, out[done : done + count].reshape(whole_rows, width))
+            else:
+                i = bisect_right(self._starts, column) - 1
+                left, right = self._starts[i : i + 2]
+                count = min(right - column, out.size - done)
+                offset = row * (right - left) + column - left
+                self.pieces[i].read_into(offset, out[done : done + count])
+            done += count
+
+    def _read_rows(self, row: int, out: Array) -> None:
+        for piece, left, right in zip(self.pieces, self._starts, self._starts[1:], strict=False):
+            band = np.empty((len(out), right - left), np.uint8)
+            piece.read_into(row * (right - left), band.reshape(-1))
+            out[:, left:right] = band
+
+
+class Cast(Tensor):
+    __slots__ = ("base",)
+
+    def __init__(self, base: Tensor, dtype: DType) -> None:
+        super().__init__(dtype, base.shape)
+        self.base = base
+
+    def read_into(self, start: int, out: Array) -> None:
+        items = out.view(self.dtype.numpy)
+        first = start // self.dtype.itemsize
+        items[:] = self.dtype.encode(self.base.values(first, first + items.size))
+
+
+def row_major(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def view(
+    base: Tensor, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
+) -> Tensor:
+    """What `torch.as_strided` gives, as the plainest recipe that can express it."""
+    if strides is not None and 0 not in shape:
+        plain = row_major(shape)
+        if any(n > 1 and s != p for n, s, p in zip(shape, strides, plain, strict=True)):
+            return Strided(base, tuple(shape), offset, tuple(strides))
+    skipped = offset * base.dtype.bits // 8
+    if isinstance(base, Stored):
+        return Stored(base.dtype, shape, base.source, base.offset + skipped)
+    return Window(base, shape, skipped)
+
+
+def crop(tensor: Tensor, shape: Sequence[int], corner: Sequence[int] = ()) -> Tensor:
+    """The block of this shape that starts at `corner`, by default at the origin."""
+    strides = row_major(tensor.shape)
+    offset = sum(i * stride for i, stride in zip(corner, strides, strict=False))
+    return view(tensor, shape, offset, strides)
+
+
+def repeat(values: Array, dtype: DType, shape: Sequence[int]) -> Tensor:
+    """`values` broadcast to `shape`, without holding the result in memory."""
+    stored = np.ascontiguousarray(dtype.encode(np.atleast_1d(values)))
+    strides = [s // dtype.itemsize for s in np.broadcast_to(stored, tuple(shape)).strides]
+    return view(InMemory(stored, dtype), shape, 0, strides)
+
+
+def file_bytes(source: Source, start: int, stop: int) -> Tensor:
+    return Stored(UINT8, (stop - start,), source, start)
+
+
+def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """Cover a flat range with rectangular blocks, in order, each as (corner, extent)."""
+    strides = row_major(shape)
+    while start < stop:
+        corner = tuple(start // stride % n for stride, n in zip(strides, shape, strict=True))
+        axis = next(a for a, s in enumerate(strides) if start % s == 0 and s <= stop - start)
+        length = min((stop - start) // strides[axis], shape[axis] - corner[axis])
+        yield corner, (1,) * axis + (length, *shape[axis + 1 :])
+        start += length * strides[axis]

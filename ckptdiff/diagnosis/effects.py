@@ -1,0 +1,36 @@
+"""All that a check can do. It changes nothing itself: the examination applies what it yields."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from ckptdiff.core.checkpoint import Part
+from ckptdiff.core.findings import Skipped
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.diagnosis.rule import Diagnosis
+
+
+@dataclass(frozen=True)
+class Known:
+    """What checks have established, for the later ones and for the report."""
+
+    rules: Collection[str] = ()  # those that have a finding
+    settled: Collection[str] = ()  # names that are accounted for, and not to be reported again
+    values_explained: Collection[str] = ()  # stored names whose values have a finding
+    unreadable: Collection[Tensor] = ()
+    # Other weight files with the same values, which any change to the tensors makes stale.
+    equal_copies: Collection[str] = ()
+    compared_copies: Collection[Part] = ()
+    scanned_parts: Collection[str] = ()  # besides the one under examination
+    model_class: str | None = None  # the one that fits, where the config's does not
+    base: tuple[str, str | None, str] | None = None  # an adapter's: class, location and judge
+
+    def __or__(self, more: Known) -> Known:
+        added = {name: value for name, value in vars(more).items() if value}
+        for name in added.keys() - {"model_class", "base"}:
+            added[name] = {*getattr(self, name), *added[name]}
+        return replace(self, **added)
+
+
+Effects = Iterator[Diagnosis | Known | Skipped]

@@ -1,0 +1,61 @@
+"""The rules that several checks report, so that no check imports another."""
+
+from ckptdiff.diagnosis.rule import Rule
+
+UNCHECKED = Rule(
+    "shapes-unchecked",
+    "warning",
+    "Names and shapes could not be held against a model.",
+    "There is no config, or the model needs remote code, a package that is not installed or a "
+    "newer transformers. The checks of files and values still run.",
+    "Give a config with `--against`, or install what the message names.",
+)
+
+UNCONFIRMED = Rule(
+    "repair-unconfirmed",
+    "warning",
+    "A fix was made, but the files cannot show that it was all that was needed.",
+    "Above all, a config that contradicted the weights may be another model's, and wrong in "
+    "fields that change no shape as well.",
+    "Repair with `--against` the model that it was trained from, or compare the configs yourself.",
+)
+
+
+COMPETING = Rule(
+    "competing-weights",
+    "error",
+    "The folder holds two sets of weights, and the one that loads may not be the one you mean.",
+    "from_pretrained takes model.safetensors, then its index, then pytorch_model.bin, then that "
+    "one's index. Saving shards into a folder leaves an older model.safetensors in place, and the "
+    "old file wins. Two formats with different values are a warning; equal copies are not "
+    "reported.",
+    "If the set that loads is unusable and the other is provably the same or a later save, repair "
+    "keeps that. Otherwise dates prove nothing, so you choose with `--weights FILE`; shards that "
+    "no index lists go by their first file.",
+)
+
+
+MISSING = Rule(
+    "tensor-missing",
+    "error",
+    "The model needs a tensor that is not stored.",
+    "from_pretrained initialises it at random and only warns. It is a warning if inference does "
+    "not use the piece (a pooler, a masking embedding), or if a base model was published under a "
+    "pre-training class whose head it never stored.",
+    "None: filling it from the base model would hide lost training.",
+    loses_values=True,
+)
+
+
+UNGATHERED = Rule(
+    "ungathered-save",
+    "error",
+    "The weights were saved without being gathered from the ranks.",
+    "Under ZeRO-3 a plain state_dict() has tensors of shape [0]; under FSDP it may have flat "
+    "slices, or one rank's rows. `ignore_mismatched_sizes=True` would make a random model of it.",
+    "repair takes the weights from the ZeRO or FSDP partitions in the same folder, once a "
+    "trained tensor that survives, or Trainer's step, shows them to be of the same save; without "
+    "that, `--part partitions` takes them. With no partitions, verify names a sound "
+    "checkpoint of the run. Holes are never filled from the base model.",
+    loses_values=True,
+)

@@ -1,1 +1,0 @@
-"""The modules that import torch and transformers. Reach them through `ExpectedModel`."""

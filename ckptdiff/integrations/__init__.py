@@ -1,0 +1,1 @@
+"""ckptdiff inside a training run or a test suite."""
