@@ -1,5 +1,6 @@
 """Whatever lies in a checkpoint is either checked, or listed as unread."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from accelerate import Accelerator
 import ckptdiff
 from fixtures.writers import tiny, tokenizer, train
 from tests.support import (
+    FIXTURES,
     assert_healthy,
     assert_not_mended,
     cli,
@@ -114,3 +116,38 @@ def test_a_strict_resume_refuses_what_from_pretrained_passes_over():
     with pytest.raises(RuntimeError, match="Unexpected key"):
         accelerator.load_state("ckpt")
     accelerator.load_state("ckpt", strict=False)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "tokenizer.json"])
+def test_a_side_file_that_is_lost_is_no_bare_ok(name):
+    saved(tiny(seed=1), "base")
+    saved()
+    tokenizer().save_pretrained("ckpt")
+    Path("ckpt", name).unlink()
+    (found,) = (f for f in ckptdiff.verify("ckpt", "base").findings if f.severity != "note")
+    assert f"no {name}" in found.message
+
+
+def test_a_zero_save_whose_tag_is_lost():
+    shutil.copytree(FIXTURES / "partitions/zero3/ckpt", "ckpt")
+    Path("ckpt/latest").unlink()
+    assert "latest" in finding(ckptdiff.verify("ckpt"), "file-missing").message
+
+
+@pytest.mark.parametrize("lost", ["scheduler", "tied head"])
+def test_what_accelerate_needs_and_from_pretrained_does_not(lost):
+    model = saved(tiny(tie_word_embeddings=True), "base")
+    optimizer = torch.optim.AdamW(model.parameters())
+    accelerator = Accelerator(cpu=True)
+    accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    accelerator.save_state("ckpt", safe_serialization=False)
+    assert ckptdiff.verify("ckpt", "base").resume == "yes"
+    if lost == "scheduler":
+        Path("ckpt/scheduler.bin").unlink()
+    else:
+        state = {name: t for name, t in model.state_dict().items() if "lm_head" not in name}
+        torch.save(state, "ckpt/pytorch_model.bin")
+    with pytest.raises((FileNotFoundError, RuntimeError)):
+        accelerator.load_state("ckpt")
+    result = ckptdiff.verify("ckpt", "base")
+    assert result.resume == "no" and "resume-refused" in problems(result)

@@ -61,8 +61,11 @@ def _errors(result: Any) -> str:
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    files = (folder / "config.json", folder / "adapter_config.json")
-    return {k: v for f in files if f.exists() for k, v in json.loads(f.read_text()).items()}
+    settings: dict[str, Any] = {}
+    for file in (folder / "config.json", folder / "adapter_config.json"):
+        with contextlib.suppress(OSError, ValueError):  # lost, or cut short
+            settings |= json.loads(file.read_text())
+    return settings
 
 
 @dataclass
@@ -118,14 +121,22 @@ class Judge:
             return
         output = Path(result.output)
         harm = harm_to_model(self.save, self.save.load_output(output))
+        excuse = None
         if harm.kind == "shapeless":
             trained, written = _settings(self.save.job.new), _settings(output)
             fields = [name for name in trained if trained[name] != written.get(name)]
             harm = replace(harm, detail=f"{harm.detail}, through {', '.join(fields)}")
             if _warns_of(result, fields):
-                self.verdicts.apart["repaired, with a warning of unchecked fields"] = harm.detail
-                self.verdicts.hold("repaired", self._disagreement(output))
-                return
+                excuse = "repaired, with a warning of unchecked fields"
+            elif written == _settings(self.path) and self.harm and self.harm.shows:
+                excuse = "repaired beside a wrong field that nothing shows, the config untouched"
+        elif harm.kind != "none" and "WITH A CAVEAT" in str(result) and not result.model_class:
+            if not how_worse(self.save, self.loaded, self.save.load_output(output)):
+                excuse = "repaired and no worse, with the caveat that no model was in reach"
+        if excuse:
+            self.verdicts.apart[excuse] = harm.detail
+            self.verdicts.hold("repaired", self._disagreement(output))
+            return
         failure = (
             self._disagreement(output) if harm.kind == "none" else f"{harm.kind}: {harm.detail}"
         )

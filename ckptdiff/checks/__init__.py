@@ -13,12 +13,14 @@ from ckptdiff.checks.adapters import (
     adapter_beside_weights,
     adapter_contents,
     adapter_copies,
+    adapter_incomplete,
     adapter_names,
     adapter_saved_as_model,
     adapter_scale,
     dead_adapter,
 )
 from ckptdiff.checks.files import (
+    absent_files,
     checksums,
     competing_weights,
     damaged_files,
@@ -90,6 +92,7 @@ FILES: tuple[Check, ...] = (
     pickled_calls.check,
     unread_tensors.check,  # before any check reads a value
     damaged_files.check,
+    absent_files.check,
     unknown_parts.check,
     tokenizer_files.check,
     shard_index.check,
@@ -109,6 +112,7 @@ FILES: tuple[Check, ...] = (
 FIT: tuple[Check, ...] = (
     unbuildable_model.check,
     adapter_base.check,
+    adapter_incomplete.check,
     wrapper_prefix.check,
     model_class.check,
     numbering_gap.check,

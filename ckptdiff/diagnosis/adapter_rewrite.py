@@ -16,6 +16,7 @@ from ckptdiff.diagnosis.adapter_options import (
     targeting_flag,
     unshown_options,
 )
+from ckptdiff.diagnosis.base_weights import frozen_caveat
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.rule import advice, lossless, undecided
 from ckptdiff.loaders.runs import is_numbered, numbered_folders
@@ -111,4 +112,5 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
     witness = f"you gave {listing(list(given), 5)}, and the shapes show the rest"
     if fit.load.fits and not fit.unasked:
         witness += "; PEFT's own load agrees"
-    return lossless(f"write {ADAPTER_CONFIG} from the tensors and the given alpha", witness), config
+    summary = f"write {ADAPTER_CONFIG} from the tensors and the given alpha"
+    return lossless(summary, witness, frozen_caveat(case)), config

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ckptdiff.core.checkpoint import Checkpoint, Part, is_optimizer
 from ckptdiff.core.names import parent
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.loaders.single_file import ready
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS
@@ -93,6 +94,14 @@ def adapter_of(part: Part) -> Part:
     return replace(part, tensors=adapter)
 
 
+def frozen_of(part: Part) -> dict[str, Tensor]:
+    """What a PEFT model's full state dict holds of its base, by the base's names."""
+    if adapter_of(part) is part:
+        return {}
+    names = adapter_names(part.tensors)
+    return {in_base(n): t for n, t in part.tensors.items() if not _is_added(n, names)}
+
+
 def _wraps_in_place(part: Part) -> bool:
     """Before 0.6, PEFT kept the frozen weight on the adapted layer itself."""
     return not in_adapter_file(part) and any(
@@ -114,9 +123,7 @@ def split_off_base(checkpoint: Checkpoint) -> Checkpoint:
     whole = checkpoint.part()
     adapter = adapter_of(whole) if checkpoint.parts[0] == "model" else whole
     if adapter is not whole:
-        names = adapter_names(whole.tensors)
-        base = {in_base(n): t for n, t in whole.tensors.items() if not _is_added(n, names)}
-        rest = replace(whole, tensors=base)
+        rest = replace(whole, tensors=frozen_of(whole))
         checkpoint.replace_parts({"model": ready(adapter), "base": ready(rest)})
         checkpoint.notices.append(
             "a PEFT model saved whole: took the adapter; --part base is the rest"

@@ -121,7 +121,7 @@ def repairs(page: Page, result: RepairResult) -> None:
             checked = "its files and values are sound; it was held against no model"
         if result.fits_model is False:
             verdict, style = "WRITTEN, BUT DOES NOT FIT THE MODEL", "warning"
-        elif any(finding.fix and finding.fix.caveat for finding in result.applied):
+        elif any(f.fix and (f.fix.caveat or not result.model_class) for f in result.applied):
             verdict, style = "REPAIRED, WITH A CAVEAT", "warning"
         page.heading(verdict, f"{target} ({checked})", style)
     for finding in result.applied:

@@ -8,6 +8,7 @@ from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import Edits, edited, without
 from ckptdiff.core.findings import Finding
 from ckptdiff.diagnosis import Case, Known, advice
+from ckptdiff.diagnosis.tokens import token_tables
 from ckptdiff.verifier.examination import Examination
 
 _TASK = ("architectures", "id2label", "label2id", "num_labels", "_num_labels")
@@ -20,12 +21,29 @@ def reference_config(case: Case, own: Config | None, edits: Edits) -> Config | N
         return None
     base = case.reference.config
     if own.get("model_type") == base.get("model_type"):
-        if own.get("architectures") not in (None, [], base.get("architectures")):
+        new_head = own.get("architectures") not in (None, [], base.get("architectures"))
+        if _vocabulary_is_the_heads(case, own, new_head):
+            base = base | {k: v for k, v in own.items() if k.endswith(("vocab_size", "token_id"))}
+        if new_head:
             base = {k: v for k, v in base.items() if k not in _TASK}
             base |= {k: own[k] for k in _TASK if k in own}
         if own.get("tie_word_embeddings") is False and base.get("tie_word_embeddings", True):
             base = base | {"tie_word_embeddings": False}
     return edited(base, edits)
+
+
+def _vocabulary_is_the_heads(case: Case, own: Config, new_head: bool) -> bool:
+    """A CTC model embeds no tokens: its vocabulary is its labels, which are the fine-tune's."""
+    size, vocabulary = own.get("vocab_size"), case.side_files.vocabulary
+    if (
+        type(size) is not int
+        or not case.has_model
+        or token_tables(case.blueprint, case.blueprint.shapes)
+    ):
+        return False
+    return new_head or bool(
+        vocabulary and vocabulary.size_before_additions <= size <= vocabulary.size
+    )
 
 
 def misfits_with_reference(examination: Examination, edits: Edits) -> list[Finding]:

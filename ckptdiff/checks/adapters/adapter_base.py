@@ -42,6 +42,8 @@ def check(case: Case) -> Effects:
             yield UNCHECKED.found(f"PEFT's own load of the adapter was not tried: {fit.unasked}.")
         yield from _resized(case, fit, fit.base, fit.blueprint)
         yield from _wrong_base(case, fit, fit.base.name, fit.blueprint)
+        if not (fit.wrong_base or case.options.model_class):
+            yield from _other_class(case, fit.base, fit.blueprint)
     if not fit.wrong_base:
         yield from _unstored(case, fit)
 
@@ -107,6 +109,20 @@ def _wrong_base(case: Case, fit: Fit, base: str, blueprint: Blueprint) -> Effect
                 ),
                 tensors=group,
             )
+
+
+def _other_class(case: Case, base: Reference, blueprint: Blueprint) -> Effects:
+    usual = case.options.environment.judge(base.config).blueprint
+    if usual.class_name == blueprint.class_name:
+        return
+    layers = [m for m in layers_of(case.draft.tensors) if f"{m}.weight" in blueprint.shapes]
+    if layers and not any(f"{module}.weight" in usual.shapes for module in layers):
+        yield MISFIT.found(
+            f"The adapter was made on {blueprint.class_name}, and must be loaded onto that class. "
+            f"On {usual.class_name}, which {base.name} names, PEFT loads none of it.",
+            advice(f"load the base as {blueprint.class_name}"),
+            severity="warning" if case.reference else "note",
+        )
 
 
 def _unstored(case: Case, fit: Fit) -> Effects:

@@ -94,7 +94,7 @@ def _lost_head(case: Case) -> Effects:
     )
     lost = were_there(case, mended)
     if not lost and (witness := _shows_tie(case, mended)) and not _has_other_effects(case, mended):
-        fix, mended = config_fix(case, edits, witness)
+        fix, mended = config_fix(case, edits, witness, casts_doubt=True)
         yield NO_HEAD.found(message, fix, tensors=heads, mended=mended)
     elif not (case.stored_as_base_model and case.checkpoint.config):
         readings = {
@@ -133,7 +133,10 @@ def _different_values(case: Case) -> Effects:
             continue
         message = f"The config ties {brief(apart)} to {names[0]}, but their values differ."
         fix, mended = config_fix(
-            case, _tie_fields(case, False), "training keeps tied matrices equal, and both are kept"
+            case,
+            _tie_fields(case, False),
+            "training keeps tied matrices equal, and both are kept",
+            casts_doubt=True,
         )
         untied = case.view_of(mended)
         if all(view.load.model_name(name) in untied.blueprint.tie_of for name in apart):

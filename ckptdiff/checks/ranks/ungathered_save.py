@@ -16,6 +16,7 @@ from ckptdiff.diagnosis import (
     lossless,
     undecided,
 )
+from ckptdiff.diagnosis.base_weights import frozen_caveat
 from ckptdiff.diagnosis.shared_rules import UNGATHERED
 from ckptdiff.diagnosis.training import whole_number
 from ckptdiff.loaders.adapters import adapter_of
@@ -46,7 +47,9 @@ def check(case: Case) -> Effects:
             stale = {file.path: None for file in case.draft.source.files}
             yield UNGATHERED.found(
                 f"{symptom} The real weights are still in {partitions.where}.",
-                lossless(f"consolidate the weights from {partitions.where}", witness),
+                lossless(
+                    f"consolidate the weights from {partitions.where}", witness, frozen_caveat(case)
+                ),
                 tensors=names,
                 mended=replace(
                     Draft.of(whole, case.draft.config), side_files=stale | case.draft.side_files

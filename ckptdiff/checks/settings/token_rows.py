@@ -3,9 +3,12 @@ from __future__ import annotations
 from ckptdiff.core.config_edits import flat_fields
 from ckptdiff.core.names import count, listing
 from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice, lossy
+from ckptdiff.diagnosis.adapter import adapter_config, is_judged
+from ckptdiff.diagnosis.adapter_fit import fit_of
 from ckptdiff.diagnosis.config_fix import shown
-from ckptdiff.diagnosis.tokens import as_ids, ids_beyond, quoted, token_table
+from ckptdiff.diagnosis.tokens import as_ids, ids_beyond, quoted, token_table, token_tables
 from ckptdiff.loaders.side_files import GENERATION_CONFIG
+from ckptdiff.loaders.tokenizer import Vocabulary
 
 NO_ROW = Rule(
     "token-without-row",
@@ -30,6 +33,9 @@ _MEDIA = ("image", "video", "audio", "boi", "eoi")
 
 
 def check(case: Case) -> Effects:
+    if case.is_adapter:
+        yield from _on_its_base(case)
+        return
     table = token_table(case)
     vocabulary = case.side_files.vocabulary
     if table is None or table[0] in case.known.settled:
@@ -40,8 +46,7 @@ def check(case: Case) -> Effects:
     if vocabulary is None:
         yield Skipped("tokenizer checks", "no tokenizer in the folder")
     elif tokens:
-        media = {token for role, token in vocabulary.special.items() if role.startswith(_MEDIA)}
-        harmless = media.issuperset(tokens.values())
+        harmless = _are_media(vocabulary, tokens)
         effect = (
             "They stand for images or sound, and are replaced before the lookup."
             if harmless
@@ -67,6 +72,29 @@ def check(case: Case) -> Effects:
             tokens=tokens,
         )
     yield from _special_ids(case, rows, set(tokens))
+
+
+def _are_media(vocabulary: Vocabulary, tokens: dict[int, str]) -> bool:
+    media = {token for role, token in vocabulary.special.items() if role.startswith(_MEDIA)}
+    return media.issuperset(tokens.values())
+
+
+def _on_its_base(case: Case) -> Effects:
+    vocabulary = case.side_files.vocabulary if is_judged(case) else None
+    fit = fit_of(case, adapter_config(case)) if vocabulary else None
+    if not (vocabulary and fit and fit.base and fit.blueprint) or fit.sizes.keys() - {"num_labels"}:
+        return
+    rows = max((n for _, n in token_tables(fit.blueprint, fit.blueprint.shapes)), default=0)
+    if rows and not _are_media(vocabulary, tokens := vocabulary.tokens_from(rows)):
+        yield NO_ROW.found(
+            f"The embedding of {fit.base.name} has {rows:,} rows and the adapter stores none, but "
+            f"the tokenizer has {count(len(tokens), 'token')} beyond them: "
+            f"{quoted(tokens.values())}. Any input with one of them ends in an index error.",
+            advice("resize the base before loading; what training put in those rows is not saved"),
+            severity="warning",
+            rows=rows,
+            tokens=tokens,
+        )
 
 
 def _special_ids(case: Case, rows: int, reported: set[int]) -> Effects:

@@ -96,7 +96,10 @@ def _refused(case: Case, source: Source) -> Effects:
 def _no_vocabulary(case: Case) -> Effects:
     settings = case.side_files.json("tokenizer_config.json")
     size = (case.checkpoint.config or {}).get("vocab_size")
-    if settings and "auto_map" not in settings and type(size) is int and size > _MOST_BYTE_TOKENS:
+    if not settings or "auto_map" in settings:
+        return
+    fast = settings.get("backend") == "tokenizers" or "Fast" in str(settings.get("tokenizer_class"))
+    if fast or (type(size) is int and size > _MOST_BYTE_TOKENS):
         yield INVALID.found(
             f"The folder has tokenizer_config.json, but no {_WHOLE} or other vocabulary. The "
             "tokenizer fails to load, or loads empty.",

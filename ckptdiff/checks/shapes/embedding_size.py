@@ -175,10 +175,8 @@ def _resize_fix(case: Case, smallest: int, largest: int, goal: int) -> tuple[Fix
         added = count(goal - smallest, "untrained row")
         steps.append(f"grow to {goal:,} rows, appending {added} at the mean")
         flags.append(GROW)
-    unused = (
-        case.side_files.vocabulary is not None and case.side_files.vocabulary.complete and not lost
-    )
-    witness = "no token loses its row" if largest <= goal or unused else None
+    # A tokenizer that uses none of the rows may be the base's, so it is no witness for a cut.
+    witness = "no token loses its row" if largest <= goal else None
     return lossy(" and ".join(steps), *flags, witness=witness), lost
 
 

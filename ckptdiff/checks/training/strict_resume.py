@@ -6,14 +6,36 @@ from ckptdiff.diagnosis import Case, Effects, Rule, advice
 REFUSED = Rule(
     "resume-refused",
     "warning",
-    "Accelerate's load_state refuses names that from_pretrained would pass over or translate.",
+    "Accelerate's load_state fails on a checkpoint that from_pretrained would load.",
     "It loads strictly. Another release of transformers stored tables and buffers that the "
-    "installed one computes, or spelled names otherwise. That release still resumes from it.",
-    "None: without those tensors, the release that wrote them would refuse it.",
+    "installed one computes, or spelled names otherwise. That release still resumes from it. "
+    "It also needs both names of a tied weight in a .bin file, and the scheduler's file.",
+    "None; the finding says how to resume all the same.",
 )
 
 
 def check(case: Case) -> Effects:
+    if case.training.writer == "accelerate" and case.part_name == "model":
+        yield from _no_scheduler(case)
+    yield from _names(case)
+
+
+def _no_scheduler(case: Case) -> Effects:
+    files = case.checkpoint.folder.files
+    if any(name.startswith(("scheduler", "custom_checkpoint")) for name in files):
+        return
+    # A scheduler leaves that field in the optimizer. DeepSpeed keeps its own in its own files.
+    scheduled = case.checks_optimizer and any("initial_lr" in g for g in case.training.groups)
+    if scheduled and not case.checkpoint.format.has_engine:
+        yield REFUSED.found(
+            "The optimizer ran under a scheduler, but there is no scheduler.bin. If the scheduler "
+            "is prepared, accelerator.load_state raises; if not, the schedule starts afresh.",
+            advice("fetch that file, or step a new scheduler up to the saved step"),
+            about_files=["scheduler.bin"],
+        )
+
+
+def _names(case: Case) -> Effects:
     if (
         case.checkpoint.format.resumed_by != "accelerate"
         or case.part_name != "model"
@@ -31,6 +53,17 @@ def check(case: Case) -> Effects:
         if name not in shapes and name not in view.unpacked.pieces
         if view.load.model_name(name) in known
     ]
+    # safetensors' own loader knows of ties; torch's does not.
+    pickled = any(file.container == "torch" for file in case.draft.source.files)
+    omitted = [name for name in case.blueprint.tie_of if name not in view.found]
+    if pickled and omitted and not case.missing:
+        yield REFUSED.found(
+            f"{brief(omitted, 2)} is not stored, so accelerator.load_state raises. from_pretrained "
+            "ties it, and does not mind.",
+            advice("call load_state(..., strict=False), if the model ties it too"),
+            tensors=omitted,
+            about_files=["random_states_0.pkl"],
+        )
     if refused:
         yield REFUSED.found(
             f"On {view.judge.library} the model has no "

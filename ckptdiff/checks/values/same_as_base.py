@@ -5,8 +5,8 @@ import os
 from ckptdiff.comparator import Side
 from ckptdiff.comparator.pairing import pair
 from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice
-from ckptdiff.loaders.shards import INDEX
-from ckptdiff.loaders.weight_sets import read_weight_set, weight_sets
+from ckptdiff.diagnosis.base_weights import weights_of
+from ckptdiff.loaders.weight_sets import weight_sets
 from ckptdiff.stats import equal_values
 
 SAME = Rule(
@@ -26,17 +26,13 @@ def check(case: Case) -> Effects:
     sets = weight_sets(folder, None)
     if not sets or os.path.realpath(folder.path) == os.path.realpath(case.checkpoint.folder.path):
         return
-    stem, _, ending = sets[0].removesuffix(INDEX).rpartition(".")
-    files = (
-        s for name, s in folder.files.items() if name.startswith(stem) and name.endswith(ending)
-    )
-    if not all(source.at_hand for source in files):
+    base, ours = case.reference and weights_of(case.reference, values=True), case.draft.tensors
+    if not base:
         yield Skipped("whether the weights equal MODEL's", "its values are not on this machine")
         return
-    base, ours = read_weight_set(folder, sets[0]), case.draft.tensors
     pairing = pair(Side(ours), Side(base.tensors), case.options.environment)
     pairs = sorted(((ours[n], t) for n, (_, t) in pairing.pairs.items()), key=lambda p: p[0].numel)
-    if base.damage or not pairs or not all(equal_values(a, b, rounded=True) for a, b in pairs):
+    if not pairs or not all(equal_values(a, b, rounded=True) for a, b in pairs):
         return
     # A new head on a frozen base is training too; a tied copy is not.
     if all(

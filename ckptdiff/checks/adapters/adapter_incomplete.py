@@ -1,0 +1,113 @@
+from __future__ import annotations
+
+import re
+
+from ckptdiff.comparator.pairing import Side, pair
+from ckptdiff.core.names import brief, parent
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice, undecided
+from ckptdiff.diagnosis.adapter import (
+    adapter_config,
+    base_model,
+    base_of,
+    is_judged,
+    layers_of,
+    whole_tensors,
+)
+from ckptdiff.diagnosis.base_weights import frozen_weights, original_weights, weights_of
+from ckptdiff.loaders.adapters import in_adapter_file
+from ckptdiff.stats import equal_values
+
+INCOMPLETE = Rule(
+    "adapter-incomplete",
+    "warning",
+    "The adapter and its base together are not the model that was trained.",
+    "PEFT saves only its own layers and `modules_to_save`. A head that the base lacks is then "
+    "random on every load, and weights that were unfrozen by hand go back to the base's. The "
+    "latter shows only where the whole model was saved too, and the base is on this machine. It is "
+    "an error in a repair that would leave them behind.",
+    "None for a head that was never saved. From a whole save, `--part base` writes the weights "
+    "around the adapter, which then serve as its base.",
+)
+
+_READS_POOLER = re.compile(r"Classification|MultipleChoice")
+
+
+def check(case: Case) -> Effects:
+    if not is_judged(case):
+        return
+    if frozen := frozen_weights(case):
+        yield from _changed(case, frozen)
+    else:
+        yield from _in_neither(case)
+
+
+def _changed(case: Case, frozen: dict[str, Tensor]) -> Effects:
+    original = None if case.options.reads_once else original_weights(case)
+    if original is None:
+        reason = "verify does that, with a local copy of the base model as --against"
+        yield Skipped("whether the weights around the adapter are the base model's", reason)
+        return
+    kept = whole_tensors(case.draft.tensors)
+    floats = {name: t for name, t in frozen.items() if t.dtype.kind == "float"}
+    pairing = pair(
+        Side(floats, base_of(case).config), Side(original.tensors), case.options.environment
+    )
+    blueprint = base_model(case, base_of(case)).blueprint
+    changed = [n for n, (_, t) in pairing.pairs.items() if _differs(floats[n], t)]
+    # A tied copy has no partner, and nor has a quantizer's scale.
+    changed += [n for n in pairing.only_a if n.endswith(".weight") and n not in blueprint.tie_of]
+    changed = [name for name in changed if name not in kept]
+    adapted = set(map(parent, changed)) <= layers_of(case.draft.tensors).keys()
+    # PiSSA and its kin take their start out of the base, and do so again on loading.
+    if not changed or (adapted and isinstance(adapter_config(case).get("init_lora_weights"), str)):
+        return
+    extracted = not in_adapter_file(case.draft.source)
+    step = "write them out with repair --part base, and give that folder as --against"
+    fix = advice(step if "base" in case.checkpoint.parts else "resume, and save the merged model")
+    if adapted and "base" in case.checkpoint.parts:
+        merged = "repair with --part base, which is the whole model without the adapter"
+        fix = undecided({"merge_adapter() was called before the save": merged, "not": step})
+    yield INCOMPLETE.found(
+        f"The weights saved around the adapter are not those of {base_of(case).name} in "
+        f"{brief(changed)}, so the adapter alone is not the trained model.",
+        fix,
+        tensors=changed,
+        severity="error" if extracted and case.options.repairing else "warning",
+        blocks_repair=extracted,
+    )
+
+
+def _differs(saved: Tensor, original: Tensor) -> bool:
+    packed = saved.shape[1:] != original.shape[1:] or original.dtype.kind != "float"
+    return not (
+        packed or equal_values(original, saved, True) or equal_values(saved, original, True)
+    )
+
+
+def _in_neither(case: Case) -> Effects:
+    base = base_of(case)
+    model, usual = base_model(case, base), case.options.environment.judge(base.config)
+    class_name = model.blueprint.class_name
+    if class_name == usual.blueprint.class_name:
+        return
+    # A published model often stores more than the class that it names, such as a pooler.
+    stored = weights_of(base, values=False)
+    shapes = {n: t.shape for n, t in stored.tensors.items()} if stored else usual.blueprint.shapes
+    load = model.predict({name: ("float32", tuple(shape)) for name, shape in shapes.items()})
+    kept = whole_tensors(case.draft.tensors)
+    asked_for = adapter_config(case).get("modules_to_save") or ()  # their loss has its own finding
+    random = [
+        name
+        for name in load.missing
+        if name in model.blueprint.parameters and name not in kept
+        if not any(f".{module}." in f".{name}" for module in asked_for)
+        if "pooler" not in name or (stored and _READS_POOLER.search(class_name))
+    ]
+    if random and (stored or base.config.get("architectures")):
+        yield INCOMPLETE.found(
+            f"{class_name} needs {brief(random)}, which is neither in the adapter nor in "
+            f"{base.name}. It is random on every load, and not what it was in training.",
+            advice("train again with those layers in modules_to_save, or save the merged model"),
+            tensors=random,
+        )
