@@ -131,8 +131,8 @@ class Judge:
             elif written == _settings(self.path) and self.harm and self.harm.shows:
                 excuse = "repaired beside a wrong field that nothing shows, the config untouched"
         elif harm.kind != "none" and "WITH A CAVEAT" in str(result) and not result.model_class:
-            if not how_worse(self.save, self.loaded, self.save.load_output(output)):
-                excuse = "repaired and no worse, with the caveat that no model was in reach"
+            worse = how_worse(self.save, self.loaded, self.save.load_output(output))
+            excuse = None if worse else "repaired and no worse, with no model in reach to check"
         if excuse:
             self.verdicts.apart[excuse] = harm.detail
             self.verdicts.hold("repaired", self._disagreement(output))

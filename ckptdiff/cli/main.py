@@ -44,7 +44,9 @@ def main() -> NoReturn:
     finally:
         with suppress(BaseException):
             sys.stderr.flush()
-        os._exit(code)  # tearing down torch and transformers would take most of a second
+        if process := sys.modules.get("ckptdiff.judges.process"):
+            process.stop_workers()
+        os._exit(code)  # Python's own exit would flush a closed pipe again, and change the code
 
 
 def _prepare() -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+
+import safetensors
 
 from ckptdiff.checks.settings.config_differs import DIFFERS
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
@@ -225,6 +228,7 @@ class _Repair:
             scans = write_files(folder, self.weights.files, case.draft.tensors)
         _take_over(case, scans)
         write_files(folder, self._finish_plan(), {})
+        _open_with_safetensors(folder, self.weights.files)
         self._verify(target, scans)
         if self.blocked or (errors_in(self.remaining) and not self.applied):
             self.applied, self.not_carried = [], []
@@ -271,6 +275,17 @@ class _Repair:
                 replace(finding, severity="warning", message=prefix + finding.message)
                 for finding in self.misfits
             ]
+
+
+def _open_with_safetensors(folder: Path, names: Iterable[str]) -> None:
+    """Our own reader could share a mistake with our writer."""
+    for name in (name for name in names if name.endswith(".safetensors")):
+        try:
+            with safetensors.safe_open(folder / name, framework="numpy"):
+                pass
+        except safetensors.SafetensorError as error:
+            refusal = f"safetensors {safetensors.__version__} refuses the new {name}"
+            raise CkptdiffError(f"{refusal}, so nothing was written: {error}") from error
 
 
 def _take_over(case: Case, scans: dict[str, Scan]) -> None:
