@@ -47,7 +47,9 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
     page.heading(verdict, f"{result.checkpoint} ({what})", style)
     findings(page, result)
     page.labelled("Next", _next_command(result, repeated), wrap=False)
-    page.labelled("Resume", [_RESUME[result.resume]] if result.resume else [])
+    unchecked = result.resume in ("yes", "partly") and not result.model_class
+    proviso = ", if it fits your model: that was not checked" * unchecked
+    page.labelled("Resume", [_RESUME[result.resume] + proviso] if result.resume else [])
     footer(page, result)
     if result.model_class:
         source = f" from {result.against}" if result.against else ""

@@ -25,7 +25,7 @@ from ckptdiff.stats.jit.emit import (
 _SMALLEST_SAFE_SUM = 1e-22  # squares below 1e-38 vanish; a chunk of them is nothing beside this
 
 
-class Narrow(Kernel):
+class Float32(Kernel):
     STEP = 16 * LANES  # 16 roundings of 2**-24 keep a norm within 1e-6 at the very worst
 
     def emit(self) -> Value:

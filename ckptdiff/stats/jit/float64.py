@@ -16,7 +16,7 @@ from ckptdiff.stats.sums import roundings
 _EQUAL_BLOCK = 4 * LANES
 
 
-class Wide(Kernel):
+class Float64(Kernel):
     def emit(self) -> Value:
         zero, none = splat(DOUBLES, 0.0), splat(integers(64), 0)
         start, equal = self._equal_prefix() if self.types[0] == self.types[1] else (INT64(0), zero)
