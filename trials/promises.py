@@ -135,9 +135,7 @@ class Judge:
             excuse = None if worse else "repaired and no worse, with no model in reach to check"
         if excuse:
             self.verdicts.apart[excuse] = harm.detail
-            # The report's word on resuming has the same proviso.
-            resumes = harm.kind == "shapeless"
-            self.verdicts.hold("repaired", self._disagreement(output, resumes))
+            self.verdicts.hold("repaired", self._disagreement(output))
             return
         failure = (
             self._disagreement(output) if harm.kind == "none" else f"{harm.kind}: {harm.detail}"
@@ -145,13 +143,16 @@ class Judge:
         self.verdicts.hold("repaired", failure)
         self.verdicts.repaired = bool(result.applied) and not failure
 
-    def _disagreement(self, output: Path, resumes: bool = True) -> str | None:
+    def _disagreement(self, output: Path) -> str | None:
         again = self._ask("verify of the output", ckptdiff.verify, output, self.against)
         if again is None or not again.ok:
             return f"verify on the output: {_errors(again) if again else 'exit 2'}"
-        if again.resume not in ("yes", "partly") or not (resumes and self.save.workflow.resumes):
+        if again.resume not in ("yes", "partly") or not self.save.workflow.resumes:
             return None
         resumed, wanted = self.save.resume(output), self.save.resumed
+        if "state_dict" in (resumed.error or "") and "if it fits your model" in str(again):
+            self.verdicts.apart["said to resume if it fits, with no model in reach"] = resumed.error
+            return None
         if resumed.error:
             return f"said to resume: {resumed.error}"
         if again.resume == "yes" and not same_logits(resumed.logits, wanted.logits):
