@@ -47,7 +47,14 @@ def check(case: Case) -> Effects:
     ]
     found = Counter(shape for slots in usual if (shape := parameter_shape(slots)))
     strays = found - shapes
-    if strays and any(len(shape) > 1 for shape in found):
+    if strays and case.is_adapter and "prompt_embeddings" in case.draft.tensors:
+        yield MISMATCH.found(
+            "PEFT saves the prompt, and not the encoder that was trained to make it. The adapter "
+            "is whole, but a resume goes on with a fresh encoder.",
+            severity="warning",
+            about_files=[file.source.name for file in checkpoint.part("optimizer").files],
+        )
+    elif strays and any(len(shape) > 1 for shape in found):
         yield MISMATCH.found(
             f"The optimizer has state for {count(sum(strays.values()), 'parameter')} of shape "
             f"{listing([str(list(shape)) for shape in strays])}, which the weights do not have. A "

@@ -6,7 +6,7 @@ from ckptdiff.diagnosis import Case, Effects, Rule, advice
 REFUSED = Rule(
     "resume-refused",
     "warning",
-    "Accelerate's load_state fails on a checkpoint that from_pretrained would load.",
+    "A strict resume, such as Accelerate's, fails on a checkpoint that from_pretrained would load.",
     "It loads strictly. Another release of transformers stored tables and buffers that the "
     "installed one computes, or spelled names otherwise. That release still resumes from it. "
     "It also needs both names of a tied weight in a .bin file, and the scheduler's file.",
@@ -18,6 +18,7 @@ def check(case: Case) -> Effects:
     if case.training.writer == "accelerate" and case.part_name == "model":
         yield from _no_scheduler(case)
     yield from _names(case)
+    yield from _ties(case)
 
 
 def _no_scheduler(case: Case) -> Effects:
@@ -32,6 +33,25 @@ def _no_scheduler(case: Case) -> Effects:
             "is prepared, accelerator.load_state raises; if not, the schedule starts afresh.",
             advice("fetch that file, or step a new scheduler up to the saved step"),
             about_files=["scheduler.bin"],
+        )
+
+
+def _ties(case: Case) -> Effects:
+    """safetensors' own loader knows of ties; torch's does not."""
+    checkpoint = case.checkpoint
+    own_loop = not checkpoint.owns_folder and "optimizer" in checkpoint.parts
+    strict = own_loop or checkpoint.format.resumed_by == "accelerate"
+    pickled = any(file.container == "torch" for file in case.draft.source.files)
+    if not (strict and pickled and case.part_name == "model" and case.has_model) or case.missing:
+        return
+    omitted = [name for name in case.blueprint.tie_of if name not in case.view.found]
+    if omitted and not case.stored_as_base_model:
+        yield REFUSED.found(
+            f"{brief(omitted, 2)} is not stored, so a resume with load_state_dict raises. "
+            "from_pretrained ties it, and does not mind.",
+            advice("resume with strict=False, if the model ties it too"),
+            tensors=omitted,
+            about_files=["random_states_0.pkl"],
         )
 
 
@@ -53,17 +73,6 @@ def _names(case: Case) -> Effects:
         if name not in shapes and name not in view.unpacked.pieces
         if view.load.model_name(name) in known
     ]
-    # safetensors' own loader knows of ties; torch's does not.
-    pickled = any(file.container == "torch" for file in case.draft.source.files)
-    omitted = [name for name in case.blueprint.tie_of if name not in view.found]
-    if pickled and omitted and not case.missing:
-        yield REFUSED.found(
-            f"{brief(omitted, 2)} is not stored, so accelerator.load_state raises. from_pretrained "
-            "ties it, and does not mind.",
-            advice("call load_state(..., strict=False), if the model ties it too"),
-            tensors=omitted,
-            about_files=["random_states_0.pkl"],
-        )
     if refused:
         yield REFUSED.found(
             f"On {view.judge.library} the model has no "
