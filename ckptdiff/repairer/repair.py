@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +24,6 @@ from ckptdiff.loaders.side_files import CONFIG
 from ckptdiff.repairer import contents
 from ckptdiff.repairer.casting import cast_weights
 from ckptdiff.repairer.contents import BARE_ENDINGS, TORCH_ENDINGS, Storing
-from ckptdiff.repairer.head_start import HeadStart, head_start
 from ckptdiff.repairer.staging import checked_output, publish, staged
 from ckptdiff.repairer.writer import write_files
 from ckptdiff.stats import Scan
@@ -56,8 +55,6 @@ def repair(
     case.draft.source.fetch()
     with ExitStack() as stack:
         job = _Repair(Examination(case), output, storing, stack)
-        if output and not dry_run:
-            job.start_early(output)
         job.examination.check_structure()
         written = False
         try:
@@ -103,8 +100,6 @@ class _Repair:
         self.storing = storing
         self.name = output.name if output else "model.safetensors"
         self._stack = stack
-        self._early: HeadStart | None = None
-        self._target: Path | None = None
         self.applied: list[Finding] = []
         self.remaining: list[Finding] = []
         self.misfits: list[Finding] = []
@@ -141,20 +136,6 @@ class _Repair:
     def blocked(self) -> bool:
         unmended = self.examination.unmended
         return bool(self.case.draft.source.damage) or any(d.blocks_repair for d in unmended)
-
-    def _staged(self, output: Path) -> Path:
-        self._target = self._target or self._stack.enter_context(staged(output))
-        return self._target
-
-    def start_early(self, output: Path) -> None:
-        case = self.case
-        plain = not (self.bare or self.storing.dtype or case.draft.source.damage)
-        if self.consolidates and case.draft.config and plain:
-            # The plan proper gives the reason, unless a rule has removed it by then.
-            with suppress(CkptdiffError):
-                files = contents.weights_in_folder(case, self.storing).files
-                early = head_start(self._staged(output), files, case.draft.tensors)
-                self._early = self._stack.enter_context(early)
 
     def give_up(self) -> None:
         self.applied, self.not_carried = [], []
@@ -221,11 +202,9 @@ class _Repair:
 
     def write(self, output: Path) -> bool:
         case = self.case
-        target = self._staged(output)
+        target = self._stack.enter_context(staged(output))
         folder = target.parent if self.bare else target
-        scans = self._early.finish(case.draft.tensors) if self._early else None
-        if scans is None:
-            scans = write_files(folder, self.weights.files, case.draft.tensors)
+        scans = write_files(folder, self.weights.files, case.draft.tensors)
         _take_over(case, scans)
         write_files(folder, self._finish_plan(), {})
         _open_with_safetensors(folder, self.weights.files)

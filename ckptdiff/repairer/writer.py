@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from pathlib import Path
 from typing import IO
 
@@ -26,10 +25,9 @@ def write_files(
     folder: Path,
     files: dict[str, Content],
     watched: dict[str, Tensor],
-    stop: threading.Event | None = None,
 ) -> dict[str, Scan]:
     """Returns the scan of each watched tensor that was copied whole."""
-    copier = _Copier(files, set(watched.values()), stop or threading.Event())
+    copier = _Copier(files, set(watched.values()))
     for name, content in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,10 +44,7 @@ def write_files(
 
 
 class _Copier:
-    def __init__(
-        self, files: dict[str, Content], watched: set[Tensor], stop: threading.Event
-    ) -> None:
-        self._stop = stop
+    def __init__(self, files: dict[str, Content], watched: set[Tensor]) -> None:
         self.scans: dict[Tensor, Scan] = {}
         self._watched = watched
         self._compiled = worth_compiling(watched)
@@ -63,8 +58,6 @@ class _Copier:
         scanned = tensor in self._watched and tensor.dtype.kind in ("float", "complex")
         scanner = Scanner(tensor.dtype, scanned and self._compiled)
         for start, (raw,) in Range((tensor,), 0, tensor.units).chunks():
-            if self._stop.is_set():
-                raise InterruptedError
             if scanned:
                 scanner.add(raw, start)
             out.write(raw.view(np.uint8).data)
