@@ -40,6 +40,7 @@ docs: .venv/ready
 
 sweep: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweep
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.run_sweep
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks $(BENCH)

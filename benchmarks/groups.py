@@ -23,6 +23,16 @@ import sys, torch
 from safetensors.torch import load_file
 torch.save(load_file(sys.argv[1]), sys.argv[2])
 """
+RUN_BOTH = """
+import sys, torch
+from transformers import AutoModelForCausalLM
+ids = torch.randint(2000, (1, 256))
+with torch.no_grad():
+    models = [AutoModelForCausalLM.from_pretrained(p, dtype=torch.float32) for p in sys.argv[1:]]
+    a, b = (model(ids).logits.log_softmax(-1) for model in models)
+print((a.exp() * (a - b)).sum(-1).mean())
+"""
+BILLION = (16, 2048, 5504, 151936, 16, 4)
 LARGE = (8, 4096, 14336, 49152, 32, 8)  # 4.3 GB in bfloat16
 
 
@@ -75,6 +85,25 @@ def compare(bench):
             "plain read of one": partial(plain_read, file_a),
             "verify, cached": partial(ckptdiff.verify, a),
         }
+    )
+
+
+@group
+def run(bench):
+    """Shaped like a Qwen of 1.3 billion parameters; B is A after a little training."""
+    (a, _), (b, _) = pair(bench, *data.llama(*BILLION))
+    command = [sys.executable, "-m", "ckptdiff", "compare", a, b, "--run"]
+    script = [sys.executable, "-c", RUN_BOTH, a, b]
+    bench.in_turns({"compare --run, 1.3B": (command, 1), "the script": (script, 0)}, runs=3)
+    bench.tree_memory("compare --run, 1.3B", command)
+
+
+@group
+def run_large(bench):
+    """It needs 33 GB of disk."""
+    (a, _), (b, _) = pair(bench, *data.llama(32, 4096, 14336, 151936, 32, 8))
+    bench.tree_memory(
+        "compare --run, 8B", [sys.executable, "-m", "ckptdiff", "compare", a, b, "--run"]
     )
 
 

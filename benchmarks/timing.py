@@ -3,9 +3,13 @@
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from timeit import timeit
+
+import psutil
 
 # A child's peak memory starts at its parent's, so a bare interpreter does the launching.
 LAUNCHER = """
@@ -46,6 +50,21 @@ class Bench:
         if int(found) != code:
             raise SystemExit(f"exit code {int(found)}, not {code}: {command}")
         return float(elapsed), int(peak) / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+    def tree_memory(self, label, command):
+        """One run, with the memory of the process and its children added up as it goes."""
+        environment = {**os.environ, "CKPTDIFF_CACHE": str(self.folder / "cache")}
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(each.memory_info().rss for each in tree))
+            time.sleep(0.02)
+        if process.returncode > 1:
+            raise SystemExit(f"exit code {process.returncode}: {command}")
+        seconds = time.perf_counter() - start
+        print(f"| {label}, all processes | {seconds:.2f} | {peak / 1e6:,.0f} |", flush=True)
 
     def calls(self, functions):
         """Start-up aside: functions called in turns in this process, after a round to warm up."""

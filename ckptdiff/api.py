@@ -7,6 +7,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptdiff.catalogue import every_rule, rule_names
@@ -31,6 +32,7 @@ from ckptdiff.inputs import (
     naming_stand_ins,
     open_judge,
     open_model,
+    open_runner,
     open_weights,
 )
 from ckptdiff.loaders import open_checkpoint
@@ -90,19 +92,24 @@ def compare(
     jobs: int | None = None,
     scheduler: str | None = None,
     cache: bool = True,
+    run: bool = False,
+    text: Where | None = None,
+    device: str | None = None,
 ) -> CompareResult:
     """Say how the weights of `a` differ from those of `b`, which may also be a config."""
     from ckptdiff.comparator import Settings, Side, compare_sides, excuse_unneeded, is_same
     from ckptdiff.comparator.implied import against_config
     from ckptdiff.comparator.integrity import check_few_changes
-    from ckptdiff.judges import Environment
+    from ckptdiff.judges import Environment, Unavailable
     from ckptdiff.stats import Tolerance
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CkptdiffError("atol and rtol must be finite and not negative")
     first, place_b = open_weights(a), locate(b) if isinstance(b, (str, os.PathLike)) else None
     environment, notices = Environment(cache=cache), list(first.notices)
-    if place_b and _is_config(place_b):
+    is_config = place_b is not None and _is_config(place_b)
+    runner = open_runner(environment, run, text, device, shapes_only or is_config)
+    if place_b and is_config:
         shapes_only = ignore_dtype = True
         own = Side(_sound_part(first, part).tensors)
         side_a, side_b = against_config(own, open_reference(place_b), environment)
@@ -147,8 +154,24 @@ def compare(
     skipped += unasked
     if pairing.untranslated:
         skipped.append(Skipped("pairing through transformers' renames", pairing.untranslated))
+    same, behaviour = all(is_same(row, ignore_dtype) for row in rows), None
+    if runner:
+        from ckptdiff.verifier.side_by_side import run_both
+
+        sides = [(first, None if lone[0] else part), (second, None if lone[1] else part)]
+        try:
+            behaviour, more = run_both(sides, runner)
+            notices += more
+        except Unavailable as reason:
+            if same:  # exit 0 would say that they behave alike
+                raise CkptdiffError(
+                    f"the weights are the same, but the models were not run: {reason}"
+                ) from reason
+            skipped.append(Skipped("behaviour", f"the models were not run: {reason}"))
     return CompareResult(
-        ok=all(is_same(row, ignore_dtype) for row in rows),
+        ok=same and (behaviour is None or behaviour.same),
+        same_weights=same,
+        behaviour=behaviour,
         skipped=skipped,
         notices=[*notices, *pairing.notices],
         a=first.location,
@@ -177,6 +200,9 @@ def verify(
     scheduler: str | None = None,
     cache: bool = True,
     python: Where | None = None,
+    run: bool = False,
+    text: Where | None = None,
+    device: str | None = None,
 ) -> VerifyResult:
     """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
     from ckptdiff import verifier
@@ -194,6 +220,9 @@ def verify(
         python,
         judge=judge,
         shapes_only=shapes_only,
+    )
+    options = replace(
+        options, runner=open_runner(options.environment, run, text, device, shapes_only)
     )
     if (columns := _strings(columns)) and data is None:
         raise CkptdiffError("--column needs --data")
@@ -271,6 +300,9 @@ def repair(
     jobs: int | None = None,
     cache: bool = True,
     python: Where | None = None,
+    run: bool = False,
+    text: Where | None = None,
+    device: str | None = None,
 ) -> RepairResult:
     """Write a mended copy of a checkpoint to `output`, which must not exist."""
     from ckptdiff import repairer
@@ -302,6 +334,7 @@ def repair(
         flags=flags,
         weights=weights,
     )
+    options = replace(options, runner=open_runner(options.environment, run, text, device, False))
     shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
     return repairer.repair(
         open_weights(checkpoint),

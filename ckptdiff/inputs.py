@@ -16,7 +16,10 @@ from ckptdiff.loaders.reference import Reference, open_reference
 from ckptdiff.storage import watching_cache
 
 if TYPE_CHECKING:
-    from ckptdiff.judges import Judge
+    from ckptdiff.judges import Environment, Judge
+    from ckptdiff.judges.runner import Runner
+
+_MOST_CHARACTERS = 1 << 15  # far more than the tokens that are run
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result", bound=Result)
@@ -66,6 +69,37 @@ def open_judge(against: Model | None) -> tuple[Reference | None, Judge | None]:
 
             return None, ModuleJudge(against)
     return open_model(against), None
+
+
+def open_runner(
+    environment: Environment, run: bool, text: Where | None, device: str | None, shapes_only: bool
+) -> Runner | None:
+    if run and shapes_only:
+        raise CkptdiffError(
+            "--run needs the values, which --shapes-only and a config as B leave out"
+        )
+    if not run:
+        if text is not None or device is not None:
+            raise CkptdiffError(f"{'--device' if text is None else '--text'} needs --run")
+        return None
+    from ckptdiff.judges.runner import Runner
+
+    return Runner(
+        environment, None if text is None else _read_text(os.fspath(text)), device or "cpu"
+    )
+
+
+def _read_text(path: str) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS).strip()
+    except OSError as error:
+        raise CkptdiffError(f"--text {path}: {error.strerror}; it takes a file") from error
+    except ValueError as error:
+        raise CkptdiffError(f"--text {path}: it is not UTF-8 text; save it as that") from error
+    if not text or "\0" in text:
+        raise CkptdiffError(f"--text {path}: it is {'not UTF-8 text' if text else 'empty'}")
+    return text
 
 
 def naming_stand_ins(command: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -14,6 +14,7 @@ from pathlib import Path
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m trials", description=__doc__)
     parser.add_argument("--count", type=int, default=1200, help="trials; each scene gives two")
+    parser.add_argument("--faults", type=int, default=480, help="trials of compare --run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument(
@@ -43,6 +44,7 @@ def main() -> int:
     from tqdm import tqdm
 
     import ckptdiff
+    from trials import faults
     from trials.plan import missing_packages, plans
     from trials.runner import run_scene
     from trials.saves import WORKFLOWS
@@ -56,7 +58,8 @@ def main() -> int:
         f"{package} is not installed"
         for package in missing
     ]
-    if not chosen:
+    fault_numbers = range(0 if arguments.only else arguments.faults)
+    if not (chosen or fault_numbers):
         print("No trial to run; see --only and --count.", *left_out, sep="\n", file=sys.stderr)
         return 2
     replay = arguments.only and all(word.isdecimal() for word in arguments.only)
@@ -75,9 +78,16 @@ def main() -> int:
         for scene in tqdm(each(work, chosen), total=len(chosen), unit="scene", disable=None):
             records += scene
             log.writelines(f"{json.dumps(record)}\n" for record in scene)
+        injected = each(partial(faults.run_fault, arguments.seed), fault_numbers)
+        report, enough = faults.summary(
+            list(tqdm(injected, total=len(fault_numbers), disable=None))
+        )
     kept = [f"The files are in {cache / 'kept'}"] if replay else []
-    print("", summary(records), *left_out, f"The log is {log_path}", *kept, sep="\n")
-    return int(any(record["broken"] for record in records))
+    if records:
+        print("", summary(records), *left_out, f"The log is {log_path}", *kept, sep="\n")
+    if fault_numbers:
+        print("", report, sep="\n")
+    return int(not enough or any(record["broken"] for record in records))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def inside(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The libraries have much to say about damaged saves."""
     logging.disable(logging.INFO)
     sink = io.StringIO()
@@ -65,7 +65,7 @@ def run_scene(plan: Plan, cache: Path, keep: Path | None = None) -> list[Record]
     # Trainer and Accelerate collect garbage, which is slow while it has the libraries to walk.
     gc.collect()
     gc.freeze()
-    with _quietly(), tempfile.TemporaryDirectory() as scratch:
+    with quietly(), tempfile.TemporaryDirectory() as scratch:
         save = save_of(cache, plan.workflow, plan.architecture)
         root, random = Path(scratch), Random(f"{plan.seed} {plan.number}")
         accidents = stage(save, root / "ckpt", plan.accidents, random)

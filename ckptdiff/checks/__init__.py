@@ -19,6 +19,7 @@ from ckptdiff.checks.adapters import (
     adapter_scale,
     dead_adapter,
 )
+from ckptdiff.checks.behaviour import against_model, own_output
 from ckptdiff.checks.files import (
     absent_files,
     checksums,
@@ -157,6 +158,7 @@ VALUES: tuple[Check, ...] = (
     non_finite.check_other_parts,
     pickled_calls.check_embedded,  # by now every tensor's own pickle has been read
 )
+BEHAVIOUR: tuple[Check, ...] = (own_output.check, against_model.check)
 # Their causes lie in a transformers config or in from_pretrained, so no other judge has them.
 OF_A_CONFIG = {
     each.check
@@ -166,7 +168,7 @@ OF_A_CONFIG = {
         token_rows, end_token, processor_files, older_versions, refused_settings,
     )
 }  # fmt: skip
-CHECKS = (*FILES, *FIT, *SIDE_FILES, *VALUES)
+CHECKS = (*FILES, *FIT, *SIDE_FILES, *VALUES, *BEHAVIOUR)
 
 
 def rules_of(check: Check) -> list[Rule]:

@@ -47,6 +47,9 @@ def verify(
     columns: Annotated[
         list[str] | None, value("--column", "NAME", "A column of ids or text. Repeatable.")
     ] = None,
+    run: opt.Run = False,
+    text: opt.Text = None,
+    device: opt.Device = None,
     part: opt.Part = None,
     model_class: opt.ModelClass = None,
     set_config: opt.Set = None,
@@ -80,6 +83,9 @@ def verify(
             jobs=opt.job_count(jobs),
             scheduler=scheduler,
             cache=not no_cache,
+            run=run,
+            text=text,
+            device=device,
             python=python,
         )
     given = {
@@ -89,6 +95,8 @@ def verify(
         "--rename": rename,
         "--ignore": ignore,
         "--python": [python],
+        "--text": [text],
+        "--device": [device],
     }
     repeated = [
         word for name, words in given.items() for w in words or () if w for word in (name, w)
@@ -133,6 +141,9 @@ def repair(
         str | None, value("--max-shard-size", "SIZE", "Split the weights into shards, such as 5GB.")
     ] = None,
     ignore: opt.Ignore = None,
+    run: opt.Run = False,
+    text: opt.Text = None,
+    device: opt.Device = None,
     part: opt.Part = None,
     model_class: opt.ModelClass = None,
     set_config: opt.Set = None,
@@ -169,6 +180,9 @@ def repair(
             rename=opt.assignments("--rename", rename),
             jobs=opt.job_count(jobs),
             cache=not no_cache,
+            run=run,
+            text=text,
+            device=device,
             python=python,
         )
     out.finish(result)
@@ -189,6 +203,9 @@ def compare(
     ] = None,
     shapes_only: opt.ShapesOnly = False,
     every_row: Annotated[bool, flag("--all", "List every tensor, not a summary.")] = False,
+    run: opt.Run = False,
+    text: opt.Text = None,
+    device: opt.Device = None,
     part: opt.Part = None,
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
@@ -216,6 +233,9 @@ def compare(
             jobs=opt.job_count(jobs),
             scheduler=scheduler,
             cache=not no_cache,
+            run=run,
+            text=text,
+            device=device,
         )
     out.finish(result, every_row=every_row)
 

@@ -42,6 +42,11 @@ Scheduler = Annotated[
 Python = Annotated[
     str | None, value("--python", "PATH", "The interpreter whose transformers is to judge.")
 ]
+Run = Annotated[bool, flag("--run", "Run the model too, a few weights at a time.")]
+Text = Annotated[str | None, value("--text", "FILE", "For --run: your own sample text.")]
+Device = Annotated[
+    str | None, value("--device", "DEVICE", "For --run: such as cuda. Default: cpu.")
+]
 NoCache = Annotated[bool, flag("--no-cache", "Neither read nor write remembered load predictions.")]
 Ignore = Annotated[list[str] | None, value("--ignore", "RULE", "Leave out a rule. Repeatable.")]
 ModelClass = Annotated[

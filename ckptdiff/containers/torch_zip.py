@@ -198,6 +198,9 @@ class Member(Entry):
     def file_position(self, offset: int) -> tuple[int, int] | None:
         return self.archive.file_position(self.start + offset)
 
+    def local_place(self, offset: int) -> tuple[str, int] | None:
+        return self.archive.local_place(self.start + offset)
+
 
 class _Deflated(Entry):
     """torch.save never compresses, but torch.load accepts an archive that was zipped again."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
@@ -15,15 +16,18 @@ Value = TypeVar("Value")
 _UNSTRUCTURED = ("id2label", "label2id", "task_specific_params", "auto_map")
 
 
-def flat_fields(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flat_fields(
+    config: Mapping[str, Any], prefix: str = "", whole: str | None = None
+) -> dict[str, Any]:
+    """A section whose name starts with `whole` counts as one field."""
     fields: dict[str, Any] = {}
     for key, value in config.items():
         if key == "id2label" and isinstance(value, dict):
             fields[f"{prefix}num_labels"] = len(value)
         elif key in _UNSTRUCTURED:
             continue
-        elif isinstance(value, dict):
-            fields |= flat_fields(value, f"{prefix}{key}.")
+        elif isinstance(value, dict) and not (whole and key.startswith(whole)):
+            fields |= flat_fields(value, f"{prefix}{key}.", whole)
         else:
             fields[f"{prefix}{key}"] = value
     return fields
@@ -81,3 +85,29 @@ def without(config: Value, keys: tuple[str, ...]) -> Value:
     elif isinstance(config, list):
         result = [without(item, keys) for item in config]
     return cast(Value, result)
+
+
+# Fine-tuning changes these as a matter of course, or inference does not read them.
+_INCIDENTAL = re.compile(
+    r"^_|token|vocab|label|drop|dtype|version|architectures|problem_type|cache|init|^output_"
+    r"|^return_|loss|^ctc_|^mask_|spec_augment|checkpointing|quantiz|tie_word|pretraining_tp"
+    r"|positions$|^max_position_embeddings$|^n_ctx$|forced_|beam|penalty|ngram|_length$|^top_[kp]$"
+    r"|^temperature$|do_sample|early_stopping|^prefix$|finetuning_task|jitter|chunk_size_feed"
+    r"|implementation|torchscript|^summary_|^model_type$|^tf_|use_bfloat16"
+)
+_OF_POSITIONS = re.compile(r"positions$|^max_position_embeddings$|^pad_token_id$")
+
+
+def differing_settings(ours: Edits, theirs: Edits, positions: bool = False) -> dict[str, Any]:
+    """Their values, in the fields that may change what the model computes.
+
+    `positions` adds the limits that fine-tuning may raise, and that scale some models' positions.
+    """
+    return {
+        field: theirs[field]
+        for field, value in ours.items()
+        if field in theirs
+        and theirs[field] != value
+        and not field.startswith("quantization_config")
+        if not _INCIDENTAL.search(leaf(field)) or (positions and _OF_POSITIONS.search(field))
+    }

@@ -28,6 +28,10 @@ class Source:
         """A descriptor and an offset in it, if there is one. Valid inside `keep_open`."""
         return None
 
+    def local_place(self, offset: int) -> tuple[str, int] | None:
+        """The same as a path and an offset, for another process."""
+        return None
+
     def fetch(self) -> None:
         """Announce that most of the file is about to be read."""
 
@@ -68,6 +72,9 @@ class Slice(Source):
 
     def file_position(self, offset: int) -> tuple[int, int] | None:
         return self._whole.file_position(self._start + offset)
+
+    def local_place(self, offset: int) -> tuple[str, int] | None:
+        return self._whole.local_place(self._start + offset)
 
 
 class Folder:

@@ -117,6 +117,56 @@ class TensorDiff:
     non_finite_b: NonFiniteValues | None = None
 
 
+@dataclass(frozen=True)
+class Divergence:
+    module: str
+    cause: str
+    fault: bool = False
+    """False for what training or another task's head would leave."""
+
+
+@dataclass(frozen=True)
+class ModuleError:
+    module: str
+    error: float
+    limit: float
+    """What the formats' rounding explains."""
+
+
+@dataclass(frozen=True)
+class TokenDifference:
+    context: str
+    top_a: str
+    top_b: str
+    kl: float
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """Two models on one input. A figure that does not apply to them is None."""
+
+    same: bool
+    sample: str
+    kl: float | None
+    top1: float | None
+    loss_a: float | None
+    loss_b: float | None
+    output_error: float | None
+    first_divergence: Divergence | None
+    causes: list[Divergence]
+    modules: list[ModuleError]
+    tokens: list[TokenDifference]
+
+
+@dataclass(frozen=True)
+class OwnBehaviour:
+    sample: str
+    loss: float | None
+    """As the default fixes would leave the checkpoint, apart from those that the run proved."""
+    against: Behaviour | None = None
+    """With MODEL as A."""
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class CompareResult(Result):
     command: ClassVar[str] = "compare"
@@ -127,6 +177,8 @@ class CompareResult(Result):
     counts: dict[str, int]
     """How many tensors have each status."""
     tensors: list[TensorDiff]
+    same_weights: bool = False
+    behaviour: Behaviour | None = None
 
 
 @dataclass(frozen=True)
@@ -158,6 +210,7 @@ class VerifyResult(Result):
     judged_by: str | None = None
     """The library whose load was tried, with its version; None if there was no model."""
     load: LoadReport | None
+    behaviour: OwnBehaviour | None = None
     resume: Resume | None = None
     """Whether training can go on from it; None if neither Trainer nor Accelerate wrote it."""
 
@@ -175,6 +228,8 @@ class RepairResult(Result):
     model_class: str | None = None
     """What the output was verified as; None if only its files and values were checked."""
     judged_by: str | None = None
+    loss_before: float | None = None
+    loss_after: float | None = None
     fits_model: bool | None = None
     """Whether the output also loads into MODEL; None if none was given."""
     transformers_version: str | None

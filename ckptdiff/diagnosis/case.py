@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptdiff.core.checkpoint import Checkpoint, Config
 from ckptdiff.core.config_edits import flat_fields
@@ -21,6 +21,9 @@ from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.state_dicts import holder_of
 from ckptdiff.stats import Workers
+
+if TYPE_CHECKING:
+    from ckptdiff.judges.runner import Runner
 
 NO_CONFIG = "no config is in reach; give one with --against"
 
@@ -39,6 +42,7 @@ class Options:
     ignore: frozenset[str] = frozenset()
     flags: frozenset[str] = frozenset()  # the lossy fixes allowed, as their command-line flags
     workers: Workers = field(default_factory=Workers)
+    runner: Runner | None = None  # with --run
     judge: Judge | None = None  # in place of transformers and a config
     environment: Environment = field(default_factory=Environment)
 

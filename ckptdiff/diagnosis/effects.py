@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ckptdiff.core.checkpoint import Part
 from ckptdiff.core.findings import Skipped
+from ckptdiff.core.results import OwnBehaviour
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis.rule import Diagnosis
 
@@ -23,12 +24,14 @@ class Known:
     equal_copies: Collection[str] = ()
     compared_copies: Collection[Part] = ()
     scanned_parts: Collection[str] = ()  # besides the one under examination
+    notices: Collection[str] = ()
+    behaviour: OwnBehaviour | None = None
     model_class: str | None = None  # the one that fits, where the config's does not
     base: tuple[str, str | None, str] | None = None  # an adapter's: class, location and judge
 
     def __or__(self, more: Known) -> Known:
         added = {name: value for name, value in vars(more).items() if value}
-        for name in added.keys() - {"model_class", "base"}:
+        for name in added.keys() - {"behaviour", "model_class", "base"}:
             added[name] = {*getattr(self, name), *added[name]}
         return replace(self, **added)
 

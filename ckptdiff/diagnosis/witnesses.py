@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckptdiff.core.config_edits import Edits, leaf
+from ckptdiff.core.config_edits import Edits
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.optimizers import optimized_parameters, optimizer_was_made_for
@@ -18,14 +17,6 @@ from ckptdiff.loaders.side_files import CONFIG, json_object
 
 Fields = dict[str, Any]
 _MOST_SIBLINGS = 8
-# Fine-tuning changes these as a matter of course, or inference does not read them.
-_INCIDENTAL = re.compile(
-    r"^_|token|vocab|label|drop|dtype|version|architectures|problem_type|cache|init|^output_"
-    r"|^return_|loss|^ctc_|^mask_|spec_augment|checkpointing|quantiz|tie_word|pretraining_tp"
-    r"|positions$|^max_position_embeddings$|^n_ctx$|forced_|beam|penalty|ngram|_length$|^top_[kp]$"
-    r"|^temperature$|do_sample|early_stopping|^prefix$|finetuning_task|jitter|chunk_size_feed"
-    r"|implementation|torchscript|^summary_|^model_type$|^tf_|use_bfloat16"
-)
 
 
 def run_configs(case: Case) -> Iterator[tuple[str, Fields]]:
@@ -54,16 +45,6 @@ def confirmed_by(configs: Iterator[tuple[str, Fields]], edits: Edits) -> str | N
         if all(field in fields and fields[field] == value for field, value in edits.items()):
             return f"{name} has the same {'value' if len(edits) == 1 else 'values'}"
     return None
-
-
-def differing_settings(ours: Fields, theirs: Fields) -> Fields:
-    """Their values, in the fields that may change what the model computes."""
-    return {
-        field: theirs[field]
-        for field, value in ours.items()
-        if field in theirs and theirs[field] != value
-        if not (_INCIDENTAL.search(leaf(field)) or field.startswith("quantization_config"))
-    }
 
 
 def were_there(case: Case, smaller: Draft) -> bool:

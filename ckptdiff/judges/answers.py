@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,8 @@ from ckptdiff.core.errors import CkptdiffError, JudgeBroke
 
 # Each stored tensor's dtype and shape.
 Headers = dict[str, tuple[str, tuple[int, ...]]]
+# Handles what the worker says before its answer, and returns any bytes that it asks for.
+Serve = Callable[[dict[str, Any]], memoryview | None]
 
 
 class Unavailable(Exception):

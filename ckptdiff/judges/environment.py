@@ -6,12 +6,14 @@ import hashlib
 import os
 import re
 import shutil
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.judges.answers import Serve
 from ckptdiff.judges.cache import Cache
 from ckptdiff.judges.libraries import installed
 from ckptdiff.judges.transformers import TransformersJudge
@@ -43,13 +45,13 @@ class Environment:
         """The answer of `function`, such as "load.predict", in the package `worker`."""
         return self.remembered([function, arguments], lambda: self.run(function, *arguments))
 
-    def remembered(self, question: Any, compute: Any) -> Any:
+    def remembered(self, question: Any, compute: Callable[[], Any]) -> Any:
         return self._cache.answer([self._installed, _own_code(), question], compute)
 
-    def run(self, function: str, *arguments: Any) -> Any:
+    def run(self, function: str, *arguments: Any, serve: Serve | None = None) -> Any:
         from ckptdiff.judges.process import ask_worker  # a cached run has no need of it
 
-        return ask_worker(self._executable, function, arguments)
+        return ask_worker(self._executable, function, arguments, serve)
 
     @cached_property
     def _installed(self) -> dict[str, Any]:

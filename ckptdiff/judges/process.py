@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextvars
 import json
 import os
 import subprocess
@@ -10,12 +11,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ckptdiff.core.errors import JudgeBroke
-from ckptdiff.judges.answers import RELAYED_ERRORS, Unavailable
+from ckptdiff.core.files import keep_open
+from ckptdiff.judges.answers import RELAYED_ERRORS, Serve, Unavailable
 
 MAX_SECONDS = 120.0  # of the processor, so that a busy machine changes no verdict
 MAX_IDLE_SECONDS = 120.0
@@ -43,14 +46,16 @@ _workers: dict[str | None, _Worker] = {}
 _one_at_a_time = threading.Lock()
 
 
-def ask_worker(python: str | None, function: str, arguments: Sequence[Any]) -> Any:
+def ask_worker(
+    python: str | None, function: str, arguments: Sequence[Any], serve: Serve | None
+) -> Any:
     with _one_at_a_time:
         if python in _workers and _workers[python].process.poll() is not None:
             _workers.pop(python).stop()
         if python not in _workers:
             _workers[python] = _Worker(python)
         try:
-            reply = _workers[python].ask(function, arguments)
+            reply = _workers[python].ask(function, arguments, serve)
         except BaseException:  # Ctrl-C too: its next line would answer the wrong question
             _workers.pop(python).stop()
             raise
@@ -79,6 +84,7 @@ class _Worker:
     def __init__(self, python: str | None) -> None:
         self._name = f"the process that asks transformers{f' ({python})' if python else ''}"
         self._imported: set[str] = set()
+        self._steps, self._serving = 0, False
         package = str(Path(__file__).parents[1] / "__init__.py")
         path = [] if python else [os.path.abspath(entry) for entry in sys.path]
         try:
@@ -92,46 +98,70 @@ class _Worker:
         except OSError as error:
             raise JudgeBroke(f"{self._name} does not start: {error.strerror}") from error
 
-    def ask(self, function: str, arguments: Sequence[Any]) -> dict[str, Any]:
+    def ask(self, function: str, arguments: Sequence[Any], serve: Serve | None) -> dict[str, Any]:
         module = function.partition(".")[0]
         if module not in self._imported:  # importing is not counted against the question
-            reply = self._exchange("serve.prepare", [module], importing=True)
+            reply = self._exchange(["serve.prepare", [module]], None, importing=True)
             if "error" in reply:
                 return reply
             self._imported.add(module)
-        return self._exchange(function, arguments)
+        return self._exchange([function, arguments], serve)
 
     def _exchange(
-        self, function: str, arguments: Sequence[Any], importing: bool = False
+        self, question: Any, serve: Serve | None, importing: bool = False
     ) -> dict[str, Any]:
-        question, lines = f"{json.dumps([function, arguments])}\n".encode(), []
+        line = f"{json.dumps(question)}\n".encode()
+        reply: Future[dict[str, Any] | None] = Future()
 
         def talk() -> None:
-            assert self.process.stdin and self.process.stdout
-            with suppress(OSError, ValueError):  # it has ended, or was stopped
-                self.process.stdin.write(question)
-                self.process.stdin.flush()
-                # An interpreter may print a greeting before the worker takes over its output.
-                lines.append(next((x for x in self.process.stdout if x.startswith(b'{"')), b""))
+            try:
+                with keep_open():
+                    reply.set_result(self._talk(line, serve))
+            except BaseException as error:
+                reply.set_exception(error)
 
-        thread = threading.Thread(target=talk, daemon=True)
-        thread.start()
-        self._watch(thread, importing)
-        if not (lines and lines[0].endswith(b"\n")):
+        # The context carries the listener for progress.
+        threading.Thread(target=contextvars.copy_context().run, args=(talk,), daemon=True).start()
+        self._watch(reply, importing)
+        if (answer := reply.result()) is None:
             raise JudgeBroke(f"{self._name} {self._last_words()}; that is no verdict on the model")
-        return dict(json.loads(lines[0]))
+        return answer
 
-    def _watch(self, thread: threading.Thread, importing: bool) -> None:
+    def _talk(self, question: bytes, serve: Serve | None) -> dict[str, Any] | None:
+        assert self.process.stdout
+        self._send(question)
+        for line in self.process.stdout:
+            # An interpreter may print a greeting before the worker takes over its output.
+            if line.startswith(b'{"') and line.endswith(b"\n"):
+                message: dict[str, Any] = json.loads(line)
+                if "answer" in message or "error" in message:
+                    return message
+                self._steps, self._serving = self._steps + 1, True
+                if serve and (data := serve(message)) is not None:
+                    self._send(data)
+                self._serving = False
+        return None
+
+    def _send(self, data: bytes | memoryview) -> None:
+        assert self.process.stdin
+        with suppress(OSError):  # it has ended, as the next read shows
+            self.process.stdin.write(data)
+            self.process.stdin.flush()
+
+    def _watch(self, reply: Future[Any], importing: bool) -> None:
+        """A model that is being run takes what it takes, as long as it goes on reading weights."""
         import psutil
 
         with suppress(psutil.Error):  # it has ended
             usage = psutil.Process(self.process.pid)
             start = seconds = sum(usage.cpu_times()[:2])
-            held, idle = usage.memory_info().rss, 0.0
-            while thread.join(_TICK_SECONDS) or thread.is_alive():  # type: ignore[func-returns-value]
+            held, idle, steps = usage.memory_info().rss, 0.0, self._steps
+            while not wait([reply], _TICK_SECONDS).done:
                 seconds, before = sum(usage.cpu_times()[:2]), seconds
                 # Ticks are counted, as the clock also runs while a laptop sleeps.
                 idle = 0 if seconds - before > _TICK_SECONDS / 4 else idle + _TICK_SECONDS
+                if self._serving or steps != self._steps:
+                    start, idle, steps = seconds, 0, self._steps
                 if idle > MAX_IDLE_SECONDS * (5 if importing else 1):
                     raise JudgeBroke(f"{self._name} hangs; that is no verdict on the model")
                 if importing:

@@ -17,6 +17,7 @@ from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case
 from ckptdiff.judges import TransformersJudge
 from ckptdiff.loaders.datasets import Remarks, Row, rows_of
+from ckptdiff.loaders.harmless import has_tokenizer
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.preflight.bounds import Bound, Bounds
 from ckptdiff.preflight.counting import batches, tokens_of
@@ -186,10 +187,7 @@ class Survey:
     def _encode(self) -> Callable[[list[str], bool], list[list[int]]]:
         own = self.case.checkpoint.folder if self.case.side_files.present else None
         for folder in (own, self.base and self.base.folder):
-            files = folder.files if folder else ()
-            if folder and any(
-                re.search(r"^tokenizer\.json|^vocab\.|\.(model|spm)$", name) for name in files
-            ):
+            if folder and has_tokenizer(folder):
                 return Encoder(folder, self.model)
         raise CkptdiffError(
             "the data is text, and no tokenizer is in reach; give a model that has one with "

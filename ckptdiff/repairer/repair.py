@@ -9,6 +9,7 @@ from pathlib import Path
 
 import safetensors
 
+from ckptdiff.checks import BEHAVIOUR, rules_of
 from ckptdiff.checks.settings.config_differs import DIFFERS
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
 from ckptdiff.core.errors import CkptdiffError, DamagedFile
@@ -17,7 +18,9 @@ from ckptdiff.core.progress import announce
 from ckptdiff.core.results import RepairResult
 from ckptdiff.diagnosis import Case, Options
 from ckptdiff.diagnosis.adapter import adapter_config
+from ckptdiff.diagnosis.running import runnable
 from ckptdiff.diagnosis.shared_rules import UNCONFIRMED
+from ckptdiff.judges import Unavailable
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.side_files import CONFIG
@@ -77,7 +80,7 @@ def repair(
         ok=not job.blocked and not errors_in(job.remaining),
         findings=with_sound_copy(by_severity([*job.remaining, *job.caveats]), case),
         skipped=case.skipped,
-        notices=[*checkpoint.notices, *job.notices],
+        notices=[*checkpoint.notices, *job.notices, *sorted(case.known.notices)],
         checkpoint=checkpoint.location,
         output=where if written else None,
         dry_run=dry_run,
@@ -85,6 +88,8 @@ def repair(
         not_carried=job.not_carried,
         model_class=model_class,
         judged_by=judged_by,
+        loss_before=job.loss_before,
+        loss_after=job.loss_after,
         fits_model=None if reference is None else not job.misfits,
         transformers_version=case.options.environment.version("transformers"),
     )
@@ -105,6 +110,8 @@ class _Repair:
         self.misfits: list[Finding] = []
         self.notices: list[str] = []
         self.not_carried: list[str] = []
+        self.loss_before = _loss(self.case)
+        self.loss_after: float | None = None
 
     @property
     def caveats(self) -> list[Finding]:
@@ -165,7 +172,7 @@ class _Repair:
 
     def _finish_plan(self) -> dict[str, contents.Content]:
         case = self.case
-        self.examination.check_values()
+        self.examination.check_values().check_behaviour()
         self.applied = self.examination.mended
         others = {} if self.bare else contents.other_files(case, self.weights)
         self.written = {*others, *self.weights.files}
@@ -231,12 +238,17 @@ class _Repair:
         check = open_case(copy, case.reference, self._plain_options(part))
         _take_over(check, scans)
         found = Examination(check).check_structure().check_values().findings
+        self.loss_after = _loss(check) if self.applied or self.storing.dtype else self.loss_before
         # What the user has just settled with --set is no news.
         said = {diagnosis.finding.rule for diagnosis in self.examination.found}
         self.remaining = [f for f in found if f.rule != DIFFERS.name or f.rule in said]
         # Copying can remove the evidence of a fault, but not the fault.
         seen = {finding.rule for finding in errors_in(self.remaining)}
         self.remaining += [f for f in errors_in(self._inherited()) if f.rule not in seen]
+        of_running = {rule.name for check in BEHAVIOUR for rule in rules_of(check)}
+        self.remaining += [
+            f for f in self._inherited() if f.rule in of_running and f not in self.remaining
+        ]
         self._hold_against_reference()
 
     def _plain_options(self, part: str | None) -> Options:
@@ -254,6 +266,17 @@ class _Repair:
                 replace(finding, severity="warning", message=prefix + finding.message)
                 for finding in self.misfits
             ]
+
+
+def _loss(case: Case) -> float | None:
+    """None without --run, for a model that has no loss, and for one that does not load."""
+    if case.options.runner is None:
+        return None
+    try:
+        (losses,) = case.options.runner.losses_under(runnable(case), [{}])
+    except Unavailable:
+        return None
+    return sum(losses) / len(losses) if losses else None
 
 
 def _open_with_safetensors(folder: Path, names: Iterable[str]) -> None:

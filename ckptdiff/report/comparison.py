@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 from ckptdiff.core.names import brief, count, fold, parent
 from ckptdiff.core.results import CompareResult, TensorDiff
+from ckptdiff.report.behaviour import side_by_side
+from ckptdiff.report.outline import Outline
 from ckptdiff.report.page import Page, number, shape_text
 from ckptdiff.report.verdicts import remarks
 
@@ -31,13 +33,14 @@ def comparison(page: Page, result: CompareResult, every_row: bool = False) -> No
     tally = ", ".join(
         f"{result.counts[s]:,} {_WORDS.get(s, s)}" for s in _ORDER if s in result.counts
     )
-    page.heading(
-        f"{'SAME' if result.ok else 'DIFFERENT'} {subject}",
-        tally,
-        "good" if result.ok else "warning",
-    )
+    verdict = f"{'SAME' if result.same_weights else 'DIFFERENT'} {subject}"
+    if result.behaviour:
+        verdict += f", {'SAME' if result.behaviour.same else 'DIFFERENT'} BEHAVIOUR"
+    page.heading(verdict, tally, "good" if result.ok else "warning")
     page.labelled("A", [result.a], wrap=False)
     page.labelled("B", [result.b], wrap=False)
+    if result.behaviour:
+        side_by_side(page, result.behaviour, every_row or isinstance(page, Outline))
     rows = result.tensors
     having = {status: [row for row in rows if row.status == status] for status in _ORDER}
     _section(

@@ -12,6 +12,7 @@ from ckptdiff.core.names import indices, natural_sorted, pattern
 from ckptdiff.report.page import number, printable
 
 if TYPE_CHECKING:
+    from ckptdiff.core.results import ModuleError
     from ckptdiff.core.run_results import TimelineResult
 
 WIDTH, HEIGHT = 800, 160
@@ -131,3 +132,33 @@ def curves(result: TimelineResult) -> list[Curve]:
             points = [(x(p), round(HEIGHT * (high / 2 - v / 2) / span, 1)) for p, v in finite]
             made.append(Curve(title, number(low), number(high), points, marks, ticks))
     return made
+
+
+@dataclass(frozen=True)
+class ErrorPlot:
+    ticks: list[tuple[float, str]]
+    band: list[tuple[float, float]]
+    points: list[tuple[float, float, bool, str]]  # whether it is beyond the noise, and its label
+
+
+def error_by_depth(modules: Sequence[ModuleError]) -> ErrorPlot | None:
+    """On a logarithmic scale. Where there are many modules, each point is its neighbours' worst."""
+    step = -(-len(modules) // WIDTH) or 1
+    shown = [
+        max(modules[n : n + step], key=lambda m: m.error / m.limit)
+        for n in range(0, len(modules), step)
+    ]
+
+    def y(error: float) -> float:
+        exponent = math.log10(min(max(error, 1e-7), 10))
+        return round(HEIGHT * (1 - exponent) / 8, 1)
+
+    places = [(round(WIDTH * (n + 0.5) / len(shown), 1), module) for n, module in enumerate(shown)]
+    ticks = [(y(10.0**exponent), f"{10.0**exponent:g}") for exponent in (0, -2, -4, -6)]
+    half = WIDTH / max(len(shown), 1) / 2
+    band = [(round(x + side, 1), y(m.limit)) for x, m in places for side in (-half, half)]
+    points = [
+        (x, y(m.error), m.error > m.limit, printable(f"{m.module}: {number(m.error)}"))
+        for x, m in places
+    ]
+    return ErrorPlot(ticks, band, points) if shown else None

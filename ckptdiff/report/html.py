@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from ckptdiff.core.results import CompareResult, Result, TensorDiff
+from ckptdiff.core.results import CompareResult, Result, TensorDiff, VerifyResult
 from ckptdiff.core.run_results import TimelineResult
 from ckptdiff.report import figures
 from ckptdiff.report.outline import Block
@@ -39,7 +39,12 @@ def fragment(blocks: Sequence[Block]) -> str:
 def html(blocks: Sequence[Block], result: Result) -> str:
     script = (_TEMPLATES / "table.js").read_text("utf-8")
     # What precedes the first table or list of changes is the verdict; the figures come after it.
-    verdict = 3 if isinstance(result, CompareResult) else len(blocks)
+    verdict, behaviour = len(blocks), None
+    if isinstance(result, CompareResult):
+        behaviour = result.behaviour
+        verdict = 3 + (1 + 2 * len(behaviour.causes) if behaviour else 0)
+    elif isinstance(result, VerifyResult) and result.behaviour:
+        behaviour = result.behaviour.against
     verdict = next(
         (n for n, block in enumerate(blocks[:verdict]) if block.kind == "table"), verdict
     )
@@ -50,6 +55,7 @@ def html(blocks: Sequence[Block], result: Result) -> str:
             verdict=blocks[:verdict],
             details=[block for block in blocks[verdict:] if block.kind != "plot"],
             curves=figures.curves(result) if isinstance(result, TimelineResult) else [],
+            errors=figures.error_by_depth(behaviour.modules) if behaviour else None,
             size=(figures.WIDTH, figures.HEIGHT),
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -11,6 +11,7 @@ from ckptdiff.core import formats
 from ckptdiff.core.findings import errors_in
 from ckptdiff.core.names import count, listing, shell_word
 from ckptdiff.core.results import RepairResult, Result, VerifyResult
+from ckptdiff.report.behaviour import on_its_own
 from ckptdiff.report.page import Page
 
 _WEIGHT_ENDING = re.compile(r"\.(safetensors|bin|ckpt|pth?(\.tar)?)$")
@@ -47,6 +48,7 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
     page.heading(verdict, f"{result.checkpoint} ({what})", style)
     findings(page, result)
     page.labelled("Next", _next_command(result, repeated), wrap=False)
+    on_its_own(page, result.behaviour, result.against)
     unchecked = result.resume in ("yes", "partly") and not result.model_class
     proviso = ", if it fits your model: that was not checked" * unchecked
     page.labelled("Resume", [_RESUME[result.resume] + proviso] if result.resume else [])
@@ -81,6 +83,7 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
         ending = match[0] if match else ".safetensors"
     words = ["ckptdiff", "repair", _argument(result.checkpoint)]
     words += ["--against", _argument(result.against)] if result.against else []
+    words += ["--run"] if result.behaviour or {"--text", "--device"} & {*repeated} else []
     words += [*repeated, *flags, "-o", _argument(_free_name(f"{name}-fixed", ending))]
     if any(finding.fix not in fixes for finding in errors_in(serious)):
         promise = "mends only a part: see above"
@@ -134,6 +137,11 @@ def repairs(page: Page, result: RepairResult) -> None:
             if finding.fix.witness and finding.rule != "requested-change":
                 page.paragraph(f"Evidence: {finding.fix.witness}.")
     findings(page, result)
+    if result.loss_after is not None:
+        before = (
+            "it could not be run" if result.loss_before is None else f"{result.loss_before:.2f}"
+        )
+        page.labelled("Loss", [f"{result.loss_after:.2f}; before, {before}"])
     if result.not_carried:
         page.labelled("Left out", [listing(result.not_carried, 12)])
     footer(page, result)

@@ -178,6 +178,9 @@ class HubFile(Source):
     def file_position(self, offset: int) -> tuple[int, int] | None:
         return self._local.file_position(offset) if self._local else None
 
+    def local_place(self, offset: int) -> tuple[str, int] | None:
+        return self._local.local_place(offset) if self._local else None
+
     def _request(self, start: int, stop: int) -> bytes:
         try:
             return retrying(partial(self._get_range, start, stop), _is_busy_or_silent)

@@ -74,6 +74,11 @@ class LocalFile(Source):
         if done < len(out):
             raise self._changed()
 
+    def local_place(self, offset: int) -> tuple[str, int] | None:
+        self._opened = True
+        self.check_unchanged()
+        return self._absolute, offset
+
     def file_position(self, offset: int) -> tuple[int, int] | None:
         with contextlib.suppress(OSError):  # the read that follows says why
             if isinstance(handle := kept_handle(self, self._open), _Positioned):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ckptdiff.checks import FILES, FIT, OF_A_CONFIG, SIDE_FILES, VALUES, rules_of
+from ckptdiff.checks import BEHAVIOUR, FILES, FIT, OF_A_CONFIG, SIDE_FILES, VALUES, rules_of
 from ckptdiff.checks.settings.unbuildable_model import INVALID
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
 from ckptdiff.core.config_edits import flat_fields
@@ -49,6 +49,15 @@ class Examination:
             return self
         ignored = self.case.options.ignore
         return self._run(c for c in VALUES if not ignored.issuperset(r.name for r in rules_of(c)))
+
+    def check_behaviour(self) -> Examination:
+        """A fault that the files show has its finding; running the model would only repeat it."""
+        if self.case.options.runner is None:
+            return self
+        if any(d.finding.severity == "error" and not d.about_files for d in self.unmended):
+            self.case.skip("behaviour", "the model was not run, as it has errors")
+            return self
+        return self._run(BEHAVIOUR)
 
     def _run(self, checks: Iterable[Check]) -> Examination:
         for check in checks:

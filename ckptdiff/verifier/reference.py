@@ -54,7 +54,7 @@ def misfits_with_reference(examination: Examination, edits: Edits) -> list[Findi
     if config is None or without(config, _INCIDENTAL) == without(own, _INCIDENTAL):
         return []
     options = replace(
-        case.options, shapes_only=True, config_edits={}, renames={}, flags=frozenset()
+        case.options, shapes_only=True, config_edits={}, renames={}, flags=frozenset(), runner=None
     )
     against = Case(
         replace(case.checkpoint, config=own), config, case.reference, options, foreign_config=True

@@ -31,7 +31,7 @@ def verify(
 ) -> VerifyResult:
     case = open_case(checkpoint, reference, options)
     original = case.draft
-    examination = Examination(case).check_structure().check_values()
+    examination = Examination(case).check_structure().check_values().check_behaviour()
     findings = examination.findings
     unloadable = any(finding.rule == WRONG_CONTAINER.name for finding in findings)
     resume = _resume(case, findings)
@@ -70,13 +70,14 @@ def verify(
     if options.judge and checkpoint.config:
         case.skip("its own config.json", "it was held against the module instead")
     list_unread(case)
-    if not errors_in(findings):
-        case.skip("behaviour", "the model was not run")
+    if not (errors_in(findings) or options.runner):
+        case.skip("behaviour", "the model was not run; --run does that")
     return VerifyResult(
         ok=passes(findings, strict),
         findings=with_sound_copy(findings, case),
         skipped=case.skipped,
-        notices=checkpoint.notices,
+        notices=[*checkpoint.notices, *sorted(case.known.notices)],
+        behaviour=case.known.behaviour,
         checkpoint=checkpoint.location,
         layout=checkpoint.format.name,
         parts=checkpoint.parts,

@@ -1,10 +1,10 @@
 from __future__ import annotations
 
-from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.config_edits import differing_settings, flat_fields
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, Effects, Rule, undecided
 from ckptdiff.diagnosis.config_fix import as_flags, shown
-from ckptdiff.diagnosis.witnesses import differing_settings, other_configs
+from ckptdiff.diagnosis.witnesses import other_configs
 from ckptdiff.judges import Unavailable
 
 DIFFERS = Rule(

@@ -6,6 +6,7 @@ from typing import Any
 from ckptdiff.core.names import brief, count, flag, listing
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, Skipped, advice, undecided
 from ckptdiff.diagnosis.config_fix import as_flags, config_fix, shown
+from ckptdiff.diagnosis.running import clearly_better, runnable
 from ckptdiff.diagnosis.shared_rules import MISSING
 from ckptdiff.diagnosis.witnesses import confirmed_by, other_configs, were_never_there, were_there
 from ckptdiff.judges import Solution, Unavailable
@@ -98,6 +99,7 @@ def _other_model(case: Case, misfits: list[str], reason: str, **evidence: Any) -
 
 def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Effects:
     options = _confirmed_elsewhere(case, solution.options) or solution.options
+    options, by_running = _chosen_by_running(case, options)
     effects = [
         count(number, noun, plural)
         for names, noun, plural in (
@@ -125,7 +127,7 @@ def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Effects:
     after = case.view_of(resized).load
     if len(after.mismatched) > len(set(case.view.load.mismatched) - set(explained)):
         return  # the added layers do not fit after all
-    witness: str | None = confirmed_by(other_configs(case), edits)
+    witness: str | None = by_running or confirmed_by(other_configs(case), edits)
     if unshown := _resting_on_absence(case, edits):
         as_it_is = {field: case.blueprint.fields.get(field) for field in unshown}
         witness = were_never_there(case, resized) or witness
@@ -167,6 +169,28 @@ def _confirmed_elsewhere(case: Case, options: list[dict[str, Any]]) -> list[dict
     fields = case.blueprint.fields
     at_issue = {field: fields.get(field) for edits in options for field in edits}
     return [edits for edits in options if confirmed_by(other_configs(case), at_issue | edits)]
+
+
+def _chosen_by_running(
+    case: Case, options: list[dict[str, Any]]
+) -> tuple[list[dict[str, Any]], str | None]:
+    """Only among readings of the same tensors: a model that lost a layer may still run well."""
+    runner = case.options.runner
+    if runner is None or len(options) < 2 or case.missing or case.unexpected:
+        return options, None
+    try:
+        scores = runner.losses_under(runnable(case), list(options))
+    except Unavailable:
+        return options, None
+    for edits, losses in zip(options, scores, strict=True):
+        if losses and all(
+            other is losses or clearly_better(case, losses, other) for other in scores
+        ):
+            return (
+                [edits],
+                f"its loss is {sum(losses) / len(losses):.2f}, and clearly higher otherwise",
+            )
+    return options, None
 
 
 def _resting_on_absence(case: Case, edits: dict[str, Any]) -> list[str]:

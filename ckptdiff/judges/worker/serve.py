@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from ckptdiff.core.errors import JudgeBroke, one_line
 from ckptdiff.judges.answers import RELAYED_ERRORS, Unavailable
 from ckptdiff.judges.libraries import installed
+from ckptdiff.judges.worker import channel
 
 __all__ = ["installed", "prepare", "serve"]
 
@@ -26,24 +27,19 @@ _VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "USE_HUB_KERNELS": "0",
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
-    "CUDA_VISIBLE_DEVICES": "",
 }
 
 
 def serve(parent: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    # Whatever a library prints or reads must stay out of the conversation.
-    questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    for descriptor in (0, 1):
-        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+    questions = channel.streams()[0]
     for name in [name for name in os.environ if name.startswith(_OF_A_RANK)]:
         del os.environ[name]
     os.environ.update(_VARIABLES)
     gc.set_threshold(100_000, 50, 50)
     for line in questions:
-        answers.write(f"\n{_reply(*json.loads(line))}\n".encode())
-        answers.flush()
+        channel.say(_reply(*json.loads(line)))
     os._exit(0)
 
 

@@ -17,11 +17,11 @@ from ckptdiff.judges.worker.build import make_config
 def encode(config: Config, folder: str, texts: list[str], targets: bool) -> list[list[int]]:
     """`targets` says whether the texts are what a decoder is to produce."""
     given = {"text_target" if targets else "text": texts}
-    return list(_tokenizer(folder, json.dumps(config))(**given, verbose=False)["input_ids"])
+    return list(tokenizer_in(folder, json.dumps(config))(**given, verbose=False)["input_ids"])
 
 
-@lru_cache(1)
-def _tokenizer(folder: str, config: str) -> Any:
+@lru_cache(2)
+def tokenizer_in(folder: str, config: str) -> Any:
     try:
         return transformers.AutoTokenizer.from_pretrained(
             folder,

@@ -1,0 +1,1 @@
+"""What only running the model shows."""

@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptdiff.comparator.behaviour import behaviour_of
+from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice
+from ckptdiff.diagnosis.running import runnable, runnable_reference
+from ckptdiff.judges import Unavailable
+
+DIVERGES = Rule(
+    "behaviour-diverges",
+    "warning",
+    "With `--run`: the model differs from MODEL in a way that training does not leave.",
+    "A tensor is MODEL's transposed, permuted, scaled, offset or moved, or the tokenizer or a "
+    "config field makes it compute something else.",
+    "None. Redo the export or the merge that did it.",
+)
+
+
+def check(case: Case) -> Effects:
+    runner, reference, own = case.options.runner, case.reference, case.known.behaviour
+    if not (runner and reference and own) or case.options.repairing:
+        return
+    try:
+        measured = runner.compare(runnable_reference(case, reference), runnable(case))
+    except Unavailable as reason:
+        yield Skipped(f"behaviour beside {reference.name}", str(reason))
+        return
+    behaviour = behaviour_of(measured)
+    yield Known(behaviour=replace(own, against=behaviour))
+    for cause in behaviour.causes:
+        if cause.fault:
+            yield DIVERGES.found(
+                f"With {reference.name} as A and the checkpoint as B: {cause.cause}",
+                advice("unless that was meant, redo the step that did it"),
+                module=cause.module,
+            )

@@ -1,0 +1,139 @@
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from ckptdiff.core.config_edits import leaf
+from ckptdiff.core.names import listing
+from ckptdiff.core.results import OwnBehaviour
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Rule, Skipped, advice
+from ckptdiff.diagnosis.config_fix import as_flags, config_fix, shown
+from ckptdiff.diagnosis.running import clearly_better, runnable
+from ckptdiff.judges import Unavailable
+from ckptdiff.judges.runner import Runner
+
+NON_FINITE = Rule(
+    "output-non-finite",
+    "error",
+    "With `--run`: the model's output is NaN or infinite, even in float32.",
+    "The finding names the first module that yields such values.",
+    "None. Look at that module's weights and at the config fields that it reads.",
+)
+OVERFLOW = Rule(
+    "activation-overflow",
+    "error",
+    "With `--run`: an activation is too large for float16, the dtype that the config names.",
+    "Such a model works in bfloat16 and gives NaN in float16. If the config names another dtype it "
+    "is a note, and if the model keeps some modules in float32 a warning.",
+    "Load it in bfloat16 or float32; `repair --dtype` stores it so.",
+)
+NO_SIGNAL = Rule(
+    "output-meaningless",
+    "warning",
+    "With `--run`: the output is constant, or predicts the text little better than chance.",
+    "A constant output is an error. A high loss may only mean that the model knows no English, or "
+    "has a head that is yet to be trained.",
+    "Try a text that it should know, with `--text`. `compare --run` can find the place.",
+)
+WRONG_FIELD = Rule(
+    "config-behaviour",
+    "error",
+    "With `--run`: another value of a config field that changes no shape makes the model work.",
+    "The activation and the head counts are tried, for causal and masked language models. A value "
+    "is blamed only if the loss falls by 0.05 and four standard errors, to a healthy level. "
+    "Variants of GELU, epsilons and rope_theta cannot be told apart so; `--against` shows them.",
+    "`repair --run` sets the field.",
+)
+
+_MOST_WRONG_FIELDS = 2
+_GOOD_LOSS = 2.2  # below it a second search is not worth its time
+_NEAR_CHANCE = 0.75
+
+
+def check(case: Case) -> Effects:
+    runner = case.options.runner
+    assert runner
+    try:
+        seen = runner.examine(runnable(case))
+    except Unavailable as reason:
+        yield Skipped("behaviour", f"the model could not be run: {reason}")
+        return
+    yield Known(behaviour=OwnBehaviour(seen["described"], seen["loss"]), notices=seen["notices"])
+    if seen["non_finite"] is not None:
+        yield NON_FINITE.found(
+            f"The output is NaN or infinite, even in float32; first in {seen['non_finite']}.",
+            advice("compare --run with a sound checkpoint names the cause"),
+            module=seen["non_finite"],
+        )
+        return
+    if seen["overflow"] and not case.is_adapter:
+        yield _overflow(case, *seen["overflow"])
+    if seen["constant"]:
+        message = "The output is the same at every position, whatever the input."
+        yield NO_SIGNAL.found(message, advice("use another checkpoint"), severity="error")
+    elif seen["loss"] is not None:
+        yield from _wrong_fields(case, runner)
+        poor = seen["loss"] > _NEAR_CHANCE * seen["chance"]
+        if poor and WRONG_FIELD.name not in case.known.rules:
+            yield NO_SIGNAL.found(
+                f"The loss on {seen['described']} is {seen['loss']:.2f}; guessing gives "
+                f"{seen['chance']:.2f}.",
+                advice("if it is not meant for such text, give a sample of your own with --text"),
+                loss=seen["loss"],
+            )
+
+
+def _overflow(case: Case, module: str, largest: float) -> Diagnosis:
+    fields = case.blueprint.fields
+    declared = "float16" in (v for f, v in fields.items() if leaf(f) in ("dtype", "torch_dtype"))
+    message = f"{module} yields {largest:,.0f}, beyond float16's 65,504"
+    if not declared:
+        return OVERFLOW.found(
+            f"{message}, so do not run it in float16.", severity="note", module=module
+        )
+    return OVERFLOW.found(
+        f"{message}, and the config names float16. Loaded so, the model gives NaN or wrong values.",
+        advice("load it in bfloat16, or store it so with repair --dtype bfloat16"),
+        severity="warning" if case.blueprint.kept_in_float32 else "error",
+        module=module,
+    )
+
+
+def _wrong_fields(case: Case, runner: Runner) -> Effects:
+    if case.is_adapter or WRONG_FIELD.name in case.options.ignore:
+        return
+    for _ in range(_MOST_WRONG_FIELDS):
+        scores = runner.search(runnable(case))
+        better = [s for s in scores[1:] if clearly_better(case, s["losses"], scores[0]["losses"])]
+        if not better:
+            return
+        best, *rivals = sorted(better, key=lambda each: sum(each["losses"]))
+        edits: dict[str, Any] = best["edits"]
+        before, after = (statistics.fmean(each["losses"]) for each in (scores[0], best))
+        should = listing(
+            [
+                f"{f} should be {shown(v)}, not {shown(case.blueprint.fields[f])}"
+                for f, v in edits.items()
+            ]
+        )
+        message = f"{should}: the loss then falls from {before:.2f} to {after:.2f}."
+        level = [
+            r["edits"]
+            for r in rivals
+            if r["edits"].keys() == edits.keys()
+            and not clearly_better(case, best["losses"], r["losses"])
+        ]
+        if level:
+            choices = " or with ".join(map(as_flags, (edits, *level)))
+            yield WRONG_FIELD.found(
+                message, advice(f"another value does as well; repair with {choices}")
+            )
+            return
+        fix, mended = config_fix(case, edits, "no other value that was tried comes near that loss")
+        draft = case.draft
+        yield WRONG_FIELD.found(
+            message, fix, mended=mended, edits=edits, loss=before, loss_after=after
+        )
+        # An unchanged draft means that the fix would have undone a --set.
+        if case.draft is draft or after < _GOOD_LOSS:
+            return

@@ -1,0 +1,20 @@
+"""Plain English that any general language model finds easy, and that none has learned by heart."""
+
+SAMPLE_TEXT = (
+    "The town lies at the foot of a long hill, on the north bank of the river. Most of the people "
+    "who live there work in the city, which is about half an hour away by train. In the morning "
+    "the station is full of men and women on their way to work, and in the evening they come home "
+    "again to have dinner with their families.\n\n"
+    "There is a small school at the end of the main street, next to the church. The children learn "
+    "to read and write, and when the weather is good they play outside until it gets dark. One of "
+    "the teachers has been at the school for more than thirty years. She says that she does not "
+    "want to do anything else, because she loves her job.\n\n"
+    "Last winter it rained for almost three weeks, and the water in the river rose higher than "
+    "anyone could remember. The bridge had to be closed, and several houses were damaged. Nobody "
+    "was hurt, but it took a long time to clean up. After the flood, the people of the town "
+    "decided to build a new wall along the river, so that the same thing would never happen "
+    "again.\n\n"
+    "On Saturdays there is a market in the square, where you can buy fresh fruit and vegetables, "
+    "bread, cheese and flowers. It is a good place to meet old friends, drink a cup of coffee and "
+    "hear the latest news."
+)

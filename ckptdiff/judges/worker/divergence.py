@@ -1,0 +1,227 @@
+"""Runs two models on one input, and finds what makes them differ. The parent puts it into words."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from typing import Any
+
+import torch
+
+from ckptdiff.core.config_edits import differing_settings, edited, flat_fields
+from ckptdiff.judges.answers import Unavailable
+from ckptdiff.judges.worker import build
+from ckptdiff.judges.worker.leaves import Leaf, own_tensors, probing, relative_error
+from ckptdiff.judges.worker.patterns import Pattern, pattern_of, rounding_between
+from ckptdiff.judges.worker.runner import Side, bare, forward, load
+from ckptdiff.judges.worker.samples import Sample, sample_for, tokenizer_of
+from ckptdiff.judges.worker.traces import FLOAT32_NOISE, Event, first_difference, tracing
+
+_LEAF_STEPS = 4  # of rounding. The worst leaf of a healthy model shows about 2
+_OUTPUT_STEPS = 25  # as the leaves' errors pile up
+_FEW_LEAVES = 24
+_SHOWN_TOKENS = 8
+
+Cause = dict[str, Any]
+
+
+def compare(side_a: Side, side_b: Side, text: str, length: int) -> dict[str, Any]:
+    a, b = _loaded(side_a), _loaded(side_b)
+    speaker = side_a if side_a["has_tokenizer"] or not side_b["has_tokenizer"] else side_b
+    sample = sample_for(bare(a), speaker, text, length)
+    trace: list[Event] = []
+    with tracing(b, trace.append):
+        output_b, _ = forward(b, sample.inputs)
+    causes, b_as_a = _config_causes(side_a, side_b, sample, trace)
+    with probing(a, b_as_a or b) as leaves:
+        output_a, has_logits = forward(a, sample.inputs)
+    modules, weights = _leaf_causes(a, list(leaves.values()), has_logits and sample.targets is None)
+    starts = {event.module: place for place, event in reversed(list(enumerate(trace)))}
+    place = 0
+    for module in modules:  # a weight that is read without a call follows the leaf before it
+        place = starts[module["module"]] = starts.get(module["module"], place)
+    causes += [cause | {"place": starts[cause["module"]]} for cause in weights]
+
+    comparable = output_a.shape[:-1] == output_b.shape[:-1] and _same_task(a, b)
+    error = _output_error(output_a, output_b, has_logits) if comparable else None
+    noise = (
+        _OUTPUT_STEPS * max((m["limit"] - FLOAT32_NOISE for m in modules), default=0) / _LEAF_STEPS
+    )
+    limit = 10 * FLOAT32_NOISE + (0 if causes else noise)
+    answer = {
+        "same": error is not None and error <= limit and output_a.shape == output_b.shape,
+        "shapes": [output_a.shape, output_b.shape],
+        "error": error,
+        "modules": modules,
+        "described": sample.described,
+        "notices": sample.notices,
+        "loss_a": _mean(sample.losses(output_a)),
+        "loss_b": _mean(sample.losses(output_b)) if _same_task(a, b) else None,
+    }
+    if comparable and has_logits:
+        answer |= _distributions(output_a, output_b, sample)
+    if answer["same"]:
+        causes = []
+    if sample.tokenizer and (tokens := _other_tokens(sample.tokenizer, tokenizer_of(side_b), text)):
+        del output_a, output_b
+        first = modules[0]["module"] if modules else ""
+        causes.append({"kind": "tokenizer", "module": first, "place": -1, "detail": tokens})
+        own = sample_for(bare(b), side_b, text, length)
+        answer |= {"same": False, "loss_b": _mean(own.losses(forward(b, own.inputs)[0]))}
+    return answer | {"causes": sorted(causes, key=lambda cause: cause["place"])}
+
+
+def _loaded(side: Side) -> Any:
+    try:
+        return load(side)
+    except Unavailable as reason:
+        raise Unavailable(f"{side['name']}: {reason}") from reason
+
+
+def _same_task(a: Any, b: Any) -> bool:
+    tasks = {type(bare(model)).__name__.partition("For")[2] for model in (a, b)}
+    return len(tasks) == 1 and bare(a).can_generate() == bare(b).can_generate()
+
+
+def _mean(losses: torch.Tensor | None) -> float | None:
+    return None if losses is None else float(losses.mean())
+
+
+def _output_error(a: torch.Tensor, b: torch.Tensor, has_logits: bool) -> float:
+    width = min(a.shape[-1], b.shape[-1])
+    errors = []
+    for rows in zip(
+        *(t.reshape(-1, t.shape[-1])[:, :width].split(32) for t in (a, b)), strict=True
+    ):
+        # A constant changes no probability. With a few labels, what is left can be near nothing.
+        centre = has_logits and width > 16
+        centred = [r - centre * r.nan_to_num(0, 0, 0).mean(1, keepdim=True) for r in rows]
+        errors.append(relative_error(*centred))
+    return statistics.fmean(errors)
+
+
+def _distributions(a: torch.Tensor, b: torch.Tensor, sample: Sample) -> dict[str, Any]:
+    width = min(a.shape[-1], b.shape[-1])
+    a, b = (each.reshape(-1, each.shape[-1])[:, :width] for each in (a, b))
+    parts = []
+    for rows_a, rows_b in zip(a.split(8), b.split(8), strict=True):
+        log_a, log_b = rows_a.double().log_softmax(1), rows_b.double().log_softmax(1)
+        parts.append((log_a.exp() * (log_a - log_b).where(log_a > -torch.inf, 0)).sum(1))
+    divergences, top_a, top_b = torch.cat(parts), a.argmax(1), b.argmax(1)
+    ids = sample.inputs.get("input_ids", torch.empty(0)).flatten().tolist()
+    tokens = []
+    if sample.targets is not None and len(ids) == len(a):
+        decode, worst = (
+            sample.tokenizer.decode,
+            divergences.nan_to_num(0).topk(min(_SHOWN_TOKENS, len(a))),
+        )
+        tokens = [
+            [decode(ids[max(n - 5, 0) : n + 1]), decode([top_a[n]]), decode([top_b[n]]), kl]
+            for n, kl in zip(worst.indices.tolist(), worst.values.tolist(), strict=True)
+            if kl > 1e-6
+        ]
+    top1 = float((top_a == top_b).double().mean())
+    return {"kl": float(divergences.mean().clamp_min(0)), "top1": top1, "tokens": tokens}
+
+
+def _other_tokens(ours: Any, theirs: Any, text: str) -> list[Any] | None:
+    """The first tokens on which the two disagree, as text and as ids."""
+    if theirs is None or theirs is ours:
+        return None
+    a, b = (each(text, verbose=False)["input_ids"] for each in (ours, theirs))
+    if a == b:
+        return None
+    at = next(
+        (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
+    return [
+        [each.decode(ids[at : at + 3]), ids[at : at + 3]] for each, ids in ((ours, a), (theirs, b))
+    ]
+
+
+def _config_causes(
+    side_a: Side, side_b: Side, sample: Sample, trace: list[Event]
+) -> tuple[list[Cause], Any]:
+    """The fields for which A's value changes what B computes, and B with all of those."""
+    config_a, config_b = (
+        json.loads(build.make_config(side["config"]).to_json_string(use_diff=False))
+        for side in (side_a, side_b)
+    )
+    if config_a.get("model_type") != config_b.get("model_type"):
+        return [], None
+    ours, theirs = flat_fields(config_a, whole="rope"), flat_fields(config_b, whole="rope")
+    wanted = differing_settings(theirs, ours, positions=True)
+
+    def tried(edits: dict[str, Any]) -> tuple[Any, int | None] | None:
+        try:
+            model = load(side_b, edited(config_b, edits))
+            return model, first_difference(model, sample.inputs, trace)
+        except Unavailable:  # B's weights do not fit that value
+            return None
+
+    together = tried(wanted) if wanted else None
+    if not wanted or (together and together[1] is None):
+        return [], None
+    alone = {
+        field: tried({field: v}) if len(wanted) > 1 else together for field, v in wanted.items()
+    }
+    groups = [({field: wanted[field]}, outcome) for field, outcome in alone.items() if outcome]
+    # Such as the head counts and the head size, which fit the weights only together.
+    if bound := {field: wanted[field] for field, outcome in alone.items() if not outcome}:
+        groups += [(bound, outcome)] if (outcome := tried(bound)) else []
+    causes = []
+    edits: dict[str, Any] = {}
+    for group, (_, place) in groups:
+        if place is not None:
+            edits |= group
+            detail = {field: [value, theirs[field]] for field, value in group.items()}
+            causes.append(
+                {"kind": "config", "module": trace[place].made_by, "place": place, "detail": detail}
+            )
+    return causes, load(side_b, edited(config_b, edits)) if edits else None
+
+
+def _leaf_causes(
+    a: Any, leaves: list[Leaf], new_head_is_usual: bool
+) -> tuple[list[Any], list[Cause]]:
+    others = dict(bare(a).state_dict(keep_vars=True))
+    modules, suspects = [], []
+    for leaf in leaves:
+        ours, theirs = (
+            {name.replace("base_layer.", ""): t for name, t in own_tensors(module).items()}
+            for module in (leaf.ours, leaf.theirs)
+        )
+        pairs = {name: (ours[name], theirs[name]) for name in ours if name in theirs}
+        if leaf.error is None:
+            distances = (pattern_of(*pair, {}, whole=True).distance for pair in pairs.values())
+            leaf.error = max(distances, default=0.0)
+        steps = (rounding_between(*pair) for pair in pairs.values() if leaf.error)
+        limit = FLOAT32_NOISE + _LEAF_STEPS * max(steps, default=0.0)
+        modules.append({"module": leaf.name, "error": leaf.error, "limit": limit})
+        suspects += [(leaf, pairs)] if leaf.error > limit else []
+    causes = []
+    for leaf, pairs in suspects:
+        found = {name: _pattern(pair, others, len(suspects)) for name, pair in pairs.items()}
+        differing = {n: p for n, p in found.items() if p.kind not in ("same", "rounded")}
+        if any(hasattr(module, "active_adapters") for module in (leaf.ours, leaf.theirs)):
+            differing = differing or {"": Pattern("adapter")}
+        elif not any(pattern.kind != "same" for pattern in found.values()):
+            differing = {"": Pattern("built-otherwise")}
+        for name, pattern in differing.items():
+            is_matrix = name in pairs and sum(size > 1 for size in pairs[name][0].shape) > 1
+            head = new_head_is_usual and leaf in leaves[-4:]
+            tensor = f"{leaf.name}.{name}".strip(".")
+            causes.append(
+                vars(pattern)
+                | {"module": leaf.name, "tensor": tensor, "judged": is_matrix and not head}
+            )
+    return modules, causes
+
+
+def _pattern(pair: tuple[Any, Any], others: dict[str, Any], suspects: int) -> Pattern:
+    """After a fine-tune every leaf is a suspect, and reading each whole would take long."""
+    if suspects > _FEW_LEAVES and pair[0].dim() > 1:
+        glance = pattern_of(*pair, {}, whole=False)
+        if glance.kind == "changed" and glance.cosine > 0.9:
+            return glance
+    return pattern_of(*pair, others, whole=True)

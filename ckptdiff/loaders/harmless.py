@@ -1,0 +1,49 @@
+"""A tokenizer's and a processor's files, fit to be handed to transformers."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import Any
+
+from ckptdiff.core.files import Folder
+from ckptdiff.loaders.side_files import CONFIG, MODEL_FILE, json_object
+
+_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+
+
+def has_tokenizer(folder: Folder) -> bool:
+    return any(
+        re.search(r"^tokenizer\.json|^vocab\.|\.(model|spm)$", name) for name in folder.files
+    )
+
+
+def harmless_copies(folder: Folder) -> dict[str, bytes]:
+    copies = {}
+    for name, source in folder.files.items():
+        if name in _SETTINGS:
+            copies[name] = json.dumps(_harmless(json_object(source))).encode()
+        elif MODEL_FILE.fullmatch(name) and not name.endswith(CONFIG):
+            copies[name] = source.read()
+    return copies
+
+
+def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
+    """They become the tokenizer's arguments, and so could name code or files elsewhere."""
+
+    def names_a_file(value: Any) -> bool:
+        if isinstance(value, (dict, list)):
+            return any(map(names_a_file, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str) and os.path.exists(value) and not os.path.isdir(value)
+
+    return {
+        key: value
+        for key, value in settings.items()
+        if not (key.endswith(("auto_map", "_file", "_files", "_path")) or names_a_file(value))
+    }

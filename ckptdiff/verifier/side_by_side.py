@@ -1,0 +1,50 @@
+"""Two checkpoints as models that can be run, for compare."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptdiff.comparator.behaviour import behaviour_of
+from ckptdiff.comparator.pairing import Side, pair
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.names import unwrapped
+from ckptdiff.core.results import Behaviour
+from ckptdiff.diagnosis import Case, Draft, Options
+from ckptdiff.diagnosis.running import runnable
+from ckptdiff.judges import Unavailable
+from ckptdiff.judges.runner import Runner
+from ckptdiff.verifier.examination import open_case
+
+
+def run_both(
+    sides: list[tuple[Checkpoint, str | None]], runner: Runner
+) -> tuple[Behaviour, list[str]]:
+    """Each side is a checkpoint and its part. Returns notices too, or raises Unavailable."""
+    options = Options(environment=runner.environment)
+    cases = [open_case(checkpoint, None, replace(options, part=part)) for checkpoint, part in sides]
+    drafts, notices = [], []
+    for case, other in (cases, cases[::-1]):
+        drafts.append(_draft(case, other))
+        if case.draft.config is None and not case.is_adapter:
+            notices.append(
+                f"{case.checkpoint.location} has no config, and was run with the other's"
+            )
+    measured = runner.compare(*map(runnable, cases, drafts))
+    return behaviour_of(measured), [*notices, *measured["notices"]]
+
+
+def _draft(case: Case, other: Case) -> Draft:
+    """As compare pairs names, a wrapper's prefix is no difference."""
+    draft = case.draft
+    if case.is_adapter:
+        return draft
+    if draft.config is None:
+        if other.draft.config is None:
+            raise Unavailable(f"{case.checkpoint.location} has no config")
+        # In the loader's own spelling it needs no help, and a converted tensor has no one name.
+        draft = replace(draft, config=other.draft.config)
+        if case.view_of(draft).misfits:
+            sides = Side(draft.tensors), Side(other.draft.tensors)
+            pairs = pair(*sides, case.options.environment).pairs
+            draft = draft.renamed(draft.free_renames({a: b for a, (b, _) in pairs.items()}))
+    return draft.renamed(draft.free_renames({name: unwrapped(name) for name in draft.tensors}))
