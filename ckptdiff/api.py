@@ -160,8 +160,9 @@ def compare(
 
         sides = [(first, None if lone[0] else part), (second, None if lone[1] else part)]
         try:
-            behaviour, more = run_both(sides, runner)
+            behaviour, more, untried = run_both(sides, runner)
             notices += more
+            skipped += untried
         except Unavailable as reason:
             if same:  # exit 0 would say that they behave alike
                 raise CkptdiffError(

@@ -117,3 +117,22 @@ def test_extra_state_is_no_fault():
 def test_a_module_with_no_shapes_yet():
     with pytest.raises(ckptdiff.CkptdiffError, match="lazy"):
         ckptdiff.verify(nn.Linear(2, 2).state_dict(), nn.LazyLinear(2))
+
+
+@pytest.mark.parametrize("bound", [True, False])
+def test_a_load_that_is_handed_on_to_a_child_changes_nothing(bound):
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(4, 4)
+            if bound:
+                self.load_state_dict = self.net.load_state_dict
+
+        def load_state_dict(self, state, strict=True):
+            return self.net.load_state_dict(state, strict)
+
+    module, state = Outer(), nn.Linear(4, 4).state_dict()
+    before = module.net.weight.clone()
+    assert ckptdiff.verify(state, module).ok
+    assert not ckptdiff.verify({"weight": state["weight"]}, module).ok
+    assert torch.equal(module.net.weight, before)

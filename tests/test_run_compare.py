@@ -9,6 +9,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 
 import ckptdiff
 from fixtures.writers import tiny, tokenizer
@@ -54,8 +55,10 @@ def test_the_figures_are_a_plain_scripts(pair):
     with torch.no_grad():
         a, b = (true_load(folder)(ids, labels=ids) for folder in "ab")
     log_a, log_b = a.logits.log_softmax(-1), b.logits.log_softmax(-1)
-    assert found.kl == pytest.approx((log_a.exp() * (log_a - log_b)).sum(-1).mean(), rel=1e-3)
-    assert found.top1 == pytest.approx((log_a.argmax(-1) == log_b.argmax(-1)).float().mean())
+    assert found.kl == pytest.approx(
+        (log_a.exp() * (log_a - log_b)).sum(-1).mean().item(), rel=1e-3
+    )
+    assert found.top1 == pytest.approx((log_a.argmax(-1) == log_b.argmax(-1)).float().mean().item())
     assert (found.loss_a, found.loss_b) == pytest.approx((a.loss.item(), b.loss.item()), rel=1e-4)
     assert found.first_divergence.module == O_PROJ and "transposed" in found.first_divergence.cause
 
@@ -142,6 +145,8 @@ def test_an_adapter_runs_on_its_base(settings):
     assert isinstance(model, peft.PeftModel)
     saved(model.merge_and_unload(), "merged")
     assert ckptdiff.compare("ckpt", "merged", run=True).behaviour.same
+    saved(true_load("merged").bfloat16(), "rounded")
+    assert ckptdiff.compare("ckpt", "rounded", run=True).behaviour.same
     unmerged = ckptdiff.compare("ckpt", "base", run=True).behaviour
     assert not unmerged.same and unmerged.first_divergence.module.endswith("0.self_attn.q_proj")
 
@@ -198,3 +203,52 @@ def test_the_runner_gives_the_true_output():
         assert {name: run_sweep.check(name) for name in types} == dict.fromkeys(
             types, ("equal", "")
         )
+
+
+def test_a_second_head_counts():
+    for folder in "ab":
+        saved(tiny("BertForQuestionAnswering", initializer_range=0.2), folder)
+    with editing_weights("b") as weights:
+        weights["qa_outputs.weight"][1] *= -1
+    assert ckptdiff.compare("a", "b", run=True).behaviour.first_divergence.module == "qa_outputs"
+
+
+def test_labels_in_another_order():
+    for folder, labels in (("a", ["no", "yes"]), ("b", ["yes", "no"])):
+        saved(tiny("BertForSequenceClassification", id2label=dict(enumerate(labels))), folder)
+    assert "id2label" in ckptdiff.compare("a", "b", run=True).behaviour.first_divergence.cause
+
+
+def test_another_processor():
+    for folder, padding in (("a", 0.0), ("b", 0.5)):
+        saved(tiny("WhisperForConditionalGeneration"), folder)
+        transformers.WhisperFeatureExtractor(4, padding_value=padding).save_pretrained(folder)
+    assert "processors" in ckptdiff.compare("a", "b", run=True).behaviour.first_divergence.cause
+
+
+def test_what_the_sample_cannot_show_is_listed(pair):
+    edit_config("b", max_position_embeddings=4096)
+    Path("b/chat_template.jinja").write_text("{{ messages }}")
+    result = ckptdiff.compare("a", "b", run=True)
+    assert [s.check for s in result.skipped] == ["max_position_embeddings", "the chat templates"]
+
+
+def test_light_training_in_float32_is_not_rounding(pair):
+    saved(pair.bfloat16(), "a")
+    saved(pair.float(), "b")
+    assert behaviour().same
+    with editing_weights("b") as weights:
+        weights[f"{O_PROJ}.weight"] += 1e-4 * torch.randn(32, 32)
+    assert behaviour().first_divergence.module == O_PROJ
+
+
+def test_running_statistics_follow_the_data():
+    model = transformers.ResNetModel(
+        transformers.ResNetConfig(embedding_size=32, hidden_sizes=[32], depths=[1])
+    )
+    for folder, contrast in (("a", 1), ("b", 0.5)):
+        for _ in range(60):
+            model(contrast * torch.randn(8, 3, 32, 32))
+        saved(model, folder)
+    found = ckptdiff.compare("a", "b", run=True).behaviour
+    assert not found.same and not any(cause.fault for cause in found.causes)

@@ -104,6 +104,11 @@ def test_against_compares_behaviour_too(ckpt):
     result = ckptdiff.verify("ckpt", "base", **RUN)
     assert "plus 1" in finding(result, "behaviour-diverges").message
     assert not result.behaviour.against.same
+    shutil.copy("base/model.safetensors", "ckpt")
+    with editing_weights() as weights:
+        weights["lm_head.weight"] = weights["lm_head.weight"].flip(0)
+    repair = ckptdiff.repair("ckpt", "out", "base", **RUN)
+    assert repair.output is None and finding(repair, "behaviour-diverges").severity == "error"
 
 
 @pytest.mark.hub

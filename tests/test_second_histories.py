@@ -279,3 +279,9 @@ def test_an_index_of_another_save_with_as_many_shards_leaves_a_caveat():
     Path("ckpt", INDEX).write_text(json.dumps(index))
     assert "older" in assert_mends(model, ["index-wrong"]).applied[0].fix.caveat
     assert config_of("out") == config_of("ckpt")
+
+
+def test_a_tokenizer_that_lacks_the_old_end_token_adds_no_new_one():
+    saved(tiny(eos_token_id=99))
+    tokenizer(size=98).save_pretrained("ckpt")
+    assert ckptdiff.repair("ckpt", "out").applied == []

@@ -17,8 +17,8 @@ import torch
 
 import ckptdiff
 from ckptdiff.judges import process
-from fixtures.writers import tiny
-from tests.support import ROOT, cli, edit_config, finding, only_v5, problems, saved
+from fixtures.writers import tiny, tokenizer
+from tests.support import ROOT, cli, edit_config, edit_json, finding, only_v5, problems, saved
 
 ENDLESS = '{"model_type": "albert", "inner_group_num": 1000000000}'
 V4 = ROOT / ".venv-v4"
@@ -139,4 +139,19 @@ def test_fused_experts_load_on_5_and_not_on_4():
     missing = json.loads(subprocess.check_output([V4 / "bin/python", "-c", load]))
     assert sorted(result["load"]["missing"]) == sorted(missing) != []
     assert ckptdiff.verify("ckpt").ok  # each interpreter's answers are its own
+    process.stop_workers()
+
+
+@only_v5
+@pytest.mark.skipif(not (V4 / "ready").exists() and "CI" not in os.environ, reason="needs test-v4")
+def test_a_tokenizer_is_repaired_for_4():
+    saved()
+    tokenizer(size=99, extra_special_tokens=["<x>"]).save_pretrained("ckpt")
+    edit_json("ckpt/tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    assert problems(ckptdiff.verify("ckpt", python=V4)) == ["version-dependent"]
+    assert ckptdiff.repair("ckpt", "out", python=V4).ok
+    load = (
+        "import transformers as t; print(t.AutoTokenizer.from_pretrained('out').all_special_tokens)"
+    )
+    assert b"<x>" in subprocess.check_output([V4 / "bin/python", "-c", load])
     process.stop_workers()

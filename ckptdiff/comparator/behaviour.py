@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 import statistics
 from typing import Any
 
@@ -15,19 +17,20 @@ Cause = dict[str, Any]
 _UNRELATED, _RELATED = 0.2, 0.8  # cosines
 _MOST_CAUSES = 20
 _FAULTS = {
-    "transposed": "{names} is transposed in B.",
+    "transposed": "{names} is transposed.",
     "rows-permuted": "{names} has the same rows in another order.",
     "columns-permuted": "{names} has the same columns in another order.",
-    "scaled": "{names} in B is A's times {detail:g}.",
-    "offset": "{names} in B is A's plus {detail:g}.",
-    "zero": "{names} is all zeros in B.",
+    "scaled": "{names} in {b} is {a}'s times {detail:g}.",
+    "offset": "{names} in {b} is {a}'s plus {detail:g}.",
+    "zero": "{names} is all zeros in {b}.",
     "non-finite": "{names} holds NaN or infinity in {detail}.",
     "unrelated": "{names} is unrelated in the two, though the other weights are close.",
     "built-otherwise": "{names} computes something else from the same input and weights.",
 }
 
 
-def behaviour_of(measured: dict[str, Any]) -> Behaviour:
+def behaviour_of(measured: dict[str, Any], names: tuple[str, str] = ("A", "B")) -> Behaviour:
+    measured = measured | {"names": names}
     causes = _in_words(_with_unrelated(measured["causes"], len(measured["modules"])), measured)
     if not (measured["same"] or causes):
         causes = [_unexplained(measured)]
@@ -69,57 +72,78 @@ def _in_words(causes: list[Cause], measured: dict[str, Any]) -> list[Divergence]
         Divergence(
             group[0]["module"],
             _sentence(kind, group, measured),
-            kind not in ("changed", "reshaped", "adapter"),
+            kind not in ("changed", "reshaped", "adapter", "merged-otherwise"),
         )
         for (kind, _), group in groups.items()
     ]
 
 
 def _sentence(kind: str, group: list[Cause], measured: dict[str, Any]) -> str:
-    first, detail = group[0], group[0]["detail"]
+    (a, b), detail = measured["names"], group[0]["detail"]
     if kind == "config":
-        return f"{_fields(detail)}. With A's value, B computes something else from there on."
-    if kind == "tokenizer":
-        a, b = (f"{text!r} as {ids}" for text, ids in detail)
-        return f"The tokenizers differ: A's encodes {a}, where B's has {b}."
-    tensors = list(dict.fromkeys(cause["tensor"] for cause in group))
-    more = (
-        f" So {'is' if len(tensors) == 2 else 'are'} {brief(tensors[1:], 3)}."
-        if tensors[1:]
-        else ""
-    )
-    if kind == "moved":
-        others = f" So were {count(len(tensors) - 1, 'more')}: {brief(tensors[1:], 2)}."
-        others = f" {tensors[1]} is A's {group[1]['detail']}." if len(tensors) == 2 else others
-        return f"{tensors[0]} in B is A's {detail}: it was moved.{others if tensors[1:] else ''}"
-    if kind in _FAULTS:
-        same = f" The same goes for {brief(tensors[1:], 3)}." if tensors[1:] else ""
-        return _FAULTS[kind].format(names=tensors[0], detail=detail) + same
-    if kind == "reshaped":
-        return f"{tensors[0]} is {detail[0]} in A and {detail[1]} in B." + more.replace(
-            "So", "Also reshaped"
+        return (
+            f"{_fields(detail, a, b)}. That alone changes what {b} computes, from this module on."
         )
+    if kind == "tokenizer":
+        ours, theirs = (f"{text!r} as {ids}" for text, ids in detail)
+        return f"The tokenizers differ: {a}'s encodes {ours}, where {b}'s has {theirs}."
+    if kind == "processor":
+        gap = "of another size" if math.isinf(detail) else f"{detail:.2g} apart in relative L2"
+        return f"The processors differ: they make inputs {gap} from the same image or sound."
+    if kind == "labels":
+        return f"id2label differs: {detail[0]} is {detail[1]!r} in {a} and {detail[2]!r} in {b}."
+    first, *others = dict.fromkeys(cause["tensor"] for cause in group)
+    same = f" The same goes for {brief(others, 3)}." if others else ""
+    if kind == "moved":
+        swapped = any(c["tensor"] == detail and c["detail"] == first for c in group)
+        others = [name for name in others if not (swapped and name == detail)]
+        more = f" Also out of place: {brief(others, 3)}." if others else ""
+        return (
+            f"{first} and {detail} are swapped."
+            if swapped
+            else f"{first} in {b} is {a}'s {detail}."
+        ) + more
+    if kind in _FAULTS:
+        side = {"A": a, "B": b}[detail] if kind == "non-finite" else detail
+        rotary = kind == "rows-permuted" and all(
+            re.search(r"\.[qk]_proj\.", n) for n in (first, *others)
+        )
+        hint = " A conversion between the two layouts of rotary embeddings does that." * rotary
+        return _FAULTS[kind].format(names=first, detail=side, a=a, b=b) + same + hint
+    if kind == "reshaped":
+        more = f" Also reshaped: {brief(others, 3)}." if others else ""
+        return f"{first} is {detail[0]} in {a} and {detail[1]} in {b}.{more}"
     if kind == "adapter":
-        return f"The adapter changes {brief(tensors)}."
+        return (
+            f"The adapter changes {brief([first, *others])}; the other side has the base's weights."
+        )
+    if kind == "merged-otherwise":
+        return (
+            f"The base with its adapter does not give the other side's {brief([first, *others])}."
+        )
+    if not others:
+        return f"{first} has other values, {group[0]['distance']:.2g} apart in relative L2."
     errors = {module["module"]: module["error"] for module in measured["modules"]}
     moved = {cause["module"]: errors[cause["module"]] for cause in group}
-    if len(tensors) == 1:
-        return f"{tensors[0]} has other values, {first['distance']:.2g} apart in relative L2."
     most = max(natural_sorted(moved), key=moved.__getitem__)
     unlike = statistics.median(cause["cosine"] for cause in group) < _UNRELATED
-    how = "unrelated values, as in another model" if unlike else "moved, as training moves them"
+    how = "are unrelated, as in another model" if unlike else "differ as training leaves them"
+    modules = count(
+        len(moved), "module" if len(group) == len(measured["causes"]) else "other module"
+    )
     return (
-        f"The weights of {count(len(moved), 'module')} have {how}, from {tensors[0]} on. "
-        f"Their outputs change by {statistics.median(moved.values()):.2g} in the median, and "
-        f"most in {most} ({moved[most]:.2g})."
+        f"The weights of {modules} {how}, from {first} on. In relative L2 those modules' outputs "
+        f"change by {statistics.median(moved.values()):.2g} in the median, and most in {most} "
+        f"({moved[most]:.2g})."
     )
 
 
-def _fields(values: dict[str, list[Any]]) -> str:
+def _fields(values: dict[str, list[Any]], name_a: str, name_b: str) -> str:
     a, b = (flat_fields({field: pair[side] for field, pair in values.items()}) for side in (0, 1))
     return listing(
         [
-            f"{field} is {json.dumps(a.get(field))} in A and {json.dumps(b.get(field))} in B"
+            f"{field} is {json.dumps(a.get(field))} in {name_a} and {json.dumps(b.get(field))} in "
+            f"{name_b}"
             for field in {**a, **b}
             if a.get(field) != b.get(field)
         ],
@@ -128,10 +152,8 @@ def _fields(values: dict[str, list[Any]]) -> str:
 
 
 def _unexplained(measured: dict[str, Any]) -> Divergence:
-    a, b = measured["shapes"]
-    if measured["error"] is None or a != b:
-        why = f"their outputs, {a} and {b}, are of another kind or size"
-        return Divergence("", f"The modules that both have agree, but {why}.")
-    return Divergence(
-        "", "The modules that both have agree, so the two are put together differently."
-    )
+    outputs = zip(measured["classes"], measured["shapes"], strict=True)
+    why = "the outputs differ all the same"
+    if measured["error"] is None or len({*map(tuple, measured["shapes"])}) > 1:
+        why = " and ".join(f"{name} gives {shape}" for name, shape in outputs)
+    return Divergence("", f"No module that both have differs beyond rounding, but {why}.")

@@ -52,24 +52,28 @@ class ModuleJudge:
             raise Unavailable(f"its state_dict needs real values: {one_line(error)}") from error
 
     def predict(self, headers: Headers) -> Prediction:
-        stand_in, state = (
-            _without_values(self._module).requires_grad_(False),
-            meta_state_dict(headers),
-        )
+        stand_in, state = _without_values(self._module), meta_state_dict(headers)
         reports: list[Any] = []
-        stand_in.register_load_state_dict_post_hook(lambda _, report: reports.append(report))
+        for part in stand_in.modules():  # it may hand the load on to a child; the outermost is last
+            part.register_load_state_dict_post_hook(lambda _, report: reports.append(report))
         mismatched = {}
         try:
-            stand_in.load_state_dict(state, strict=False, assign=True)
+            with _Copies() as copies:
+                returned = stand_in.load_state_dict(state, strict=False)
         except Exception as error:  # the module's own hooks may raise anything
             faults = [_MISMATCH.search(line) for line in str(error).splitlines()[1:]]
             if not (reports and faults and all(faults)):
                 raise Unavailable(f"load_state_dict fails on it: {one_line(error)}") from error
             mismatched = {m[1]: [_sizes(m[2]), _sizes(m[3])] for m in faults if m}
-        # Hooks may rename a tensor on its way, so each is followed by its storage.
-        stored_as = {tensor.untyped_storage()._cdata: name for name, tensor in state.items()}
-        loaded = (*stand_in.named_parameters(), *stand_in.named_buffers())
-        landed = {stored_as.get(t.untyped_storage()._cdata): name for name, t in loaded}
+        if not reports:
+            if not hasattr(returned, "missing_keys"):
+                raise Unavailable("its load_state_dict does not say what it loaded")
+            reports.append(returned)
+        # Hooks may rename a tensor on its way, so each is followed to where it is copied.
+        places = {
+            id(t): name for name, t in (*stand_in.named_parameters(), *stand_in.named_buffers())
+        }
+        landed = {stored: places.get(copies.into.get(id(t), 0)) for stored, t in state.items()}
         missing, unexpected = reports[-1]
         return Prediction(
             # A checkpoint's tensors are all that is known of it here.
@@ -79,9 +83,22 @@ class ModuleJudge:
             renamed={
                 stored: name
                 for stored, name in landed.items()
-                if stored and stored not in self.blueprint.shapes
+                if name and stored not in self.blueprint.shapes
             },
         )
+
+
+class _Copies(torch.overrides.TorchFunctionMode):
+    """Notes this thread's copies and makes none, in case the load reaches the real module."""
+
+    def __init__(self) -> None:
+        self.into: dict[int, int] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.copy_:
+            self.into[id(args[1])] = id(args[0])
+            return args[0]
+        return func(*args, **(kwargs or {}))
 
 
 def _sizes(text: str) -> list[int]:

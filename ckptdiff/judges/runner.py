@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -76,6 +77,10 @@ class Runner:
 
     def _side(self, model: Runnable, folder: Path, server: _Server) -> dict[str, Any]:
         folder.mkdir()
+        # Older processors are known only by the model's type.
+        (folder / "config.json").write_text(
+            json.dumps({"model_type": model.config.get("model_type")})
+        )
         for name, content in model.files.items():
             (folder / name).write_bytes(content)
         adapter = model.adapter and vars(model.adapter) | {

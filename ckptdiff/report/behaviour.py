@@ -6,15 +6,17 @@ from ckptdiff.core.results import Behaviour, OwnBehaviour
 from ckptdiff.report.page import Page, number
 
 
-def figures(behaviour: Behaviour) -> str:
+def figures(behaviour: Behaviour, names: tuple[str, str] = ("A", "B")) -> str:
     facts = []
     if behaviour.kl is not None:
         facts += [f"KL {number(behaviour.kl)}", f"the same top choice in {behaviour.top1:.0%}"]
     elif behaviour.output_error is not None:
         facts.append(f"the outputs are {number(behaviour.output_error)} apart in relative L2")
     if behaviour.loss_a is not None and behaviour.loss_b is not None:
-        facts.append(f"loss {behaviour.loss_a:.2f} in A and {behaviour.loss_b:.2f} in B")
-    return f"on {behaviour.sample}: {', '.join(facts) or 'the outputs are of different kinds'}"
+        facts.append(
+            f"loss {behaviour.loss_a:.2f} for {names[0]} and {behaviour.loss_b:.2f} for {names[1]}"
+        )
+    return f"on {behaviour.sample}: {', '.join(facts) or 'their outputs cannot be compared'}"
 
 
 def side_by_side(page: Page, behaviour: Behaviour, every_token: bool) -> None:
@@ -40,6 +42,6 @@ def on_its_own(page: Page, behaviour: OwnBehaviour | None, against: str | None) 
     lines = [f"on {behaviour.sample}{loss}"]
     if beside := behaviour.against:
         verdict = "behaves like" if beside.same else "differs from"
-        lines.append(f"{verdict} {against} (A), {figures(beside)}")
+        lines.append(f"{verdict} {against}, {figures(beside, (against or 'A', 'this one'))}")
         lines += [cause.cause for cause in beside.causes if not cause.fault]
     page.labelled("Run", lines)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 
 from ckptdiff.comparator.behaviour import behaviour_of
 from ckptdiff.comparator.pairing import Side, pair
 from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.findings import Skipped
 from ckptdiff.core.names import unwrapped
 from ckptdiff.core.results import Behaviour
 from ckptdiff.diagnosis import Case, Draft, Options
 from ckptdiff.diagnosis.running import runnable
 from ckptdiff.judges import Unavailable
-from ckptdiff.judges.runner import Runner
+from ckptdiff.judges.runner import Runnable, Runner
 from ckptdiff.verifier.examination import open_case
 
 
 def run_both(
     sides: list[tuple[Checkpoint, str | None]], runner: Runner
-) -> tuple[Behaviour, list[str]]:
+) -> tuple[Behaviour, list[str], list[Skipped]]:
     """Each side is a checkpoint and its part. Returns notices too, or raises Unavailable."""
     options = Options(environment=runner.environment)
     cases = [open_case(checkpoint, None, replace(options, part=part)) for checkpoint, part in sides]
@@ -29,8 +31,18 @@ def run_both(
             notices.append(
                 f"{case.checkpoint.location} has no config, and was run with the other's"
             )
-    measured = runner.compare(*map(runnable, cases, drafts))
-    return behaviour_of(measured), [*notices, *measured["notices"]]
+    a, b = map(runnable, cases, drafts)
+    measured = runner.compare(a, b)
+    skipped = [Skipped(*each) for each in measured["untried"]]
+    if a.has_tokenizer and b.has_tokenizer and _template(a) != _template(b):
+        skipped.append(Skipped("the chat templates", "they differ, and the sample uses neither"))
+    return behaviour_of(measured), [*notices, *measured["notices"]], skipped
+
+
+def _template(model: Runnable) -> object:
+    settings = json.loads(model.files.get("tokenizer_config.json", "{}"))
+    own_file = model.files.get("chat_template.jinja", b"").decode(errors="replace")
+    return own_file or settings.get("chat_template")
 
 
 def _draft(case: Case, other: Case) -> Draft:

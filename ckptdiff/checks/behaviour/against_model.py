@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ckptdiff.comparator.behaviour import behaviour_of
@@ -12,26 +13,33 @@ DIVERGES = Rule(
     "warning",
     "With `--run`: the model differs from MODEL in a way that training does not leave.",
     "A tensor is MODEL's transposed, permuted, scaled, offset or moved, or the tokenizer or a "
-    "config field makes it compute something else.",
+    "config field makes it compute something else. It is an error if the loss is also more than "
+    "1 above MODEL's.",
     "None. Redo the export or the merge that did it.",
 )
 
 
+_CLEAR_HARM = 1.0  # nats
+
+
 def check(case: Case) -> Effects:
     runner, reference, own = case.options.runner, case.reference, case.known.behaviour
-    if not (runner and reference and own) or case.options.repairing:
+    if not (runner and reference and own):
         return
     try:
         measured = runner.compare(runnable_reference(case, reference), runnable(case))
     except Unavailable as reason:
         yield Skipped(f"behaviour beside {reference.name}", str(reason))
         return
-    behaviour = behaviour_of(measured)
+    behaviour = behaviour_of(measured, (reference.name, "the checkpoint"))
     yield Known(behaviour=replace(own, against=behaviour))
+    yield from (Skipped(*each) for each in measured["untried"])
+    harm = (behaviour.loss_b or 0) - (behaviour.loss_a or math.inf)
     for cause in behaviour.causes:
         if cause.fault:
             yield DIVERGES.found(
-                f"With {reference.name} as A and the checkpoint as B: {cause.cause}",
+                f"Beside {reference.name}: {cause.cause}",
                 advice("unless that was meant, redo the step that did it"),
+                severity="error" if harm > _CLEAR_HARM else "warning",
                 module=cause.module,
             )

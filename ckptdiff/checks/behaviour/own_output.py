@@ -59,6 +59,7 @@ def check(case: Case) -> Effects:
         yield Skipped("behaviour", f"the model could not be run: {reason}")
         return
     yield Known(behaviour=OwnBehaviour(seen["described"], seen["loss"]), notices=seen["notices"])
+    yield from (Skipped(*each) for each in seen["untried"])
     if seen["non_finite"] is not None:
         yield NON_FINITE.found(
             f"The output is NaN or infinite, even in float32; first in {seen['non_finite']}.",

@@ -69,6 +69,8 @@ def _doubt(vocabulary: Vocabulary, rows: int, stops: list[int]) -> str | None:
         return None
     if not fills(vocabulary.size, rows):
         return f"it has {vocabulary.size:,} tokens, and the embedding {rows:,} rows"
+    if beyond := [number for number in stops if vocabulary.size <= number < rows]:
+        return f"it has no token {beyond[0]}"
     for token, number in vocabulary.ids.items():
         if number in stops and token not in vocabulary.added and not _MARKUP.fullmatch(token):
             return f"it has the ordinary token {token!r} at {number}"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import statistics
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from ckptdiff.core.config_edits import differing_settings, edited, flat_fields
 from ckptdiff.judges.answers import Unavailable
 from ckptdiff.judges.worker import build
 from ckptdiff.judges.worker.leaves import Leaf, own_tensors, probing, relative_error
-from ckptdiff.judges.worker.patterns import Pattern, pattern_of, rounding_between
+from ckptdiff.judges.worker.patterns import Pattern, pattern_of, precision_of, rounding_between
 from ckptdiff.judges.worker.runner import Side, bare, forward, load
 from ckptdiff.judges.worker.samples import Sample, sample_for, tokenizer_of
 from ckptdiff.judges.worker.traces import FLOAT32_NOISE, Event, first_difference, tracing
@@ -20,6 +22,8 @@ from ckptdiff.judges.worker.traces import FLOAT32_NOISE, Event, first_difference
 _LEAF_STEPS = 4  # of rounding. The worst leaf of a healthy model shows about 2
 _OUTPUT_STEPS = 25  # as the leaves' errors pile up
 _FEW_LEAVES = 24
+_FEW_LABELS = 16
+_WRAPPED = re.compile(r"base_layer\.|modules_to_save\.[^.]+\.")
 _SHOWN_TOKENS = 8
 
 Cause = dict[str, Any]
@@ -31,10 +35,10 @@ def compare(side_a: Side, side_b: Side, text: str, length: int) -> dict[str, Any
     sample = sample_for(bare(a), speaker, text, length)
     trace: list[Event] = []
     with tracing(b, trace.append):
-        output_b, _ = forward(b, sample.inputs)
+        output_b, _, others_b = forward(b, sample.inputs)
     causes, b_as_a = _config_causes(side_a, side_b, sample, trace)
     with probing(a, b_as_a or b) as leaves:
-        output_a, has_logits = forward(a, sample.inputs)
+        output_a, has_logits, others_a = forward(a, sample.inputs)
     modules, weights = _leaf_causes(a, list(leaves.values()), has_logits and sample.targets is None)
     starts = {event.module: place for place, event in reversed(list(enumerate(trace)))}
     place = 0
@@ -44,12 +48,19 @@ def compare(side_a: Side, side_b: Side, text: str, length: int) -> dict[str, Any
 
     comparable = output_a.shape[:-1] == output_b.shape[:-1] and _same_task(a, b)
     error = _output_error(output_a, output_b, has_logits) if comparable else None
+    if error is not None:
+        shared = others_a.keys() & others_b.keys()
+        error = max([error, *(relative_error(others_a[key], others_b[key]) for key in shared)])
     noise = (
         _OUTPUT_STEPS * max((m["limit"] - FLOAT32_NOISE for m in modules), default=0) / _LEAF_STEPS
     )
     limit = 10 * FLOAT32_NOISE + (0 if causes else noise)
+    grown = comparable and output_a.shape != output_b.shape
+    alike = not grown or (has_logits and _new_tokens_are_rare(output_a, output_b))
     answer = {
-        "same": error is not None and error <= limit and output_a.shape == output_b.shape,
+        "same": error is not None and error <= limit and alike,
+        "classes": [type(bare(model)).__name__ for model in (a, b)],
+        "untried": sample.untried,
         "shapes": [output_a.shape, output_b.shape],
         "error": error,
         "modules": modules,
@@ -62,9 +73,29 @@ def compare(side_a: Side, side_b: Side, text: str, length: int) -> dict[str, Any
         answer |= _distributions(output_a, output_b, sample)
     if answer["same"]:
         causes = []
+        if grown:
+            sizes = f"{output_a.shape[-1]:,} and {output_b.shape[-1]:,}"
+            sample.untried.append(
+                ("the tokens that only one has", f"the vocabularies have {sizes}")
+            )
+    first = modules[0]["module"] if modules else ""
+    if labels := _other_labels(a, b):
+        causes.append(
+            {
+                "kind": "labels",
+                "module": modules[-1]["module"],
+                "place": len(trace),
+                "detail": labels,
+            }
+        )
+        answer["same"] = False
+    if sample.processed and (
+        gap := _other_processing(sample, sample_for(bare(b), side_b, text, length))
+    ):
+        causes.append({"kind": "processor", "module": first, "place": -1, "detail": gap})
+        answer["same"] = False
     if sample.tokenizer and (tokens := _other_tokens(sample.tokenizer, tokenizer_of(side_b), text)):
         del output_a, output_b
-        first = modules[0]["module"] if modules else ""
         causes.append({"kind": "tokenizer", "module": first, "place": -1, "detail": tokens})
         own = sample_for(bare(b), side_b, text, length)
         answer |= {"same": False, "loss_b": _mean(own.losses(forward(b, own.inputs)[0]))}
@@ -94,7 +125,7 @@ def _output_error(a: torch.Tensor, b: torch.Tensor, has_logits: bool) -> float:
         *(t.reshape(-1, t.shape[-1])[:, :width].split(32) for t in (a, b)), strict=True
     ):
         # A constant changes no probability. With a few labels, what is left can be near nothing.
-        centre = has_logits and width > 16
+        centre = has_logits and width > _FEW_LABELS
         centred = [r - centre * r.nan_to_num(0, 0, 0).mean(1, keepdim=True) for r in rows]
         errors.append(relative_error(*centred))
     return statistics.fmean(errors)
@@ -122,6 +153,31 @@ def _distributions(a: torch.Tensor, b: torch.Tensor, sample: Sample) -> dict[str
         ]
     top1 = float((top_a == top_b).double().mean())
     return {"kl": float(divergences.mean().clamp_min(0)), "top1": top1, "tokens": tokens}
+
+
+def _new_tokens_are_rare(*outputs: torch.Tensor) -> bool:
+    smaller, larger = sorted(outputs, key=lambda output: output.shape[-1])
+    width = smaller.shape[-1]
+    odds = larger[..., width:].logsumexp(-1) - larger[..., :width].logsumexp(-1)
+    return width > _FEW_LABELS and bool(odds.sigmoid().mean() < 0.001)
+
+
+def _other_labels(a: Any, b: Any) -> list[Any] | None:
+    """The first class that has another name, if the names are the same ones in another order."""
+    ours, theirs = (getattr(bare(model).config, "id2label", None) or {} for model in (a, b))
+    if ours.keys() != theirs.keys() or set(ours.values()) != set(theirs.values()):
+        return None
+    return next(([n, ours[n], theirs[n]] for n in ours if ours[n] != theirs[n]), None)
+
+
+def _other_processing(ours: Sample, theirs: Sample) -> float | None:
+    tensors = [
+        name
+        for name, value in ours.inputs.items()
+        if torch.is_tensor(value) and value.is_floating_point()
+    ]
+    gaps = [relative_error(ours.inputs[n], theirs.inputs[n]) for n in tensors if theirs.processed]
+    return max((gap for gap in gaps if gap > 10 * FLOAT32_NOISE), default=None)
 
 
 def _other_tokens(ours: Any, theirs: Any, text: str) -> list[Any] | None:
@@ -161,6 +217,7 @@ def _config_causes(
 
     together = tried(wanted) if wanted else None
     if not wanted or (together and together[1] is None):
+        sample.untried += _without_effect(wanted)
         return [], None
     alone = {
         field: tried({field: v}) if len(wanted) > 1 else together for field, v in wanted.items()
@@ -178,7 +235,15 @@ def _config_causes(
             causes.append(
                 {"kind": "config", "module": trace[place].made_by, "place": place, "detail": detail}
             )
+    sample.untried += _without_effect(
+        field for group, (_, place) in groups if place is None for field in group
+    )
     return causes, load(side_b, edited(config_b, edits)) if edits else None
+
+
+def _without_effect(fields: Iterable[str]) -> list[tuple[str, str]]:
+    why = "it differs, and changed nothing on this sample; a longer or another input may show it"
+    return [(field, why) for field in fields]
 
 
 def _leaf_causes(
@@ -188,14 +253,18 @@ def _leaf_causes(
     modules, suspects = [], []
     for leaf in leaves:
         ours, theirs = (
-            {name.replace("base_layer.", ""): t for name, t in own_tensors(module).items()}
+            {_WRAPPED.sub("", name): t for name, t in own_tensors(module).items()}
             for module in (leaf.ours, leaf.theirs)
         )
         pairs = {name: (ours[name], theirs[name]) for name in ours if name in theirs}
         if leaf.error is None:
             distances = (pattern_of(*pair, {}, whole=True).distance for pair in pairs.values())
             leaf.error = max(distances, default=0.0)
-        steps = (rounding_between(*pair) for pair in pairs.values() if leaf.error)
+        steps = [rounding_between(*pair) for pair in pairs.values() if leaf.error]
+        if _one_is_adapted(leaf):  # a merge is rounded to the dtype that it is saved in
+            plain = theirs if _is_adapted(leaf.ours) else ours
+            unmerged = all(pattern_of(*pair, {}, False).kind == "same" for pair in pairs.values())
+            steps += [] if unmerged else [precision_of(tensor) for tensor in plain.values()]
         limit = FLOAT32_NOISE + _LEAF_STEPS * max(steps, default=0.0)
         modules.append({"module": leaf.name, "error": leaf.error, "limit": limit})
         suspects += [(leaf, pairs)] if leaf.error > limit else []
@@ -203,11 +272,13 @@ def _leaf_causes(
     for leaf, pairs in suspects:
         found = {name: _pattern(pair, others, len(suspects)) for name, pair in pairs.items()}
         differing = {n: p for n, p in found.items() if p.kind not in ("same", "rounded")}
-        if any(hasattr(module, "active_adapters") for module in (leaf.ours, leaf.theirs)):
-            differing = differing or {"": Pattern("adapter")}
+        if _one_is_adapted(leaf) and all(p.kind == "changed" for p in differing.values()):
+            differing = {"": Pattern("merged-otherwise" if differing else "adapter")}
         elif not any(pattern.kind != "same" for pattern in found.values()):
             differing = {"": Pattern("built-otherwise")}
         for name, pattern in differing.items():
+            if "running_" in name and pattern.kind in ("scaled", "offset"):
+                pattern.kind = "changed"  # they follow the data
             is_matrix = name in pairs and sum(size > 1 for size in pairs[name][0].shape) > 1
             head = new_head_is_usual and leaf in leaves[-4:]
             tensor = f"{leaf.name}.{name}".strip(".")
@@ -216,6 +287,14 @@ def _leaf_causes(
                 | {"module": leaf.name, "tensor": tensor, "judged": is_matrix and not head}
             )
     return modules, causes
+
+
+def _one_is_adapted(leaf: Leaf) -> bool:
+    return _is_adapted(leaf.ours) != _is_adapted(leaf.theirs)
+
+
+def _is_adapted(module: Any) -> bool:
+    return hasattr(module, "active_adapters") and "modules_to_save" not in module._modules
 
 
 def _pattern(pair: tuple[Any, Any], others: dict[str, Any], suspects: int) -> Pattern:

@@ -42,21 +42,26 @@ def examine(side: Side, text: str, length: int) -> dict[str, Any]:
             seen.setdefault("overflow", [name, largest])
 
     with watching(model, lambda *_: None, after):
-        output, has_logits = forward(model, sample.inputs)
+        output, has_logits, _ = forward(model, sample.inputs)
     rows = output.reshape(-1, output.shape[-1])
     lowest, highest = rows.aminmax(dim=0)
     # A model may rule tokens out with minus infinity.
     broken = bool(highest.isnan().any() or not highest.max().isfinite())
     spread = float((highest - lowest).nan_to_num(0).max())
-    losses = sample.losses(output)
+    losses, ids = sample.losses(output), sample.inputs.get("input_ids")
+    varied = ids is None or len(ids.unique()) > 1
     return {
         "described": sample.described,
         "notices": sample.notices,
+        "untried": sample.untried,
         "loss": None if losses is None else float(losses.mean()),
         "chance": math.log(output.shape[-1]) if has_logits else None,
         "non_finite": seen.get("non_finite", "") if broken else None,
         "overflow": seen.get("overflow"),
-        "constant": len(rows) > 1 and not broken and spread <= 1e-7 * float(highest.max().abs()),
+        "constant": varied
+        and len(rows) > 1
+        and not broken
+        and spread <= 1e-7 * float(highest.max().abs()),
     }
 
 

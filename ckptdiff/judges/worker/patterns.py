@@ -28,12 +28,26 @@ class Pattern:
     detail: Any = None
 
 
+def precision_of(tensor: Any) -> float:
+    """The relative step of the coarsest format that its values have been through."""
+    return _step_of(_first_rows(tensor))
+
+
 def rounding_between(a: Any, b: Any) -> float:
-    """The relative step of the coarser format, if the two have not been through the same one."""
-    stored = [t.recipe.stored_as if isinstance(t, Lazy) else frozenset() for t in (a, b)]
-    steps = [_ROUNDING.get(name, 0.0) for name in stored[0] ^ stored[1]]
-    passed = [_step_of(_first_rows(tensor)) for tensor in (a, b)]
-    return max([0.0, *steps, *(passed if passed[0] != passed[1] else ())])
+    """That step if one is the other rounded, going by their first rows; else 0."""
+    if a.shape[1:] != b.shape[1:]:
+        return 0.0
+    x, y = _first_rows(a), _first_rows(b)
+    x, y = x[: len(y), : y.shape[1]], y[: len(x), : x.shape[1]]
+    stored = a.recipe.stored_as ^ b.recipe.stored_as
+    for name, step in _ROUNDING.items():
+        for fine, coarse in ((x, y), (y, x)):
+            if _step_of(coarse) >= step and (name in stored or _step_of(fine) != _step_of(coarse)):
+                agreeing = (fine.to(getattr(torch, name)).float() == coarse).float().mean()
+                # Two 16-bit copies of one original were each rounded from that, not from the other.
+                if agreeing >= (0.8 if _step_of(fine) else 1):
+                    return step
+    return 0.0
 
 
 def _step_of(values: torch.Tensor) -> float:

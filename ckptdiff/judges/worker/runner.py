@@ -6,7 +6,7 @@ import json
 import math
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,12 @@ from ckptdiff.judges.worker.lazy import Lazy, Recipe, values_of
 Side = dict[str, Any]  # as judges/runner.py describes it
 _PROGRESS_BYTES = 32 << 20
 _unreported = 0
+
+
+class Output(NamedTuple):
+    main: torch.Tensor
+    has_logits: bool
+    others: dict[str, torch.Tensor]  # such as boxes, or the ends of answers
 
 
 def load(side: Side, config: dict[str, Any] | None = None) -> Any:
@@ -128,8 +134,7 @@ def bare(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
-def forward(model: Any, inputs: dict[str, Any]) -> tuple[torch.Tensor, bool]:
-    """The model's main output, and whether it holds logits."""
+def forward(model: Any, inputs: dict[str, Any]) -> Output:
     channel.tell(starts=True)
     torch.manual_seed(0)  # some models drop out even in eval mode
     device = next(model.parameters()).device
@@ -142,7 +147,7 @@ def forward(model: Any, inputs: dict[str, Any]) -> tuple[torch.Tensor, bool]:
     return main_output(output)
 
 
-def main_output(output: Any) -> tuple[torch.Tensor, bool]:
+def main_output(output: Any) -> Output:
     named = (
         output
         if isinstance(output, dict)
@@ -156,4 +161,6 @@ def main_output(output: Any) -> tuple[torch.Tensor, bool]:
     if not floats:
         raise Unavailable("its forward pass returns no scores")
     key = next((key for key in floats if "logits" in str(key)), next(iter(floats)))
-    return values_of(floats[key]).cpu(), "logits" in str(key) and floats[key].shape[-1] > 1
+    main = values_of(floats.pop(key)).cpu()
+    others = {str(k): values_of(v).cpu() for k, v in floats.items() if "hidden_state" not in str(k)}
+    return Output(main, "logits" in str(key) and main.shape[-1] > 1, others)

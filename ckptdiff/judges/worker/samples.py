@@ -33,6 +33,8 @@ class Sample:
     targets: torch.Tensor | None = None  # for each position, where a loss means something
     tokenizer: Any = None
     notices: list[str] = field(default_factory=list)
+    untried: list[tuple[str, str]] = field(default_factory=list)  # what, and why
+    processed: bool = False
 
     def losses(self, logits: torch.Tensor) -> torch.Tensor | None:
         """For each scored position. A prompt that an adapter puts first is passed over."""
@@ -54,6 +56,14 @@ def tokenizer_of(side: Side) -> Any:
 
 def sample_for(model: Any, side: Side, text: str, most: int) -> Sample:
     """`side` supplies the tokenizer and the processor."""
+    sample = _sample(model, side, text, most)
+    for kind, argument in (("images", "pixel_values"), ("sound", "input_features")):
+        if accepts(model, argument) and argument not in sample.inputs:
+            sample.untried.append((f"behaviour on {kind}", "the model was run without any"))
+    return sample
+
+
+def _sample(model: Any, side: Side, text: str, most: int) -> Sample:
     fields = {leaf(f): v for f, v in reversed(flat_fields(model.config.to_dict()).items())}
     limits = [fields.get(name) for name in _POSITIONS]
     # RoBERTa and its kin set two positions aside.
@@ -118,7 +128,7 @@ def _of_text(
             " ".join(words[n : n + step]) for n in range(0, max(len(words) - step, 0) + 1, step)
         ]
         shortest = min(len(encode(piece, length)) for piece in pieces)
-        ids = torch.tensor([encode(piece, shortest) for piece in pieces])
+        ids = torch.tensor([encode(piece, shortest) for piece in pieces]).unique(dim=0)
         sample.described = f"{len(ids)} pieces of text"
     elif model.can_generate() and not model.config.is_encoder_decoder:
         sample.targets = torch.cat([ids[:, 1:], torch.tensor([[NOT_SCORED]])], 1)
@@ -146,5 +156,5 @@ def _of_media(inputs: dict[str, Any], side: Side) -> Sample:
             sound = 0.3 * np.sin(2000 * seconds**2) + random.normal(0, 0.02, len(seconds))
             made = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")
         inputs |= {name: made[name].float() for name in inputs if name in made}
-        return Sample(inputs, f"a made-up {kind}, through its processor")
+        return Sample(inputs, f"a made-up {kind}, through its processor", processed=True)
     return Sample(inputs, f"random numbers in place of {'an image' if is_image else 'sound'}")
