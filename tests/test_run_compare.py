@@ -148,7 +148,7 @@ def test_an_adapter_runs_on_its_base(settings):
     saved(true_load("merged").bfloat16(), "rounded")
     assert ckptdiff.compare("ckpt", "rounded", run=True).behaviour.same
     unmerged = ckptdiff.compare("ckpt", "base", run=True).behaviour
-    assert not unmerged.same and unmerged.first_divergence.module.endswith("0.self_attn.q_proj")
+    assert not unmerged.same and unmerged.causes[-1].module.endswith("0.self_attn.q_proj")
 
 
 def test_a_model_that_cannot_be_run_is_never_the_same(pair):

@@ -121,9 +121,7 @@ def _mean(losses: torch.Tensor | None) -> float | None:
 def _output_error(a: torch.Tensor, b: torch.Tensor, has_logits: bool) -> float:
     width = min(a.shape[-1], b.shape[-1])
     errors = []
-    for rows in zip(
-        *(t.reshape(-1, t.shape[-1])[:, :width].split(32) for t in (a, b)), strict=True
-    ):
+    for rows in zip(*(t.reshape(-1, t.shape[-1])[:, :width].split(8) for t in (a, b)), strict=True):
         # A constant changes no probability. With a few labels, what is left can be near nothing.
         centre = has_logits and width > _FEW_LABELS
         centred = [r - centre * r.nan_to_num(0, 0, 0).mean(1, keepdim=True) for r in rows]
@@ -134,11 +132,11 @@ def _output_error(a: torch.Tensor, b: torch.Tensor, has_logits: bool) -> float:
 def _distributions(a: torch.Tensor, b: torch.Tensor, sample: Sample) -> dict[str, Any]:
     width = min(a.shape[-1], b.shape[-1])
     a, b = (each.reshape(-1, each.shape[-1])[:, :width] for each in (a, b))
-    parts = []
-    for rows_a, rows_b in zip(a.split(8), b.split(8), strict=True):
+    parts: list[float] = []  # small tensors among large ones would pin the heap
+    for rows_a, rows_b in zip(a.split(4), b.split(4), strict=True):
         log_a, log_b = rows_a.double().log_softmax(1), rows_b.double().log_softmax(1)
-        parts.append((log_a.exp() * (log_a - log_b).where(log_a > -torch.inf, 0)).sum(1))
-    divergences, top_a, top_b = torch.cat(parts), a.argmax(1), b.argmax(1)
+        parts += (log_a.exp() * (log_a - log_b).where(log_a > -torch.inf, 0)).sum(1).tolist()
+    divergences, top_a, top_b = torch.tensor(parts, dtype=torch.float64), a.argmax(1), b.argmax(1)
     ids = sample.inputs.get("input_ids", torch.empty(0)).flatten().tolist()
     tokens = []
     if sample.targets is not None and len(ids) == len(a):

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from ckptdiff.judges.answers import Unavailable
 
-BLOCK_VALUES = 1 << 21
+BLOCK_VALUES = 1 << 20
 _KEPT_VALUES = 1 << 16  # norms and biases are not worth reading twice
 _SAME_VALUES = ("detach", "alias", "clone", "_to_copy")
 _COPIES = ("clone", "_to_copy", "cat", "stack", "_unsafe_view")

@@ -104,7 +104,7 @@ class _Probe:
         self._running, self._answer, self._rows = name, None, None
         if (leaf := self._leaf(name)) is None:
             return
-        if type(module) is torch.nn.Linear and module.weight.numel() > BLOCK_VALUES // 4 and args:
+        if type(module) is torch.nn.Linear and module.weight.numel() > BLOCK_VALUES // 2 and args:
             flat = values_of(args[0]).reshape(-1, module.in_features)
             self._rows = torch.arange(len(flat))[:: max(len(flat) // _PROBED_ROWS, 1)]
             args = (flat[self._rows],)
