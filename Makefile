@@ -19,7 +19,7 @@ test: .venv/ready chromium
 
 test-v4: .venv-v4/ready
 	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core \
-		--ignore tests/test_adapters.py --ignore tests/test_remote.py \
+		--ignore-glob 'tests/test_adapter*' --ignore tests/test_remote.py --ignore tests/test_trials.py \
 		--ignore tests/test_python_api.py --ignore tests/test_rules_training.py
 
 test-wheel: .venv/ready

@@ -115,3 +115,15 @@ def test_a_ctc_head_has_a_vocabulary_of_its_own(letters):
     saved(transformers.Wav2Vec2ForCTC.from_pretrained("base", vocab_size=len(words)))
     words.save_pretrained("ckpt")
     assert_healthy(against="base")
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True, "modules_to_save": ["lm_head"]}])
+def test_an_adapter_runs_on_its_base(settings):
+    model = adapted(target_modules=["q_proj", "v_proj"], **settings)
+    assert isinstance(model, peft.PeftModel)
+    saved(model.merge_and_unload(), "merged")
+    assert ckptdiff.compare("ckpt", "merged", run=True).behaviour.same
+    saved(true_load("merged").bfloat16(), "rounded")
+    assert ckptdiff.compare("ckpt", "rounded", run=True).behaviour.same
+    unmerged = ckptdiff.compare("ckpt", "base", run=True).behaviour
+    assert not unmerged.same and unmerged.causes[-1].module.endswith("0.self_attn.q_proj")

@@ -196,7 +196,7 @@ def test_a_stored_token_is_reported_and_never_shown():
 
 
 def test_a_lora_classifier_saved_from_its_first_step_is_sound():
-    saved(tiny("BertForMaskedLM"), "base")
+    saved(tiny("BertForPreTraining"), "base")  # which has a pooler, as the published ones do
     base = transformers.BertForSequenceClassification.from_pretrained("base", num_labels=3)
     model = get_peft_model(base, LoraConfig(target_modules=["query"], task_type="SEQ_CLS"))
     settings = {

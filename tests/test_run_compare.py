@@ -6,7 +6,6 @@ import random
 import shutil
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 import transformers
@@ -24,9 +23,7 @@ from tests.support import (
     true_load,
     worker_after,
 )
-from tests.test_adapters import adapted
 from tests.test_prediction import TRULY_LOADED
-from trials import faults
 
 WORDS = " ".join(f"w{n}" for n in random.Random(0).choices(range(3, 100), k=30))
 O_PROJ = "model.layers.1.self_attn.o_proj"
@@ -78,6 +75,7 @@ def test_the_same_weights_may_behave_otherwise(pair):
     )
 
 
+@pytest.mark.core
 def test_each_of_several_faults_is_listed(pair):
     edit_config("b", hidden_act="relu", max_position_embeddings=128)
     with editing_weights("b") as weights:
@@ -119,6 +117,7 @@ def test_another_tokenizer(pair):
     assert not found.same and "tokenizers differ" in found.first_divergence.cause
 
 
+@pytest.mark.core
 def test_a_side_may_be_live_wrapped_or_without_a_config(pair):
     assert behaviour(pair, "b").same
     Path("lone").mkdir()
@@ -137,18 +136,6 @@ def test_partitions_run_in_place(save):
         (FIXTURES / "partitions" / save).parent / "truth.safetensors", "whole/model.safetensors"
     )
     assert ckptdiff.compare("whole", FIXTURES / "partitions" / save, run=True).behaviour.same
-
-
-@pytest.mark.parametrize("settings", [{}, {"use_dora": True, "modules_to_save": ["lm_head"]}])
-def test_an_adapter_runs_on_its_base(settings):
-    model = adapted(target_modules=["q_proj", "v_proj"], **settings)
-    assert isinstance(model, peft.PeftModel)
-    saved(model.merge_and_unload(), "merged")
-    assert ckptdiff.compare("ckpt", "merged", run=True).behaviour.same
-    saved(true_load("merged").bfloat16(), "rounded")
-    assert ckptdiff.compare("ckpt", "rounded", run=True).behaviour.same
-    unmerged = ckptdiff.compare("ckpt", "base", run=True).behaviour
-    assert not unmerged.same and unmerged.causes[-1].module.endswith("0.self_attn.q_proj")
 
 
 def test_a_model_that_cannot_be_run_is_never_the_same(pair):
@@ -187,12 +174,6 @@ def test_the_page_shows_tokens_as_text():
     cli("compare", "a", "b", "--run", "--text", "words.txt", "--html", "page.html")
     page = Path("page.html").read_text()
     assert "Error by depth" in page and "&lt;script&gt;" in page and page.count("<script>") == 1
-
-
-@only_v5
-def test_a_sample_of_the_injected_faults():
-    report, enough = faults.summary([faults.run_fault(0, number) for number in range(24)])
-    assert enough, report
 
 
 @only_v5

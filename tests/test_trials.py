@@ -17,6 +17,7 @@ import torch
 import ckptdiff
 from ckptdiff.core.findings import Finding
 from tests.support import ROOT, edit_config, editing_weights, rename_weights
+from trials import faults
 from trials.harm import harm_to_save
 from trials.plan import plans
 from trials.promises import PROMISES, Judge, Verdicts, check_callback
@@ -170,3 +171,8 @@ def test_a_next_command_that_fails_or_harms_is_caught(save, flags, complaint):
     judge.check_next(f"BROKEN  ckpt\n\nNext     ckptdiff repair ckpt {flags} -o 'a b'   # why\n")
     assert judge.verdicts.tested == ["next"]
     assert complaint in judge.verdicts.broken["next"] if complaint else not judge.verdicts.broken
+
+
+def test_a_sample_of_the_injected_faults():
+    report, enough = faults.summary([faults.run_fault(0, number) for number in range(24)])
+    assert enough, report
