@@ -24,6 +24,8 @@ from tests import sweep
 from tests.test_prediction import SMALL
 
 MOST_VALUES = 20_000_000
+# Random weights predict a speech so long that it fills the memory.
+ENDLESS = {"vits"}
 # Run in the worker: the output itself never leaves it otherwise. Small blocks, so that even these
 # weights are read piece by piece.
 PROBE = """
@@ -106,7 +108,7 @@ def main():
     process._START = process._START.replace("\nserve(", f"\n{PROBE}\nserve(")
     outcomes = defaultdict(list)
     for model_type in sys.argv[1:] or sorted(
-        set(sweep.classes_by_type()) - sweep.known_exceptions()
+        set(sweep.classes_by_type()) - sweep.known_exceptions() - ENDLESS
     ):
         outcome, reason = check(model_type)
         outcomes[outcome].append(model_type)
