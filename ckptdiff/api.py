@@ -11,11 +11,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptdiff.catalogue import every_rule, rule_names
-from ckptdiff.core.checkpoint import Checkpoint, Part, is_optimizer
 from ckptdiff.core.dtypes import BY_NAME
 from ckptdiff.core.errors import CkptdiffError
-from ckptdiff.core.findings import Skipped
-from ckptdiff.core.names import listing
 from ckptdiff.core.results import (
     CompareResult,
     InspectResult,
@@ -33,6 +30,7 @@ from ckptdiff.inputs import (
     open_judge,
     open_model,
     open_runner,
+    open_source,
     open_weights,
 )
 from ckptdiff.loaders import open_checkpoint
@@ -58,8 +56,9 @@ def inspect(checkpoint: Weights, *, part: str | None = None) -> InspectResult:
     distinct = {tensor.identity(): tensor for tensor in chosen.tensors.values()}.values()
     by_dtype: Counter[str] = Counter()
     for tensor in distinct:
-        by_dtype[tensor.dtype.name] += tensor.numel
-    model_type = (opened.config or {}).get("model_type")
+        by_dtype[tensor.stored_as] += tensor.numel
+    settings = opened.gguf_metadata or opened.config or {}
+    model_type = settings.get("general.architecture" if opened.format.converted else "model_type")
     return InspectResult(
         ok=True,
         notices=[*opened.notices, *(f"damaged: {each.message}" for each in damage)],
@@ -71,9 +70,11 @@ def inspect(checkpoint: Weights, *, part: str | None = None) -> InspectResult:
         model_type=model_type if isinstance(model_type, str) else None,
         files=[file.source.name for file in chosen.files],
         parameters=sum(by_dtype.values()),
-        bytes=sum(tensor.nbytes for tensor in distinct),
+        bytes=sum(tensor.stored_bytes for tensor in distinct),
         parameters_by_dtype=dict(by_dtype.most_common()),
-        tensors=[TensorInfo(n, t.shape, t.dtype.name, t.nbytes) for n, t in chosen.tensors.items()],
+        tensors=[
+            TensorInfo(n, t.shape, t.stored_as, t.stored_bytes) for n, t in chosen.tensors.items()
+        ],
     )
 
 
@@ -97,90 +98,29 @@ def compare(
     device: str | None = None,
 ) -> CompareResult:
     """Say how the weights of `a` differ from those of `b`, which may also be a config."""
-    from ckptdiff.comparator import Settings, Side, compare_sides, excuse_unneeded, is_same
-    from ckptdiff.comparator.implied import against_config
-    from ckptdiff.comparator.integrity import check_few_changes
-    from ckptdiff.judges import Environment, Unavailable
+    from ckptdiff import comparing
+    from ckptdiff.comparator import Settings
+    from ckptdiff.judges import Environment
     from ckptdiff.stats import Tolerance
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CkptdiffError("atol and rtol must be finite and not negative")
     first, place_b = open_weights(a), locate(b) if isinstance(b, (str, os.PathLike)) else None
-    environment, notices = Environment(cache=cache), list(first.notices)
-    is_config = place_b is not None and _is_config(place_b)
+    environment, is_config = Environment(cache=cache), place_b is not None and _is_config(place_b)
     runner = open_runner(environment, run, text, device, shapes_only or is_config)
-    if place_b and is_config:
-        shapes_only = ignore_dtype = True
-        own = Side(_sound_part(first, part).tensors)
-        side_a, side_b = against_config(own, open_reference(place_b), environment)
-        name_b = place_b.text
-    else:
-        second = open_checkpoint(place_b) if place_b else open_weights(b)
-        # A side with a single part, such as an exported file, stands for whichever is asked for.
-        lone = [
-            len(c.parts) == 1 and part in o.parts for c, o in ((first, second), (second, first))
-        ]
-        parts = (
-            _sound_part(first, None if lone[0] else part),
-            _sound_part(second, None if lone[1] else part),
-        )
-        for each in () if shapes_only else parts:
-            each.fetch()
-        side_a, side_b = Side(parts[0].tensors, first.config), Side(parts[1].tensors, second.config)
-        name_b = second.location
-        notices += second.notices
-        for side in (first, second) if part is None else ():
-            if others := [name for name in side.parts[1:] if not is_optimizer(name)]:
-                notices.append(f"{side.location} also holds {listing(others)}; see --part")
     settings = Settings(
         Tolerance(atol, rtol),
         _strings(include),
         _strings(exclude),
-        shapes_only,
+        shapes_only or is_config,
         _workers(jobs, scheduler),
         environment,
+        patterns=True,
     )
-    rows, pairing = compare_sides(side_a, side_b, settings)
-    if not rows:
-        filtered = side_a.tensors or side_b.tensors
-        raise CkptdiffError(
-            "--include and --exclude leave no tensor" if filtered else "neither side has a tensor"
-        )
-    changed = [row for row in rows if row.status == "changed"]
-    check_few_changes(first.location, side_a.tensors, (r.name for r in changed), settings.workers)
-    check_few_changes(name_b, side_b.tensors, (r.name_b for r in changed), settings.workers)
-    skipped = [Skipped("values", "only shapes were compared")] if shapes_only else []
-    rows, unasked = excuse_unneeded(rows, side_a, side_b, settings)
-    skipped += unasked
-    if pairing.untranslated:
-        skipped.append(Skipped("pairing through transformers' renames", pairing.untranslated))
-    same, behaviour = all(is_same(row, ignore_dtype) for row in rows), None
-    if runner:
-        from ckptdiff.verifier.side_by_side import run_both
-
-        sides = [(first, None if lone[0] else part), (second, None if lone[1] else part)]
-        try:
-            behaviour, more, untried = run_both(sides, runner)
-            notices += more
-            skipped += untried
-        except Unavailable as reason:
-            if same:  # exit 0 would say that they behave alike
-                raise CkptdiffError(
-                    f"the weights are the same, but the models were not run: {reason}"
-                ) from reason
-            skipped.append(Skipped("behaviour", f"the models were not run: {reason}"))
-    return CompareResult(
-        ok=same and (behaviour is None or behaviour.same),
-        same_weights=same,
-        behaviour=behaviour,
-        skipped=skipped,
-        notices=[*notices, *pairing.notices],
-        a=first.location,
-        b=name_b,
-        shapes_only=shapes_only,
-        counts=dict(Counter(row.status for row in rows)),
-        tensors=rows,
+    second = (
+        (open_reference if is_config else open_checkpoint)(place_b) if place_b else open_weights(b)
     )
+    return comparing.compare(first, second, part, settings, ignore_dtype or is_config, runner)
 
 
 @naming_stand_ins
@@ -204,6 +144,8 @@ def verify(
     run: bool = False,
     text: Where | None = None,
     device: str | None = None,
+    source: Weights | None = None,
+    adapter: Weights | None = None,
 ) -> VerifyResult:
     """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
     from ckptdiff import verifier
@@ -229,6 +171,8 @@ def verify(
         raise CkptdiffError("--column needs --data")
     rows = None if data is None else Data(locate(data, hub_ids=False), columns)
     opened = open_weights(checkpoint)
+    if source is not None or adapter is not None:
+        options = replace(options, source=open_source(source, adapter, reference, options))
     return verifier.verify(opened, reference, options, strict=strict, data=rows)
 
 
@@ -304,6 +248,7 @@ def repair(
     run: bool = False,
     text: Where | None = None,
     device: str | None = None,
+    merge_adapter: bool = False,
 ) -> RepairResult:
     """Write a mended copy of a checkpoint to `output`, which must not exist."""
     from ckptdiff import repairer
@@ -344,6 +289,7 @@ def repair(
         options,
         repairer.Storing(BY_NAME[dtype] if dtype else None, shard_bytes),
         dry_run,
+        merge_adapter,
     )
 
 
@@ -404,12 +350,3 @@ def _strings(values: Iterable[str]) -> list[str]:
 def _is_config(location: Location) -> bool:
     name = location.file.name if location.file else ""
     return name.endswith(".json") and not is_index(name)
-
-
-def _sound_part(checkpoint: Checkpoint, name: str | None) -> Part:
-    part = checkpoint.part(name)
-    if damage := part.damage:
-        raise CkptdiffError(f"{checkpoint.location} is damaged: {damage[0].message}")
-    if part.unknown:
-        raise CkptdiffError(part.unknown)
-    return part

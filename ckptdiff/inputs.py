@@ -12,10 +12,13 @@ from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError, DamagedFile
 from ckptdiff.core.results import Result
 from ckptdiff.loaders import open_checkpoint
+from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.reference import Reference, open_reference
 from ckptdiff.storage import watching_cache
 
 if TYPE_CHECKING:
+    from ckptdiff.diagnosis import Options
+    from ckptdiff.diagnosis.original import Original
     from ckptdiff.judges import Environment, Judge
     from ckptdiff.judges.runner import Runner
 
@@ -69,6 +72,27 @@ def open_judge(against: Model | None) -> tuple[Reference | None, Judge | None]:
 
             return None, ModuleJudge(against)
     return open_model(against), None
+
+
+def open_source(
+    source: Weights | None, adapter: Weights | None, against: Reference | None, options: Options
+) -> Original:
+    """An adapter alone, under either name, stands for its own base with it."""
+    from ckptdiff.verifier import open_original
+
+    if options.shapes_only:
+        raise CkptdiffError(
+            "--source and --adapter need the values, which --shapes-only leaves out"
+        )
+    if adapter is None:
+        assert source is not None
+        return open_original(open_weights(source), against, options)
+    opened = open_weights(adapter)
+    if not is_adapter(opened, opened.parts[0]):
+        raise CkptdiffError(f"--adapter {opened.location}: it is a whole model, not an adapter")
+    if not (source is None or isinstance(source, (str, os.PathLike))):
+        raise CkptdiffError("with an adapter, source takes the path or the hub id of its base")
+    return open_original(opened, against if source is None else open_reference(source), options)
 
 
 def open_runner(

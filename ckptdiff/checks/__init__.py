@@ -20,6 +20,15 @@ from ckptdiff.checks.adapters import (
     dead_adapter,
 )
 from ckptdiff.checks.behaviour import against_model, own_output
+from ckptdiff.checks.exports import (
+    gguf_contents,
+    merged_adapter,
+    quantization_scheme,
+    scale_values,
+    source_behaviour,
+    source_settings,
+    source_weights,
+)
 from ckptdiff.checks.files import (
     absent_files,
     checksums,
@@ -82,6 +91,7 @@ from ckptdiff.checks.values import (
     dtype_overflow,
     negative_variance,
     non_finite,
+    not_by_training,
     same_as_base,
     zeroed_blocks,
 )
@@ -95,6 +105,7 @@ FILES: tuple[Check, ...] = (
     damaged_files.check,
     absent_files.check,
     unknown_parts.check,
+    gguf_contents.check,
     tokenizer_files.check,
     shard_index.check,
     wrong_container.check,
@@ -120,6 +131,7 @@ FIT: tuple[Check, ...] = (
     renamed_keys.check,
     duplicate_keys.check,
     quantization.check,
+    quantization_scheme.check,
     sinusoidal_tables.check,
     old_buffers.check,
     embedding_size.check,
@@ -143,22 +155,26 @@ SIDE_FILES: tuple[Check, ...] = (
     best_checkpoint.check,
     stored_token.check,
 )
+SOURCE: tuple[Check, ...] = (merged_adapter.check, source_weights.check, source_settings.check)
 VALUES: tuple[Check, ...] = (
     checksums.check,
     replicas.check,
     non_finite.check,
+    scale_values.check,
     zeroed_blocks.check,
     constant_weights.check,
     negative_variance.check,
     dtype_overflow.check,
     dead_adapter.check,
     same_as_base.check,
+    not_by_training.check,
     step_counters.check,
     optimizer_values.check,
     non_finite.check_other_parts,
     pickled_calls.check_embedded,  # by now every tensor's own pickle has been read
 )
 BEHAVIOUR: tuple[Check, ...] = (own_output.check, against_model.check)
+SOURCE_BEHAVIOUR: tuple[Check, ...] = (source_behaviour.check,)
 # Their causes lie in a transformers config or in from_pretrained, so no other judge has them.
 OF_A_CONFIG = {
     each.check
@@ -166,9 +182,10 @@ OF_A_CONFIG = {
         misnamed_weights, model_class, quantization, sinusoidal_tables, old_buffers, embedding_size,
         short_position_table, config_mismatch, tied_weights, ungathered_pattern, config_differs,
         token_rows, end_token, processor_files, older_versions, refused_settings,
+        quantization_scheme,
     )
 }  # fmt: skip
-CHECKS = (*FILES, *FIT, *SIDE_FILES, *VALUES, *BEHAVIOUR)
+CHECKS = (*FILES, *FIT, *SIDE_FILES, *SOURCE, *VALUES, *BEHAVIOUR, *SOURCE_BEHAVIOUR)
 
 
 def rules_of(check: Check) -> list[Rule]:

@@ -37,6 +37,13 @@ def _root(
 def verify(
     checkpoint: opt.Ckpt,
     against: opt.Against = None,
+    source: Annotated[
+        str | None,
+        value("--source", "MODEL", "The model that CKPT was converted, quantized or merged from."),
+    ] = None,
+    adapter: Annotated[
+        str | None, value("--adapter", "ADAPTER", "The adapter that was merged into --source.")
+    ] = None,
     shapes_only: opt.ShapesOnly = False,
     strict: opt.Strict = False,
     ignore: opt.Ignore = None,
@@ -73,6 +80,8 @@ def verify(
             against,
             shapes_only=shapes_only,
             strict=strict,
+            source=source,
+            adapter=adapter,
             data=data,
             columns=columns or (),
             ignore=ignore or (),
@@ -118,6 +127,9 @@ def repair(
     ] = None,
     against: opt.Against = None,
     dry_run: Annotated[bool, flag("--dry-run", "Show the plan and write nothing.")] = False,
+    merge_adapter: Annotated[
+        bool, flag("--merge-adapter", "CKPT is a LoRA adapter: write its base with it merged in.")
+    ] = False,
     truncate_embeddings: Annotated[
         bool, flag("--truncate-embeddings", "Cut the vocabulary to MODEL's size. Loses rows.")
     ] = False,
@@ -166,6 +178,7 @@ def repair(
             output,
             against,
             dry_run=dry_run,
+            merge_adapter=merge_adapter,
             truncate_embeddings=truncate_embeddings,
             grow_embeddings=grow_embeddings,
             rebuild_tables=rebuild_tables,

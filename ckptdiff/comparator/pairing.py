@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ckptdiff.comparator.respelling import respell
 from ckptdiff.core.checkpoint import Config
@@ -26,6 +27,10 @@ _MAX_PREFIX_SEGMENTS = 4
 class Side:
     tensors: dict[str, Tensor]
     config: Config | None = None
+    gguf: dict[str, Any] | None = None  # its metadata
+    labels: dict[str, str] = field(default_factory=dict)  # stored names, where they are others
+    left_out: dict[str, str] = field(default_factory=dict)  # each with the reason
+    as_converted: bool = False  # a converter may have changed it in ways that are not undone
 
 
 @dataclass

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from ckptdiff.comparator.pairing import Pairing, Side, pair
+from ckptdiff.comparator.patterns import Match, Matcher, rounded_to, usual_error
 from ckptdiff.comparator.ties import join_swapped_copies, tied_copies
 from ckptdiff.containers.recipes import Unread
 from ckptdiff.core.errors import Unsupported
+from ckptdiff.core.files import keep_open
 from ckptdiff.core.results import NonFiniteValues, Status, TensorDiff
 from ckptdiff.core.tensors import Shape, Tensor, crop
 from ckptdiff.judges import Environment
@@ -25,6 +28,7 @@ class Settings:
     shapes_only: bool = False
     workers: Workers = field(default_factory=Workers)
     environment: Environment = field(default_factory=Environment)
+    patterns: bool = False
 
     def selects(self, *names: str) -> bool:
         def matches(globs: Sequence[str]) -> bool:
@@ -45,7 +49,11 @@ def compare_sides(a: Side, b: Side, settings: Settings) -> tuple[list[TensorDiff
     _refuse_unread(a, b, settings)
     pairing = pair(a, b, settings.environment)
     swapped = join_swapped_copies(pairing, a, b)
-    chosen = {name: p for name, p in pairing.pairs.items() if settings.selects(name, p[0])}
+    chosen = {
+        name: p
+        for name, p in pairing.pairs.items()
+        if settings.selects(name, p[0], a.labels.get(name, name), b.labels.get(p[0], name))
+    }
     overlaps = {} if settings.shapes_only else _overlaps(chosen, a)
     measured = differences(list(overlaps.values()), settings.tolerance, settings.workers)
     found = dict(zip(overlaps, measured, strict=True))
@@ -61,7 +69,53 @@ def compare_sides(a: Side, b: Side, settings: Settings) -> tuple[list[TensorDiff
         _scan_reshaped(rows, a, chosen, settings.workers)
     rows |= _unpaired_rows(pairing.only_a, a, b, "only_a", settings)
     ordered = [rows[name] for name in a.tensors if name in rows]
-    return [*ordered, *_unpaired_rows(pairing.only_b, b, a, "only_b", settings).values()], pairing
+    if settings.patterns and not settings.shapes_only:
+        matcher = Matcher(b.tensors, a.config or b.config)
+        with keep_open():
+            ordered = [_with_pattern(row, a, b, pairing, matcher) for row in ordered]
+    ordered += _unpaired_rows(pairing.only_b, b, a, "only_b", settings).values()
+    return ordered, pairing
+
+
+def _with_pattern(
+    row: TensorDiff, a: Side, b: Side, pairing: Pairing, matcher: Matcher
+) -> TensorDiff:
+    ours, found = a.tensors[row.name], None
+    if row.status == "only_a":
+        found = matcher.origin(ours) if pairing.only_b else None
+    elif row.status in ("cast", "changed", "reshaped"):
+        found = _match(row, ours, pairing.pairs[row.name][1], matcher)
+    if found and found.origin:
+        found = replace(found, origin=b.labels.get(found.origin, found.origin))
+    return replace(row, pattern=found.as_pattern("B")) if found else row
+
+
+def _match(row: TensorDiff, ours: Tensor, theirs: Tensor, matcher: Matcher) -> Match | None:
+    """The statistics rule most patterns out, so that an honest fine-tune costs few more reads."""
+    if row.status == "reshaped":
+        return matcher.match(row.name, ours, theirs)
+    if not (row.l2 and row.norm_b is not None):
+        return None
+    distance = row.l2 / row.norm_b if row.norm_b else math.inf
+    floor = max(t.rounding.absolute if t.rounding else 0 for t in (ours, theirs))
+    if row.status == "cast" or distance <= usual_error(ours, theirs) or (row.max_abs or 1) <= floor:
+        coarser = max((ours, theirs), key=lambda t: (usual_error(t), -t.dtype.bits))
+        if coarser is ours:
+            return rounded_to(ours.stored_as)
+        return Match("rounding", f"{{}}'s, before it was rounded to {theirs.stored_as}")
+    in_place = 1 - (row.cosine or 0) ** 2 < (0.1 * distance) ** 2 + usual_error(ours, theirs) ** 2
+    may_be_rounded = (
+        distance < 2**-8 and ours.dtype.bits > 16 and _is_narrow(ours) != _is_narrow(theirs)
+    )
+    is_vector = len(ours.shape) < 2
+    if not (may_be_rounded or (distance > 0.03 and (in_place or is_vector or distance > 0.3))):
+        return None
+    return matcher.match(row.name, ours, theirs)
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    """Whether its first values have the few bits of a 16-bit float."""
+    return not (tensor.values(0, 16).astype("float32").view("uint32") & 0x1FFF).any()
 
 
 def _refuse_unread(a: Side, b: Side, settings: Settings) -> None:
@@ -90,9 +144,9 @@ def _paired_row(name: str, a: Tensor, name_b: str, b: Tensor, shapes_only: bool)
     status: Status = "identical"
     if a.shape != b.shape:
         status = "reshaped"
-    elif a.dtype is not b.dtype and a.dtype != b.dtype:
+    elif a.stored_as != b.stored_as:
         status = "cast" if shapes_only else "changed"
-    return TensorDiff(name, name_b, status, a.shape, b.shape, a.dtype.name, b.dtype.name)
+    return TensorDiff(name, name_b, status, a.shape, b.shape, a.stored_as, b.stored_as)
 
 
 def _with_statistics(row: TensorDiff, found: Difference, shape: Shape) -> TensorDiff:
@@ -153,7 +207,7 @@ def _unpaired_rows(
     rows = {}
     for name, tensor in chosen.items():
         shown: Status = "tied" if name in copies else status
-        shape, dtype, owner = tensor.shape, tensor.dtype.name, copies.get(name)
+        shape, dtype, owner = tensor.shape, tensor.stored_as, copies.get(name)
         rows[name] = (
             TensorDiff(
                 name,

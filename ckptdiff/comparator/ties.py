@@ -21,12 +21,12 @@ _MOST_CANDIDATES = 8
 def join_swapped_copies(pairing: Pairing, a: Side, b: Side) -> list[str]:
     """Each side kept a different name of one tied matrix. Returns A's names."""
     ours, theirs = (
-        [name for name, tensor in side.items() if _is_vocabulary_matrix(name, tensor)]
+        [name for name, tensor in side.items() if is_vocabulary_matrix(name, tensor)]
         for side in (pairing.only_a, pairing.only_b)
     )
     if len(ours) != 1 or len(theirs) != 1 or _untied(a) or _untied(b):
         return []
-    heads = [_is_head(ours[0]), _is_head(theirs[0])]
+    heads = [is_head(ours[0]), is_head(theirs[0])]
     if a.tensors[ours[0]].shape != b.tensors[theirs[0]].shape or heads[0] == heads[1]:
         return []
     pairing.join(ours[0], theirs[0])
@@ -57,14 +57,14 @@ def tied_copies(
         # Where the config gives the head a matrix of its own, an absent one is lost, not tied.
         apart = _untied(other) or (_untied(side) and not read_values)
         owner = by_identity.get(tensor.identity())
-        if owner and not (_untied(other) and _is_head(name) != _is_head(owner)):
+        if owner and not (_untied(other) and is_head(name) != is_head(owner)):
             copies[name] = owner
             continue
         alike = by_shape.get(tensor.shape, [])
         usual = [
             o
             for o in alike[:1000]
-            if _usually_tied(name, o, tensor) and not (apart and _is_head(name) != _is_head(o))
+            if _usually_tied(name, o, tensor) and not (apart and is_head(name) != is_head(o))
         ][:_MOST_CANDIDATES]
         owner = next(
             (o for o in usual if not read_values or equal_values(tensor, side.tensors[o])), None
@@ -78,11 +78,11 @@ def tied_copies(
     return copies
 
 
-def _is_vocabulary_matrix(name: str, tensor: Tensor) -> bool:
+def is_vocabulary_matrix(name: str, tensor: Tensor) -> bool:
     return len(tensor.shape) == 2 and not indices(name) and bool(_VOCABULARY_MATRIX.search(name))
 
 
-def _is_head(name: str) -> bool:
+def is_head(name: str) -> bool:
     return "head" in name or "out" in name
 
 
@@ -90,7 +90,7 @@ def _usually_tied(name: str, other: str, tensor: Tensor) -> bool:
     if len(tensor.shape) == 1:  # `predictions.bias` and `predictions.decoder.bias`
         biases = name.endswith(".bias") and other.endswith(".bias")
         return biases and (is_under(name, parent(other)) or is_under(other, parent(name)))
-    return _is_vocabulary_matrix(name, tensor) and _is_vocabulary_matrix(other, tensor)
+    return is_vocabulary_matrix(name, tensor) and is_vocabulary_matrix(other, tensor)
 
 
 def _untied(side: Side) -> bool:

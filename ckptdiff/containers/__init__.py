@@ -81,5 +81,5 @@ def _unknown_container(source: Source, head: bytes) -> Damage:
         return Damage("truncated", name, message, form="header-cut")
     what = "neither a safetensors nor a PyTorch file"
     if head.startswith(b"GGUF"):
-        what = "a GGUF file, which ckptdiff does not read"
+        what = "a GGUF file, where safetensors or a PyTorch file is expected"
     return Damage("unreadable", name, f"{name} is {what}", form="foreign")

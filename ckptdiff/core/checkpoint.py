@@ -36,9 +36,9 @@ class WeightFile:
     """One parsed container. `root` is a dict of tensors, or whatever else was pickled."""
 
     source: Source
-    container: Literal["safetensors", "torch", "unknown"]
+    container: Literal["safetensors", "torch", "gguf", "unknown"]
     root: Any = None
-    metadata: dict[str, str] | None = None
+    metadata: dict[str, Any] | None = None
     damage: Damage | None = None
     # False if some object in it is shown only as its pieces, and could not be written back.
     rewritable: bool = True
@@ -121,6 +121,11 @@ class Checkpoint:
     @property
     def opened_parts(self) -> list[Part]:
         return list(self._opened.values())
+
+    @property
+    def gguf_metadata(self) -> dict[str, Any] | None:
+        """What a GGUF has in place of a config and a tokenizer; None for any other format."""
+        return (self.part().files[0].metadata or {}) if self.format.converted else None
 
     @property
     def keeps_layout(self) -> bool:

@@ -19,6 +19,7 @@ class Format:
     in_pieces: bool = False  # each piece of a tensor is a small torch file that one rank wrote
     adapter: bool = False
     in_memory: bool = False
+    converted: bool = False  # for llama.cpp: its names and settings are not transformers'
     optimizer_files: str | None = None  # where its writer has a name of its own for them
     load_call: str = "torch.load({!r})"
 
@@ -41,6 +42,7 @@ DCP = Format("dcp", "distributed checkpoint", partitioned=True, in_pieces=True)
 DTENSOR = Format(
     "dtensor", "per-rank DTensors", partitioned=True, optimizer_files="optimizer_0_rank*.bin"
 )
+GGUF = Format("gguf", "GGUF", converted=True)
 MEMORY = Format("memory", "in memory", in_memory=True)
 
 BY_NAME = {each.name: each for each in list(vars().values()) if isinstance(each, Format)}

@@ -95,6 +95,13 @@ class NonFiniteValues:
 
 
 @dataclass(frozen=True)
+class Pattern:
+    kind: str
+    summary: str
+    """What A's tensor is, in terms of B's."""
+
+
+@dataclass(frozen=True)
 class TensorDiff:
     """For a reshaped tensor the statistics describe `overlap`, the block that both sides have."""
 
@@ -115,6 +122,7 @@ class TensorDiff:
     tied_to: str | None = None
     non_finite_a: NonFiniteValues | None = None
     non_finite_b: NonFiniteValues | None = None
+    pattern: Pattern | None = None
 
 
 @dataclass(frozen=True)
@@ -167,6 +175,25 @@ class OwnBehaviour:
     """With MODEL as A."""
 
 
+@dataclass(frozen=True)
+class BehaviourBesideSource(Behaviour):
+    """With the source as A. It has the fields of OwnBehaviour too."""
+
+    loss: float | None = None
+    against: Behaviour | None = None
+
+
+@dataclass(frozen=True)
+class SourceCheck:
+    name: str
+    adapter: str | None
+    faithful: bool | None
+    """None if not all of it could be decided."""
+    summary: str
+    strength: float | None = None
+    """How many times the adapter is in the checkpoint."""
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class CompareResult(Result):
     command: ClassVar[str] = "compare"
@@ -210,7 +237,8 @@ class VerifyResult(Result):
     judged_by: str | None = None
     """The library whose load was tried, with its version; None if there was no model."""
     load: LoadReport | None
-    behaviour: OwnBehaviour | None = None
+    behaviour: OwnBehaviour | BehaviourBesideSource | None = None
+    source: SourceCheck | None = None
     resume: Resume | None = None
     """Whether training can go on from it; None if neither Trainer nor Accelerate wrote it."""
 

@@ -13,8 +13,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from ckptdiff.core.dtypes import BY_NAME, UINT8, Array, DType
+from ckptdiff.core.dtypes import BY_NAME, FLOAT32, UINT8, Array, DType
 from ckptdiff.core.files import Source
+from ckptdiff.core.rounding import Rounding
 
 Shape = tuple[int, ...]
 
@@ -46,6 +47,19 @@ class Tensor:
         """Whether neighbouring values lie far apart, so that larger reads pay off."""
         return False
 
+    @property
+    def rounding(self) -> Rounding | None:
+        """The quantized format that its values were decoded from."""
+        return next(filter(None, (piece.rounding for piece in self._drawn_on())), None)
+
+    @property
+    def stored_as(self) -> str:
+        return rounding.name if (rounding := self.rounding) else self.dtype.name
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.nbytes
+
     def identity(self) -> object:
         """Equal for two recipes only if they read the same stored bytes."""
         return id(self)
@@ -56,9 +70,12 @@ class Tensor:
 
     def sources(self) -> Iterator[Source]:
         """The files, or entries of an archive, that it draws on."""
-        base = getattr(self, "base", None)
-        for piece in (base,) if base else getattr(self, "pieces", ()):
+        for piece in self._drawn_on():
             yield from piece.sources()
+
+    def _drawn_on(self) -> Sequence[Tensor]:
+        base = getattr(self, "base", None)
+        return (base,) if base else getattr(self, "pieces", ())
 
     def file_position(self, start: int) -> tuple[int, int] | None:
         """Where byte `start` lies, if the tensor is one stretch of a local file."""
@@ -75,6 +92,11 @@ class Tensor:
     def values(self, start: int = 0, stop: int | None = None) -> Array:
         return self.dtype.decode(self.read(start, stop))
 
+    def matrix(self, first: int, stop: int) -> Array:
+        """These rows' values, with every axis but the last folded into one."""
+        width = self.shape[-1] if self.shape else 1
+        return self.values(first * width, stop * width).reshape(-1, width)
+
     def array(self) -> Array:
         """All values at once. Only for tensors known to be small."""
         return self.values().reshape(self.shape)
@@ -89,6 +111,10 @@ class Stored(Tensor):
         super().__init__(dtype, shape)
         self.source = source
         self.offset = offset
+
+    @property
+    def rounding(self) -> None:
+        return None
 
     def identity(self) -> object:
         return (id(self.source), self.offset, self.shape, self.dtype.name)
@@ -230,6 +256,42 @@ class Cast(Tensor):
         items = out.view(self.dtype.numpy)
         first = start // self.dtype.itemsize
         items[:] = self.dtype.encode(self.base.values(first, first + items.size))
+
+
+class Computed(Tensor):
+    """float32 values that are worked out from other tensors, in runs of `run` values."""
+
+    def __init__(
+        self, shape: Sequence[int], run: int, pieces: Sequence[Tensor], rounding: Rounding | None
+    ) -> None:
+        super().__init__(FLOAT32, shape)
+        self.run = run
+        self.pieces = pieces
+        self._rounding = rounding
+
+    @property
+    def rounding(self) -> Rounding | None:
+        return self._rounding
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(piece.stored_bytes for piece in self.pieces)
+
+    def compute(self, first: int, stop: int) -> Array:
+        """The values of these runs."""
+        raise NotImplementedError
+
+    def read_into(self, start: int, out: Array) -> None:
+        items = out.view(np.float32)
+        first, skipped = divmod(start // 4, self.run)
+        with np.errstate(all="ignore"):
+            values = self.compute(first, first - (-(skipped + items.size) // self.run))
+            items[:] = values.reshape(-1)[skipped : skipped + items.size]
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    rows, columns = tensor.shape
+    return view(tensor, (columns, rows), 0, (1, columns))
 
 
 def row_major(shape: Sequence[int]) -> Shape:

@@ -12,6 +12,7 @@ from ckptdiff.core.config_edits import flat_fields
 from ckptdiff.core.findings import Skipped
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.effects import Known
+from ckptdiff.diagnosis.original import Beside, Original
 from ckptdiff.diagnosis.side_files import SideFiles
 from ckptdiff.diagnosis.training import Training
 from ckptdiff.diagnosis.values import Values
@@ -21,6 +22,7 @@ from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.state_dicts import holder_of
 from ckptdiff.stats import Workers
+from ckptdiff.weights import quantization_of
 
 if TYPE_CHECKING:
     from ckptdiff.judges.runner import Runner
@@ -43,6 +45,7 @@ class Options:
     flags: frozenset[str] = frozenset()  # the lossy fixes allowed, as their command-line flags
     workers: Workers = field(default_factory=Workers)
     runner: Runner | None = None  # with --run
+    source: Original | None = None  # what it claims to be a copy of
     judge: Judge | None = None  # in place of transformers and a config
     environment: Environment = field(default_factory=Environment)
 
@@ -67,7 +70,7 @@ class Case:
         self.is_adapter = is_adapter(checkpoint, self.part_name)
         # True when the checkpoint has a config of its own, and is being held against another.
         self.foreign_config = foreign_config and not self.is_adapter
-        judged_by_config = not (self.is_adapter or options.judge)
+        judged_by_config = not (self.is_adapter or options.judge or checkpoint.format.converted)
         part = checkpoint.part(self.part_name)
         self.draft = Draft.of(part, config if judged_by_config else None)
         lost = {part.tensors[n] for d in part.damage for n in d.lost if n in part.tensors}
@@ -75,6 +78,7 @@ class Case:
         self.skipped: list[Skipped] = []
         self.values = Values(self)
         self.side_files = SideFiles(self)
+        self.beside = Beside(self, options.source) if options.source else None
         self._views: list[View] = []
 
     def skip(self, check: str, reason: str) -> None:
@@ -94,7 +98,7 @@ class Case:
                     return view
                 judge = view.judge  # it remembers its blueprint
         unreadable = {name for damage in draft.source.damage for name in damage.lost}
-        view = View(draft.tensors, judge, bool(self.quantization), unreadable)
+        view = View(draft.tensors, judge, self.quantization, unreadable)
         self._views = [*self._views[-3:], view]
         return view
 
@@ -116,11 +120,7 @@ class Case:
 
     @property
     def quantization(self) -> dict[str, Any]:
-        config = (self.checkpoint.config if self.foreign_config else self.draft.config) or {}
-        for section in (config, config.get("text_config")):
-            if isinstance(section, dict) and isinstance(section.get("quantization_config"), dict):
-                return dict(section["quantization_config"])
-        return {}
+        return quantization_of(self.checkpoint.config if self.foreign_config else self.draft.config)
 
     @property
     def incomplete(self) -> bool:

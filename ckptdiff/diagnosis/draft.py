@@ -51,7 +51,7 @@ class Draft:
 
     def free_renames(self, new_names: Mapping[str, str]) -> dict[str, str]:
         """Those of the renames that change a name and collide with nothing."""
-        moves = {old: new for old, new in new_names.items() if old != new}
+        moves = {old: new for old, new in new_names.items() if old != new and old in self.tensors}
         while True:
             claims: dict[str, int] = {}
             for name in self.tensors:

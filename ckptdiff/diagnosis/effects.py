@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ckptdiff.core.checkpoint import Part
 from ckptdiff.core.findings import Skipped
-from ckptdiff.core.results import OwnBehaviour
+from ckptdiff.core.results import BehaviourBesideSource, OwnBehaviour
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis.rule import Diagnosis
 
@@ -25,14 +25,21 @@ class Known:
     compared_copies: Collection[Part] = ()
     scanned_parts: Collection[str] = ()  # besides the one under examination
     notices: Collection[str] = ()
-    behaviour: OwnBehaviour | None = None
+    behaviour: OwnBehaviour | BehaviourBesideSource | None = None
+    # With --source. The names are the source's.
+    differences_explained: Collection[str] = ()
+    held_against_source: bool = False
+    undecided: Collection[str] = ()  # why the weights cannot show whether it is faithful
+    decided_by_running: bool = False
+    strength: float | None = None  # how many times the adapter is in it
     model_class: str | None = None  # the one that fits, where the config's does not
     base: tuple[str, str | None, str] | None = None  # an adapter's: class, location and judge
 
     def __or__(self, more: Known) -> Known:
-        added = {name: value for name, value in vars(more).items() if value}
-        for name in added.keys() - {"behaviour", "model_class", "base"}:
-            added[name] = {*getattr(self, name), *added[name]}
+        added = {name: value for name, value in vars(more).items() if value != getattr(Known, name)}
+        for name in added:
+            if getattr(Known, name) == ():
+                added[name] = {*getattr(self, name), *added[name]}
         return replace(self, **added)
 
 

@@ -5,22 +5,26 @@ from __future__ import annotations
 import math
 import re
 import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 
+from ckptdiff.comparator import Side
+from ckptdiff.comparator.decoding import as_real_values, decoded, left_out
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.files import Folder
+from ckptdiff.core.names import unwrapped
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis.adapter import adapter_config, base_model, base_of, whole_tensors
 from ckptdiff.diagnosis.adapter_fit import fit_of
 from ckptdiff.diagnosis.base_weights import weights_of
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.draft import Draft
+from ckptdiff.diagnosis.original import side_of
 from ckptdiff.diagnosis.tokens import vocabulary_fields
 from ckptdiff.judges import Environment, Unavailable
 from ckptdiff.judges.runner import Adapter, Runnable
 from ckptdiff.loaders.harmless import harmless_copies, has_tokenizer
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.weights import unpack
 
 # On plain English healthy models score 1 to 4 nats, and broken ones above 8.
 _HEALTHY_LOSS, _HEALTHY_SHARE_OF_CHANCE = 6.0, 0.6
@@ -38,9 +42,51 @@ def runnable(case: Case, draft: Draft | None = None) -> Runnable:
     own = case.checkpoint.folder if case.side_files.present else None
     if case.is_adapter:
         return _on_its_base(case, draft, own)
-    model = case.view_of(draft).model
+    environment = case.options.environment
     folders = [own, case.reference.folder if case.reference else None]
-    return _plain(name, model.config, model.class_name, draft.tensors, folders, model.environment)
+    folders += case.beside.original.folders if case.beside else []
+    if case.checkpoint.format.converted:
+        return runnable_gguf(name, side_of(case), _model_of_gguf(case), folders, environment)
+    model = case.view_of(draft).model
+    return _plain(name, model.config, model.class_name, draft.tensors, folders, environment)
+
+
+def _model_of_gguf(case: Case) -> Side:
+    if case.beside:
+        return case.beside.original.side
+    if case.reference and (weights := weights_of(case.reference, values=False)):
+        return Side(weights.tensors, case.reference.config)
+    raise Unavailable("a GGUF needs the model that it came from; give that with --source")
+
+
+def runnable_gguf(
+    name: str, side: Side, like: Side, folders: Sequence[Folder | None], environment: Environment
+) -> Runnable:
+    """As the transformers model `like`, with the GGUF's weights and settings."""
+    ours, _ = as_real_values(side, like)
+    if ours.as_converted or ours.config is None:
+        why = (
+            "its architecture's conversion is not known" if ours.config else "neither has a config"
+        )
+        raise Unavailable(f"{name} is a GGUF, and {why}")
+    # What no GGUF holds, such as a vision tower, is listed as not compared.
+    rest = {n: tensor for n, tensor in like.tensors.items() if n in ours.left_out}
+    return _plain(name, ours.config, None, ours.tensors | rest, folders, environment)
+
+
+def runnable_original(case: Case) -> Runnable:
+    assert case.beside
+    original, theirs = case.beside.original, case.beside.original.side
+    folders = [*original.folders, case.checkpoint.folder if case.side_files.present else None]
+    if theirs.gguf is not None:
+        return runnable_gguf(
+            original.name, theirs, side_of(case), folders, case.options.environment
+        )
+    if (config := theirs.config or decoded(side_of(case)).config) is None:
+        raise Unavailable(f"{original.name} has no config")
+    tensors = {unwrapped(name): tensor for name, tensor in theirs.tensors.items()}
+    chosen = case.options.model_class
+    return _plain(original.name, config, chosen, tensors, folders, case.options.environment)
 
 
 def runnable_reference(case: Case, model: Reference, class_name: str | None = None) -> Runnable:
@@ -63,13 +109,13 @@ def _plain(
     config: Config,
     class_name: str | None,
     tensors: dict[str, Tensor],
-    folders: list[Folder | None],
+    folders: Sequence[Folder | None],
     environment: Environment,
 ) -> Runnable:
-    if unpack(tensors, "quantization_config" in config, ()).packed or config.get(
-        "quantization_config"
-    ):
-        raise Unavailable(f"{name} is quantized")
+    plain = decoded(Side(tensors, config))
+    for names, reason in left_out(plain):
+        raise Unavailable(f"{name} has {names}: {reason}")
+    config, tensors = plain.config or {}, plain.tensors
     blueprint = environment.judge(config, class_name).blueprint
     unneeded = [n for n in blueprint.shapes if _UNUSED.search(n)]
     if _READS_POOLER.search(blueprint.class_name):
@@ -77,7 +123,7 @@ def _plain(
     return _with_files(Runnable(name, config, class_name, tensors, unneeded=unneeded), folders)
 
 
-def _with_files(model: Runnable, folders: list[Folder | None]) -> Runnable:
+def _with_files(model: Runnable, folders: Sequence[Folder | None]) -> Runnable:
     present = [folder for folder in folders if folder]
     speaker = next(filter(has_tokenizer, present), None)
     files = {

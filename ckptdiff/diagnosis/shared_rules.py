@@ -1,6 +1,8 @@
 """The rules that several checks report, so that no check imports another."""
 
-from ckptdiff.diagnosis.rule import Rule
+from ckptdiff.core.findings import Fix
+from ckptdiff.diagnosis.case import Case
+from ckptdiff.diagnosis.rule import Rule, advice
 
 UNCHECKED = Rule(
     "shapes-unchecked",
@@ -59,3 +61,35 @@ UNGATHERED = Rule(
     "checkpoint of the run. Holes are never filled from the base model.",
     loses_values=True,
 )
+
+
+QUANTIZATION = Rule(
+    "quantization-mismatch",
+    "error",
+    "The config's quantization section contradicts the tensors.",
+    "Either side may be packed while the other is not; scales are missing or renamed; or they "
+    "disagree on the method, the bits, the group size, the zero points or the `ignore` list. "
+    "Packed layers are recognised from their names and shapes, and checked in their unpacked "
+    "shapes.",
+    "repair removes the section if the weights were truly dequantized, and corrects the bits or "
+    "the group size. It never reshapes packed data or drops a scale.",
+)
+
+
+SOURCE_DIFFERS = Rule(
+    "source-differs",
+    "error",
+    "With `--source`: tensors differ from the source's by more than the formats' rounding "
+    "explains.",
+    "The finding says what happened to them: permuted, transposed, scaled, offset, moved, lost, or "
+    "wrong in a few rows. Quantized matrices are held against their format's error row by row.",
+    "None: ckptdiff neither converts nor quantizes. Run that step again.",
+)
+
+
+def export_again(case: Case) -> Fix:
+    if case.checkpoint.format.converted:
+        return advice(
+            "convert it again with llama.cpp's convert_hf_to_gguf.py, then llama-quantize"
+        )
+    return advice(f"{'quantize' if case.quantization else 'export'} the model again")

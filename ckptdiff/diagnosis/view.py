@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from ckptdiff.core.names import pattern
+from ckptdiff.core.names import parent, pattern
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.judges import Blueprint, Judge, Prediction, TransformersJudge, Unavailable
 from ckptdiff.weights import Unpacked, as_stored, unpack
@@ -17,7 +18,7 @@ class View:
 
     tensors: dict[str, Tensor]
     judge: Judge
-    quantized: bool
+    quantization: dict[str, Any]
     unreadable: set[str]
 
     @property
@@ -43,7 +44,7 @@ class View:
     def unpacked(self) -> Unpacked:
         if not self.has_config:  # a live module that is quantized has the packed tensors itself
             return as_stored(self.tensors)
-        return unpack(self.tensors, self.quantized, self.unreadable)
+        return unpack(self.tensors, self.quantization, self.unreadable)
 
     @cached_property
     def load(self) -> Prediction:
@@ -77,6 +78,19 @@ class View:
 
     def stored_or_own(self, model_names: list[str]) -> list[str]:
         return [stored for name in model_names for stored in self.stored_as(name) or [name]]
+
+    def with_pieces(self, new_names: dict[str, str]) -> dict[str, str]:
+        """Renames of stored names, in which a packed weight's pieces follow their module."""
+        packed = self.unpacked.packed
+        modules = {parent(old): parent(new) for old, new in new_names.items() if old in packed}
+        moves = {old: new for old, new in new_names.items() if old not in packed}
+        for name in self.tensors if modules else ():
+            module = parent(name)
+            while module and module not in modules:  # bitsandbytes nests its pieces
+                module = parent(module)
+            if module and name in self.unpacked.pieces:
+                moves[name] = modules[module] + name.removeprefix(module)
+        return moves
 
     def plain_tensor(self, model_name: str) -> str | None:
         """The one stored tensor that loads into this one just as it is, if there is such."""

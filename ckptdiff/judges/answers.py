@@ -6,7 +6,7 @@ import base64
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -45,6 +45,7 @@ class Blueprint:
     integers: list[str]
     embeddings: list[str]
     matrices: list[str]  # weights of linear, convolution and embedding layers
+    linear: list[str]  # weights of nn.Linear layers
     layer_norms: list[str]  # parameters inside an nn.LayerNorm
     tied: list[list[str]]  # groups that share one tensor, its owner first
     frozen: list[str]  # parameters that the model is built with requires_grad off
@@ -87,6 +88,19 @@ class Prediction:
 
     def model_name(self, stored: str) -> str:
         return self.renamed.get(stored, stored)
+
+
+@dataclass(frozen=True)
+class Change:
+    """What an adapter does to one tensor of its base. `stored` are the adapter's own names."""
+
+    kind: Literal["whole", "lora", "bias", "tokens"]
+    target: str
+    stored: list[str]  # for LoRA: A, B, and any DoRA magnitude
+    scaling: float = 1.0
+    transposed: bool = False
+    experts: int = 1
+    tokens: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

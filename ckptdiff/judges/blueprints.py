@@ -40,6 +40,7 @@ def blueprint_of(model: Any, matrix_layers: tuple[type, ...] = MATRIX_LAYERS) ->
         integers=[name for name, t in state.items() if not t.is_floating_point()],
         embeddings=owned_by(nn.Embedding),
         matrices=owned_by(matrix_layers),
+        linear=owned_by(nn.Linear),
         layer_norms=owned_by(nn.LayerNorm, ("weight", "bias")),
         tied=tied,
         frozen=[name for name, p in model.named_parameters() if not p.requires_grad],

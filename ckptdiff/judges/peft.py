@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ckptdiff.core.checkpoint import Config
-from ckptdiff.judges.answers import Blueprint, Headers, Prediction
+from ckptdiff.judges.answers import Blueprint, Change, Headers, Prediction
 from ckptdiff.judges.transformers import TransformersJudge
 
 
@@ -31,3 +31,7 @@ class PeftJudge:
     def predict(self, headers: Headers) -> Prediction:
         shapes = {name: shape for name, (_, shape) in headers.items()}
         return Prediction(**self.base.ask("adapter.predict", self.settings, shapes))
+
+    def changes(self, headers: Headers) -> list[Change]:
+        shapes = {name: shape for name, (_, shape) in headers.items()}
+        return [Change(**each) for each in self.base.ask("adapter.changes", self.settings, shapes)]

@@ -14,6 +14,7 @@ import numpy as np
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import Edits
 from ckptdiff.core.progress import Progress
+from ckptdiff.core.rounding import SLACK
 from ckptdiff.core.tensors import Stored, Tensor
 from ckptdiff.judges.answers import Unavailable
 from ckptdiff.judges.environment import Environment
@@ -113,7 +114,8 @@ class _Server:
             if tensor.dtype.kind not in ("float", "int") or tensor.dtype.bits < 8:
                 raise Unavailable(f"{name} is stored as {tensor.dtype.name}")
             place = tensor.source.local_place(tensor.offset) if isinstance(tensor, Stored) else None
-            offered[name] = [len(self._tensors), tensor.dtype.name, tensor.shape, place]
+            error = SLACK * tensor.rounding.error if tensor.rounding else 0.0
+            offered[name] = [len(self._tensors), tensor.dtype.name, tensor.shape, place, error]
             self._tensors.append(tensor)
         return offered
 

@@ -11,7 +11,15 @@ from ckptdiff.core.errors import NotACheckpoint
 from ckptdiff.core.files import Folder
 from ckptdiff.core.names import listing
 from ckptdiff.loaders.adapters import split_off_base
-from ckptdiff.loaders.layouts import adapter, loose_files, partitioned, pretrained, run, weightless
+from ckptdiff.loaders.layouts import (
+    adapter,
+    gguf,
+    loose_files,
+    partitioned,
+    pretrained,
+    run,
+    weightless,
+)
 from ckptdiff.loaders.single_file import open_file
 from ckptdiff.storage import Location, locate
 
@@ -45,5 +53,6 @@ _LAYOUTS: tuple[Callable[[Folder], Checkpoint | None], ...] = (
     adapter.open_folder,
     partial(run.open_folder, open_child=open_folder),
     loose_files.open_folder,
+    gguf.open_folder,
     weightless.open_folder,
 )

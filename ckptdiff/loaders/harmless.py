@@ -24,6 +24,12 @@ def has_tokenizer(folder: Folder) -> bool:
     )
 
 
+def chat_template(folder: Folder) -> object:
+    own = folder.files.get("chat_template.jinja")
+    settings = json_object(folder.files.get("tokenizer_config.json"))
+    return own.read().decode(errors="replace") if own else settings.get("chat_template")
+
+
 def harmless_copies(folder: Folder) -> dict[str, bytes]:
     copies = {}
     for name, source in folder.files.items():

@@ -22,7 +22,7 @@ class Reference:
 
 def open_reference(where: str | os.PathLike[str] | Location) -> Reference:
     location = where if isinstance(where, Location) else locate(where)
-    if location.file and location.file.name.endswith(WEIGHT_ENDINGS):
+    if location.file and location.file.name.endswith((*WEIGHT_ENDINGS, ".gguf")):
         raise CkptdiffError(
             f"{location.text} holds weights; a model is given as a hub id, a folder or a {CONFIG}"
         )

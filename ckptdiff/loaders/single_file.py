@@ -9,6 +9,7 @@ from ckptdiff.core import formats
 from ckptdiff.core.checkpoint import Checkpoint, Part, WeightFile
 from ckptdiff.core.errors import CkptdiffError, NotACheckpoint
 from ckptdiff.core.files import Folder, Source
+from ckptdiff.loaders.layouts import gguf
 from ckptdiff.loaders.shards import SHARD, is_index
 from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
 from ckptdiff.loaders.state_dicts import parts_of, step_in
@@ -21,6 +22,8 @@ WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".
 def open_file(location: str, folder: Folder, source: Source) -> Checkpoint:
     if is_index(source.name):
         return file_checkpoint(location, folder, {"model": read_weight_set(folder, source.name)})
+    if gguf.recognises(source):
+        return gguf.open_file(location, folder, source)
     file = read_file(source)
     if file.damage and file.damage.form == "no-permission":  # nothing at all could be checked
         raise CkptdiffError(file.damage.message)
@@ -43,7 +46,7 @@ def open_file(location: str, folder: Folder, source: Source) -> Checkpoint:
 
 def _meant_as_weights(file: WeightFile) -> bool:
     pointer = file.damage is not None and file.damage.kind == "lfs-pointer"
-    return pointer or file.source.name.endswith(WEIGHT_ENDINGS)
+    return pointer or file.source.name.endswith((*WEIGHT_ENDINGS, gguf.ENDING))
 
 
 def file_checkpoint(location: str, folder: Folder, parts: dict[str, Part]) -> Checkpoint:

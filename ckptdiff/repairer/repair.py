@@ -9,7 +9,7 @@ from pathlib import Path
 
 import safetensors
 
-from ckptdiff.checks import BEHAVIOUR, rules_of
+from ckptdiff.checks import BEHAVIOUR, SOURCE, rules_of
 from ckptdiff.checks.settings.config_differs import DIFFERS
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
 from ckptdiff.core.errors import CkptdiffError, DamagedFile
@@ -27,6 +27,7 @@ from ckptdiff.loaders.side_files import CONFIG
 from ckptdiff.repairer import contents
 from ckptdiff.repairer.casting import cast_weights
 from ckptdiff.repairer.contents import BARE_ENDINGS, TORCH_ENDINGS, Storing
+from ckptdiff.repairer.merging import merged
 from ckptdiff.repairer.staging import checked_output, publish, staged
 from ckptdiff.repairer.writer import write_files
 from ckptdiff.stats import Scan
@@ -47,21 +48,37 @@ def repair(
     options: Options,
     storing: Storing,
     dry_run: bool,
+    merge_adapter: bool,
 ) -> RepairResult:
     output = checked_output(where, checkpoint) if where is not None else None
     if is_optimizer(options.part or checkpoint.parts[0]):
         raise CkptdiffError(
             "repair mends a model, and its optimizer with it; not an optimizer alone"
         )
+    if checkpoint.format.converted:
+        raise CkptdiffError(
+            f"{checkpoint.location} is a GGUF, which ckptdiff does not write; repair the model "
+            "that it came from, and run llama.cpp's convert_hf_to_gguf.py again"
+        )
     to_torch_file = output is not None and output.name.endswith(TORCH_ENDINGS)
     case = open_case(checkpoint, reference, replace(options, to_torch_file=to_torch_file))
     case.draft.source.fetch()
+    if merge_adapter and not case.is_adapter:
+        raise CkptdiffError(f"--merge-adapter: {checkpoint.location} is no adapter")
     with ExitStack() as stack:
         job = _Repair(Examination(case), output, storing, stack)
         job.examination.check_structure()
+        # Merging would bake an adapter's fault in.
+        faulty = merge_adapter and any(
+            d.finding.severity == "error" and not d.about_files
+            for d in job.examination.check_values().unmended
+        )
+        if merge_adapter and not (faulty or job.blocked):
+            job = _Repair(merged(job.examination, storing.dtype), output, storing, stack)
+            case = job.examination.check_structure().case
         written = False
         try:
-            if job.blocked:
+            if faulty or job.blocked:
                 job.give_up()
             elif dry_run or output is None:
                 job.rehearse()
@@ -77,7 +94,7 @@ def repair(
     if case.has_model:
         model_class, judged_by = case.blueprint.class_name, case.view.judge.library
     return RepairResult(
-        ok=not job.blocked and not errors_in(job.remaining),
+        ok=not (faulty or job.blocked) and not errors_in(job.remaining),
         findings=with_sound_copy(by_severity([*job.remaining, *job.caveats]), case),
         skipped=case.skipped,
         notices=[*checkpoint.notices, *job.notices, *sorted(case.known.notices)],
@@ -90,7 +107,7 @@ def repair(
         judged_by=judged_by,
         loss_before=job.loss_before,
         loss_after=job.loss_after,
-        fits_model=None if reference is None else not job.misfits,
+        fits_model=None if case.reference is None else not job.misfits,
         transformers_version=case.options.environment.version("transformers"),
     )
 
@@ -203,6 +220,7 @@ class _Repair:
 
     def rehearse(self) -> None:
         self.prepare()
+        self.examination.check_source()
         self._finish_plan()
         self.remaining = self._inherited()
         self._hold_against_reference()
@@ -216,7 +234,9 @@ class _Repair:
         write_files(folder, self._finish_plan(), {})
         _open_with_safetensors(folder, self.weights.files)
         self._verify(target, scans)
-        if self.blocked or (errors_in(self.remaining) and not self.applied):
+        errors = {finding.rule for finding in errors_in(self.remaining)}
+        unfaithful = errors & {rule.name for check in SOURCE for rule in rules_of(check)}
+        if self.blocked or unfaithful or (errors and not self.applied):
             self.applied, self.not_carried = [], []
             return False
         read = [file.source for file in case.draft.source.files]
@@ -237,7 +257,7 @@ class _Repair:
             copy.config = config
         check = open_case(copy, case.reference, self._plain_options(part))
         _take_over(check, scans)
-        found = Examination(check).check_structure().check_values().findings
+        found = Examination(check).check_structure().check_source().check_values().findings
         self.loss_after = _loss(check) if self.applied or self.storing.dtype else self.loss_before
         # What the user has just settled with --set is no news.
         said = {diagnosis.finding.rule for diagnosis in self.examination.found}

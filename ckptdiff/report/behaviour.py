@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckptdiff.core.results import Behaviour, OwnBehaviour
+from ckptdiff.core.results import Behaviour, BehaviourBesideSource, OwnBehaviour
 from ckptdiff.report.page import Page, number
 
 
@@ -35,11 +35,15 @@ def side_by_side(page: Page, behaviour: Behaviour, every_token: bool) -> None:
         page.table(("after", "A", "B", "KL"), rows, numeric=1)
 
 
-def on_its_own(page: Page, behaviour: OwnBehaviour | None, against: str | None) -> None:
+def on_its_own(
+    page: Page, behaviour: OwnBehaviour | BehaviourBesideSource | None, against: str | None
+) -> None:
     if behaviour is None:
         return
     loss = "" if behaviour.loss is None else f": loss {behaviour.loss:.2f}"
     lines = [f"on {behaviour.sample}{loss}"]
+    if isinstance(behaviour, BehaviourBesideSource):
+        lines = [figures(behaviour, ("the source", "this one"))]
     if beside := behaviour.against:
         verdict = "behaves like" if beside.same else "differs from"
         lines.append(f"{verdict} {against}, {figures(beside, (against or 'A', 'this one'))}")

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from ckptdiff.core.names import brief, count, fold, parent
+from ckptdiff.core.names import brief, count, fold, indices, parent, pattern
 from ckptdiff.core.results import CompareResult, TensorDiff
 from ckptdiff.report.behaviour import side_by_side
 from ckptdiff.report.outline import Outline
@@ -51,6 +51,7 @@ def comparison(page: Page, result: CompareResult, every_row: bool = False) -> No
         "error",
     )
     _section(page, "Reshaped", having["reshaped"], _reshaped)
+    _patterns(page, rows)
     if every_row:
         _every_row(page, rows)
     else:
@@ -84,6 +85,31 @@ def _section(
         page.paragraph(f"and {len(lines) - _MOST_LINES:,} more; --all lists every tensor")
 
 
+def _patterns(page: Page, rows: Sequence[TensorDiff]) -> None:
+    """One sentence for all the tensors that share a pattern."""
+    groups: dict[str, list[TensorDiff]] = {}
+    for row in rows:
+        if row.pattern and row.status != "cast":  # those are under Dtypes
+            groups.setdefault(_moved_from(row) or row.pattern.summary, []).append(row)
+    if groups:
+        page.heading("Patterns", "what A's tensors are")
+    for said, group in list(groups.items())[:_MOST_LINES]:
+        names = [row.name for row in group]
+        if len(group) == 1 and group[0].pattern:
+            said = group[0].pattern.summary
+        page.paragraph(f"{brief(names)} {'are' if names[1:] else 'is'} {said}.")
+    if len(groups) > _MOST_LINES:
+        page.paragraph(f"and {len(groups) - _MOST_LINES:,} more; --json has each tensor's")
+
+
+def _moved_from(row: TensorDiff) -> str | None:
+    """The layer, if the tensor came from the same place in another."""
+    origin = row.pattern.summary.removeprefix("B's ") if row.pattern else ""
+    moved = row.pattern and row.pattern.kind == "moved" and indices(origin)
+    alike = moved and pattern(origin) in (pattern(row.name), pattern(row.name_b or ""))
+    return f"those of B's layer {indices(origin)[0]}" if alike else None
+
+
 def _non_finite(row: TensorDiff) -> str:
     sides = ((side, bad) for side, bad in (("A", row.non_finite_a), ("B", row.non_finite_b)) if bad)
     return "; ".join(f"{s}: {b.nan:,} NaN, {b.inf:,} Inf, first at {b.first[0]}" for s, b in sides)
@@ -109,7 +135,8 @@ def _reshaped(row: TensorDiff) -> str:
 def _casts(page: Page, rows: Sequence[TensorDiff]) -> None:
     kinds: dict[tuple[str, str, bool], list[str]] = {}
     for row in rows:
-        if row.dtype_a and row.dtype_b and row.dtype_a != row.dtype_b:
+        said = row.pattern and row.pattern.kind == "rounding" and row.status != "cast"
+        if row.dtype_a and row.dtype_b and row.dtype_a != row.dtype_b and not said:
             explained = row.status == "cast" and row.changed_values is not None
             kinds.setdefault((row.dtype_a, row.dtype_b, explained), []).append(row.name)
     if kinds:

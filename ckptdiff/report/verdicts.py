@@ -47,7 +47,9 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
     what = description(result.layout, result.parts, result.step)
     page.heading(verdict, f"{result.checkpoint} ({what})", style)
     findings(page, result)
-    page.labelled("Next", _next_command(result, repeated), wrap=False)
+    step = _next_for_export(result) or _next_command(result, repeated)
+    page.labelled("Next", step, wrap=False)
+    page.labelled("Source", [result.source.summary] if result.source else [])
     on_its_own(page, result.behaviour, result.against)
     unchecked = result.resume in ("yes", "partly") and not result.model_class
     proviso = ", if it fits your model: that was not checked" * unchecked
@@ -59,6 +61,30 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
             "Checked",
             [f"as {result.model_class}{source}, on {result.judged_by}"],
         )
+
+
+def _next_for_export(result: VerifyResult) -> list[str]:
+    source = result.source
+    places = [result.checkpoint, source.name, source.adapter or ""] if source else []
+    if source is None or any(place.startswith("<") for place in places):
+        return []
+    checkpoint, base, adapter = map(_argument, places)
+    if any(finding.evidence.get("merge_again") for finding in result.findings):
+        name = os.path.basename(os.path.abspath(result.checkpoint)).removesuffix(".gguf")
+        words = ["repair", adapter, "--against", base, "--merge-adapter"]
+        words += ["-o", _argument(_free_name(f"{name}-fixed", ""))]
+    elif any(finding.evidence.get("can_run") for finding in result.findings):
+        words = [
+            "verify",
+            checkpoint,
+            "--source",
+            base,
+            *["--adapter", adapter] * bool(adapter),
+            "--run",
+        ]
+    else:
+        return []
+    return [" ".join(map(shell_word, ["ckptdiff", *words]))]
 
 
 def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
@@ -128,6 +154,9 @@ def repairs(page: Page, result: RepairResult) -> None:
             verdict, style = "WRITTEN, BUT DOES NOT FIT THE MODEL", "warning"
         elif any(f.fix and (f.fix.caveat or not result.model_class) for f in result.applied):
             verdict, style = "REPAIRED, WITH A CAVEAT", "warning"
+        elif any(finding.evidence.get("merged") for finding in result.applied):
+            warned = any(finding.severity == "warning" for finding in result.findings)
+            verdict, style = ("MERGED, WITH WARNINGS", "warning") if warned else ("MERGED", style)
         page.heading(verdict, f"{target} ({checked})", style)
     for finding in result.applied:
         page.heading("would fix" if result.dry_run else "fixed", finding.rule, "good")

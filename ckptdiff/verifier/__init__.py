@@ -3,6 +3,7 @@
 from ckptdiff.verifier.examination import Examination, by_severity, open_case
 from ckptdiff.verifier.reference import misfits_with_reference
 from ckptdiff.verifier.siblings import with_sound_copy
+from ckptdiff.verifier.source import open_original
 from ckptdiff.verifier.verdict import verify
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "by_severity",
     "misfits_with_reference",
     "open_case",
+    "open_original",
     "verify",
     "with_sound_copy",
 ]

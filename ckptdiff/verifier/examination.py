@@ -5,10 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ckptdiff.checks import BEHAVIOUR, FILES, FIT, OF_A_CONFIG, SIDE_FILES, VALUES, rules_of
+from ckptdiff.checks import (
+    BEHAVIOUR,
+    FILES,
+    FIT,
+    OF_A_CONFIG,
+    SIDE_FILES,
+    SOURCE,
+    SOURCE_BEHAVIOUR,
+    VALUES,
+    rules_of,
+)
 from ckptdiff.checks.settings.unbuildable_model import INVALID
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
-from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.config_edits import flat_fields, without
 from ckptdiff.core.errors import CkptdiffError, DamagedFile, NotACheckpoint
 from ckptdiff.core.findings import SEVERITIES, Finding, Skipped
 from ckptdiff.diagnosis import Case, Check, Diagnosis, Effects, Known, Options, advice
@@ -18,6 +28,7 @@ from ckptdiff.diagnosis.shared_rules import UNCHECKED
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.verifier.doubts import beyond_doubt
+from ckptdiff.weights import unpack
 
 
 @dataclass
@@ -43,6 +54,16 @@ class Examination:
     def check_fit(self) -> Examination:
         return self._run(FIT)
 
+    def check_source(self) -> Examination:
+        """Before the values, as it scans some of them on the way."""
+        case = self.case
+        if case.beside is None:
+            return self
+        if case.draft.source.damage or not case.draft.tensors:
+            case.skip(f"whether it is {case.beside.original.name}", "its weights cannot be read")
+            return self
+        return self._run(SOURCE)
+
     def check_values(self) -> Examination:
         if self.case.options.shapes_only:
             self.case.skip("values", "--shapes-only")
@@ -54,10 +75,14 @@ class Examination:
         """A fault that the files show has its finding; running the model would only repeat it."""
         if self.case.options.runner is None:
             return self
-        if any(d.finding.severity == "error" and not d.about_files for d in self.unmended):
+        if not any(d.finding.severity == "error" and not d.about_files for d in self.unmended):
+            return self._run(BEHAVIOUR)
+        if not self.case.beside:
             self.case.skip("behaviour", "the model was not run, as it has errors")
-            return self
-        return self._run(BEHAVIOUR)
+        return self
+
+    def check_source_behaviour(self) -> Examination:
+        return self._run(SOURCE_BEHAVIOUR if self.case.beside else ())
 
     def _run(self, checks: Iterable[Check]) -> Examination:
         for check in checks:
@@ -89,7 +114,8 @@ class Examination:
 
     @property
     def _said_unchecked(self) -> bool:
-        return any(rule.name in self.case.known.rules for rule in (UNCHECKED, INVALID))
+        said = any(rule.name in self.case.known.rules for rule in (UNCHECKED, INVALID))
+        return said or self.case.checkpoint.format.converted
 
     def apply(self, effects: Effects) -> None:
         for effect in effects:
@@ -141,7 +167,14 @@ def open_case(checkpoint: Checkpoint, reference: Reference | None, options: Opti
     if is_optimizer(options.part or checkpoint.parts[0]):
         return Case(checkpoint, None, None, options, foreign_config=False)
     config = own or (reference.config if reference else None)
+    if config is None and options.source and not unpack(part.tensors, {}, ()).packed:
+        config = without(options.source.side.config, ("quantization_config",))
     case = Case(checkpoint, config, reference, options, foreign_config=False)
+    if options.source and case.is_adapter:
+        raise CkptdiffError(
+            f"{checkpoint.location} is an adapter, and --source is for a whole model; give its "
+            "base with --against"
+        )
     if options.model_class and config is None and not case.is_adapter:
         raise CkptdiffError(
             f"--class {options.model_class}: it takes a transformers class, and needs a config; "

@@ -54,7 +54,13 @@ def misfits_with_reference(examination: Examination, edits: Edits) -> list[Findi
     if config is None or without(config, _INCIDENTAL) == without(own, _INCIDENTAL):
         return []
     options = replace(
-        case.options, shapes_only=True, config_edits={}, renames={}, flags=frozenset(), runner=None
+        case.options,
+        shapes_only=True,
+        config_edits={},
+        renames={},
+        flags=frozenset(),
+        runner=None,
+        source=None,
     )
     against = Case(
         replace(case.checkpoint, config=own), config, case.reference, options, foreign_config=True

@@ -12,8 +12,12 @@ from ckptdiff.core.findings import Skipped
 from ckptdiff.core.names import unwrapped
 from ckptdiff.core.results import Behaviour
 from ckptdiff.diagnosis import Case, Draft, Options
-from ckptdiff.diagnosis.running import runnable
-from ckptdiff.judges import Unavailable
+from ckptdiff.diagnosis.adapter import base_of
+from ckptdiff.diagnosis.base_weights import weights_of
+from ckptdiff.diagnosis.merging import merge_of
+from ckptdiff.diagnosis.original import side_of
+from ckptdiff.diagnosis.running import runnable, runnable_gguf
+from ckptdiff.judges import Environment, Unavailable
 from ckptdiff.judges.runner import Runnable, Runner
 from ckptdiff.verifier.examination import open_case
 
@@ -24,14 +28,14 @@ def run_both(
     """Each side is a checkpoint and its part. Returns notices too, or raises Unavailable."""
     options = Options(environment=runner.environment)
     cases = [open_case(checkpoint, None, replace(options, part=part)) for checkpoint, part in sides]
-    drafts, notices = [], []
-    for case, other in (cases, cases[::-1]):
-        drafts.append(_draft(case, other))
-        if case.draft.config is None and not case.is_adapter:
-            notices.append(
-                f"{case.checkpoint.location} has no config, and was run with the other's"
-            )
-    a, b = map(runnable, cases, drafts)
+    a, b = (_runnable(case, other) for case, other in (cases, cases[::-1]))
+    notices = [
+        f"{case.checkpoint.location} has no config, and was run with the other's"
+        if not case.checkpoint.format.converted
+        else f"{case.checkpoint.location} was run by transformers, with the other's tokenizer"
+        for case in cases
+        if case.draft.config is None and not case.is_adapter
+    ]
     measured = runner.compare(a, b)
     skipped = [Skipped(*each) for each in measured["untried"]]
     if a.has_tokenizer and b.has_tokenizer and _template(a) != _template(b):
@@ -43,6 +47,30 @@ def _template(model: Runnable) -> object:
     settings = json.loads(model.files.get("tokenizer_config.json", "{}"))
     own_file = model.files.get("chat_template.jinja", b"").decode(errors="replace")
     return own_file or settings.get("chat_template")
+
+
+def _runnable(case: Case, other: Case) -> Runnable:
+    if not case.checkpoint.format.converted:
+        return runnable(case, _draft(case, other))
+    like = merged_side(other) if other.is_adapter else side_of(other)
+    name, folders = case.checkpoint.location, [other.checkpoint.folder]
+    return runnable_gguf(name, side_of(case), like, folders, case.options.environment)
+
+
+def merged_side(case: Case) -> Side:
+    merge = merge_of(case)
+    return Side(merge.tensors, merge.config)
+
+
+def on_its_base(
+    checkpoint: Checkpoint, part: str | None, environment: Environment
+) -> tuple[Side, str]:
+    """An adapter as a whole model, and its base's name. No base is downloaded for that."""
+    case = open_case(checkpoint, None, Options(part=part, environment=environment))
+    base = base_of(case)
+    if weights_of(base, values=True) is None:
+        raise Unavailable(f"the weights of its base, {base.name}, are not on this machine")
+    return merged_side(case), base.name
 
 
 def _draft(case: Case, other: Case) -> Draft:

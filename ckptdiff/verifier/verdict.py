@@ -18,6 +18,7 @@ from ckptdiff.preflight import Data, check_data
 from ckptdiff.verifier.examination import Examination, by_severity, open_case
 from ckptdiff.verifier.reference import misfits_with_reference, reference_config
 from ckptdiff.verifier.siblings import with_sound_copy
+from ckptdiff.verifier.source import summed_up
 from ckptdiff.verifier.unread import list_unread
 
 
@@ -31,8 +32,10 @@ def verify(
 ) -> VerifyResult:
     case = open_case(checkpoint, reference, options)
     original = case.draft
-    examination = Examination(case).check_structure().check_values().check_behaviour()
-    findings = examination.findings
+    examination = (
+        Examination(case).check_structure().check_source().check_values().check_behaviour()
+    )
+    findings = examination.check_source_behaviour().findings
     unloadable = any(finding.rule == WRONG_CONTAINER.name for finding in findings)
     resume = _resume(case, findings)
     edits = options.config_edits if checkpoint.config else {}
@@ -70,7 +73,9 @@ def verify(
     if options.judge and checkpoint.config:
         case.skip("its own config.json", "it was held against the module instead")
     list_unread(case)
-    if not (errors_in(findings) or options.runner):
+    if checkpoint.format.converted and not (errors_in(findings) or options.source):
+        case.skip("whether it is the model that was converted", "--source MODEL does that")
+    elif not (errors_in(findings) or options.runner):
         case.skip("behaviour", "the model was not run; --run does that")
     return VerifyResult(
         ok=passes(findings, strict),
@@ -88,6 +93,7 @@ def verify(
         judged_by=judged_by,
         load=load,
         resume=resume,
+        source=summed_up(case, findings),
     )
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
+from ckptdiff.weights.compressed_tensors import METHOD, schemes, stated_cells
+from ckptdiff.weights.grid import with_scales
 from ckptdiff.weights.transform import Packed, Stored
 
 SCALE = re.compile(
@@ -16,8 +19,21 @@ def find(name: str, stored: Stored) -> Packed | None:
     tensor = stored.tensors[name]
     if tensor.dtype.bits != 8 or SCALE.search(name):
         return None
-    scaled = any(name + end in stored.tensors for end in ("_scale_inv", "_scale"))
-    if tensor.dtype.kind == "float" and (scaled or stored.declared):
-        return Packed(name, "fp8", tensor.shape, 8, has_scale=scaled)
-    shape = tensor.shape if tensor.dtype.name == "int8" else None  # a uint8 may hold two values
-    return Packed(name, "compressed-tensors", shape) if scaled else None
+    scale = next(
+        (n for end in ("_scale_inv", "_scale") if (n := name + end) in stored.tensors), None
+    )
+    method = stored.section.get("quant_method")
+    if tensor.dtype.kind == "float" and (scale or stored.section):
+        layer = Packed(name, "fp8", tensor.shape, 8, has_scale=bool(scale), scale=scale)
+    elif tensor.dtype.name == "int8" and (scale or method == METHOD):
+        layer = Packed(name, METHOD, tensor.shape, has_scale=bool(scale), scale=scale)
+    else:  # a uint8 may hold two values
+        return Packed(name, METHOD, None) if scale else None
+    if not scale or (tensor.dtype.kind == "int" and method not in (None, METHOD)):
+        return layer
+    widths = {str(weights.get("num_bits")) for _, weights in schemes(stored.section)}
+    if tensor.dtype.kind == "int":  # fewer bits may be stored unpacked
+        layer = replace(layer, bits=min(map(int, widths & {*"234567"}), default=8))
+    zeros, order = (stored.tensors.get(f"{name}_{piece}") for piece in ("zero_point", "g_idx"))
+    cells = stated_cells(stored.section)
+    return with_scales(layer, tensor, stored.tensors[scale], zeros, order, cells, method == METHOD)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from ckptdiff.core.names import pattern
 from ckptdiff.core.tensors import Shape, Tensor
@@ -22,22 +22,29 @@ class Packed:
     groups: int | None = None
     has_scale: bool = True
     pieces: Collection[str] = ()  # the further names that it may be stored under
+    scale: str | None = None  # the stored name
+    values: Tensor | None = None  # None if they cannot be decoded
+    problem: str | None = None  # why no loader could decode it either
 
 
 @dataclass
 class Stored:
     tensors: dict[str, Tensor]
-    declared: bool  # whether the config has a quantization section
+    section: dict[str, Any]  # the config's quantization_config
     unreadable: Collection[str]
-    _shapes: dict[tuple[str, Shape], Shape | None] = field(default_factory=dict)
+    _records: dict[tuple[str, Shape], dict[str, Any]] = field(default_factory=dict)
 
-    def recorded_shape(self, record: str, packed: Tensor) -> Shape | None:
-        # One read for each kind of layer: on the hub, each is a request.
-        key = (pattern(record), packed.shape)
-        if key not in self._shapes:
-            readable = record in self.tensors and record not in self.unreadable
-            self._shapes[key] = _read_shape(self.tensors[record]) if readable else None
-        return self._shapes[key]
+    def record(self, name: str, packed: Tensor) -> dict[str, Any]:
+        """One read for each kind of layer: on the hub, each is a request."""
+        key = (pattern(name), packed.shape)
+        if key not in self._records:
+            readable = name in self.tensors and name not in self.unreadable
+            self._records[key] = read_record(self.tensors[name]) if readable else {}
+        return self._records[key]
+
+    def recorded_shape(self, name: str, packed: Tensor) -> Shape | None:
+        sizes = self.record(name, packed).get("shape")
+        return tuple(sizes) if isinstance(sizes, list) and all(map(is_size, sizes)) else None
 
 
 class Transform(Protocol):
@@ -45,12 +52,17 @@ class Transform(Protocol):
         """The weight that this stored tensor stands for, if it marks this format."""
 
 
-def _read_shape(record: Tensor) -> Shape | None:
+def is_size(value: Any) -> bool:
+    return type(value) is int and 0 < value < 2**31
+
+
+def read_record(record: Tensor) -> dict[str, Any]:
+    """A tensor that holds JSON, or else a few numbers, as a shape."""
     if record.nbytes > 1 << 16:
-        return None
+        return {}
+    if record.dtype.name != "uint8" or record.numel == 1:
+        return {"shape": record.read().tolist()}
     try:
-        is_json = record.dtype.name == "uint8"
-        sizes = json.loads(record.read().tobytes())["shape"] if is_json else record.read().tolist()
-        return tuple(sizes) if all(type(n) is int and 0 < n < 2**31 for n in sizes) else None
-    except (ValueError, KeyError, TypeError):
-        return None
+        return dict(json.loads(record.read().tobytes()))
+    except (ValueError, TypeError, RecursionError):
+        return {}

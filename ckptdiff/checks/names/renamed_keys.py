@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from itertools import pairwise
+
 from ckptdiff.core.names import brief, count, indices, parent, pattern
 from ckptdiff.diagnosis import Case, Effects, Rule, lossless
 
@@ -37,6 +39,7 @@ def check(case: Case) -> Effects:
         for stored in view.stored_as(old)
         if (new := _follow(stored, old, target, stored in view.converted))
     }
+    wanted = view.with_pieces(wanted)
     # transformers 4 refuses a mixture of names with and without the base model's prefix.
     unprefixed = not any(name.startswith(prefix) for name in set(view.tensors) - set(wanted))
     spellings = [wanted, {old: new.removeprefix(prefix) for old, new in wanted.items()}]
@@ -56,6 +59,7 @@ def check(case: Case) -> Effects:
             yield RENAMED.found(
                 f"{count(len(free), 'tensor')} stored under other names than the model's: "
                 f"{brief(free, 2)}. For one, {old} should be {new}. "
+                + _repeated_segment(old, new)
                 + view.unless_strict(
                     "from_pretrained skips them and initialises those weights at random."
                 ),
@@ -68,6 +72,11 @@ def check(case: Case) -> Effects:
                 new_names=free,
             )
             return
+
+
+def _repeated_segment(old: str, new: str) -> str:
+    repeated = [a for a, b in pairwise(old.split(".")) if a == b and f"{a}.{a}." not in new]
+    return f"The segment {repeated[0]} is repeated. " if repeated else ""
 
 
 def _follow(stored: str, old: str, target: str, converted: bool) -> str | None:

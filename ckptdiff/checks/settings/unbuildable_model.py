@@ -24,7 +24,7 @@ _MOST_TRIALS = 24
 
 
 def check(case: Case) -> Effects:
-    if is_optimizer(case.part_name) or case.is_adapter:
+    if is_optimizer(case.part_name) or case.is_adapter or case.checkpoint.format.converted:
         return
     try:
         _ = case.view.load

@@ -5,25 +5,15 @@ from typing import Any
 
 from ckptdiff.core.config_edits import without
 from ckptdiff.core.names import brief, count, parent
-from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Rule, Skipped, advice, lossless
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Skipped, advice, lossless
 from ckptdiff.diagnosis.config_fix import config_fix
+from ckptdiff.diagnosis.shared_rules import QUANTIZATION
 from ckptdiff.weights import Packed
-
-MISMATCH = Rule(
-    "quantization-mismatch",
-    "error",
-    "The config's quantization section contradicts the tensors.",
-    "Either side may be packed while the other is not, or they disagree on the method, the bits or "
-    "the group size. bitsandbytes, GPTQ, AWQ, FP8, MXFP4 and compressed-tensors layers are "
-    "recognised from their names and shapes, and checked in their unpacked shapes.",
-    "repair removes the section if the weights were truly dequantized, and corrects the bits or "
-    "the group size. It never reshapes packed data or drops a scale.",
-)
 
 _ALWAYS_PACKED = ("bitsandbytes", "gptq", "awq", "fp8")
 _SAMPLED_VALUES = 1 << 16
 _LARGEST_WEIGHT = 32  # unscaled, int8 reaches 127 and FP8 448
-_UNDERSTOOD = (*_ALWAYS_PACKED, "compressed-tensors", "mxfp4", "fbgemm_fp8")
+_UNDERSTOOD = (*_ALWAYS_PACKED, "compressed-tensors", "mxfp4", "fbgemm_fp8", "torchao")
 
 
 def check(case: Case) -> Effects:
@@ -31,7 +21,7 @@ def check(case: Case) -> Effects:
     packed = view.unpacked.packed
     method = section.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in section else None)
     if section and not (method or section.get("load_in_4bit")):
-        yield MISMATCH.found(
+        yield QUANTIZATION.found(
             "quantization_config has no quant_method, so from_pretrained refuses the config. "
             "Another tool, such as MLX, may have written it.",
             advice("load it with that tool, or give the method with --set"),
@@ -45,16 +35,21 @@ def check(case: Case) -> Effects:
         return
     methods = sorted({layer.method for layer in packed.values()} - {""})
     if unscaled := [name for name, layer in packed.items() if not layer.has_scale]:
-        if method in _ALWAYS_PACKED and not case.incomplete:
-            yield MISMATCH.found(
+        if method in _UNDERSTOOD and not case.incomplete:
+            modules = set(map(parent, unscaled))
+            strays = [n for n in view.not_loaded if parent(n) in modules and "scale" in n]
+            yield QUANTIZATION.found(
                 f"{count(len(unscaled), 'quantized layer')} lost the scales that give the values "
-                f"their size: {brief(unscaled)}.",
+                f"their size: {brief(unscaled)}."
+                + f" They seem to be stored under other names: {brief(strays, 2)}."
+                * bool(strays),
                 advice("export the model again, with its scale tensors"),
                 tensors=unscaled,
+                settles=case.model_names(strays),
             )
     elif not section or (method in _ALWAYS_PACKED and methods not in ([], [method])):
         says = f"says {method}" if section else "has no quantization section"
-        yield MISMATCH.found(
+        yield QUANTIZATION.found(
             f"{count(len(packed), 'layer')} packed for {' and '.join(methods) or 'a quantizer'}, "
             f"but {case.config_name} {says}. Their scales would be dropped or misread.",
             advice("restore quantization_config from the config that was saved with these weights"),
@@ -68,7 +63,9 @@ def check(case: Case) -> Effects:
             casts_doubt=True,
         )
         found = ", ".join(f"{key} {value} (not {section.get(key)})" for key, value in edits.items())
-        yield MISMATCH.found(f"The packed shapes imply {found}.", fix, mended=mended, edits=edits)
+        yield QUANTIZATION.found(
+            f"The packed shapes imply {found}.", fix, mended=mended, edits=edits
+        )
 
 
 def _unpacked(case: Case, method: str) -> Diagnosis:
@@ -87,13 +84,13 @@ def _unpacked(case: Case, method: str) -> Diagnosis:
             if scales
             else f"its weights reach {max(peaks):.3g}"
         )
-        return MISMATCH.found(
+        return QUANTIZATION.found(
             f"{message} It was cast without being dequantized: {sign}.",
             advice("load the quantized model again, and dequantize it before you cast or save it"),
             tensors=scales,
             settles=case.model_names(scales),
         )
-    return MISMATCH.found(
+    return QUANTIZATION.found(
         f"{message} It was dequantized or merged, and the section stayed behind.",
         lossless(
             "remove quantization_config from the config",

@@ -21,7 +21,13 @@ SAME = Rule(
 
 def check(case: Case) -> Effects:
     folder = case.reference.folder if case.reference else None
-    if folder is None or case.is_adapter or case.options.repairing or case.draft.source.damage:
+    if (
+        folder is None
+        or case.is_adapter
+        or case.beside
+        or case.options.repairing
+        or case.draft.source.damage
+    ):
         return
     sets = weight_sets(folder, None)
     if not sets or os.path.realpath(folder.path) == os.path.realpath(case.checkpoint.folder.path):

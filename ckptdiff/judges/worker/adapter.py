@@ -15,6 +15,7 @@ import torch
 
 from ckptdiff.core.errors import one_line
 from ckptdiff.judges.answers import Unavailable
+from ckptdiff.judges.worker.adapter_changes import changes_in
 from ckptdiff.judges.worker.adapter_settings import bounded_patterns, sanitized
 from ckptdiff.judges.worker.build import build, module_limit, skip_initialisation
 from ckptdiff.judges.worker.hooks import hooked, replaced
@@ -31,12 +32,36 @@ def predict(
     shapes: dict[str, list[int]],
 ) -> dict[str, Any]:
     """The fields of a Prediction, for an adapter with this config and these tensors."""
+    return _loaded(config, class_name, settings, _Watch(shapes))
+
+
+def changes(
+    config: dict[str, Any],
+    class_name: str | None,
+    settings: dict[str, Any],
+    shapes: dict[str, list[int]],
+) -> list[dict[str, Any]]:
+    """What the loaded adapter does to each of the base's tensors, in the order of doing."""
+    start = sanitized(settings).get("init_lora_weights")
+    if start != settings.get("init_lora_weights") and settings["init_lora_weights"] not in (
+        "eva",
+        "orthogonal",
+    ):
+        raise Unavailable(f"{settings['init_lora_weights']} changes the base model as it loads")
+    watch = _Watch(shapes)
+    if refusal := _loaded(config, class_name, settings, watch).get("refusal"):
+        raise Unavailable(f"PEFT refuses it: {refusal}")
+    return changes_in(watch.model.get_base_model(), watch.landed)
+
+
+def _loaded(
+    config: dict[str, Any], class_name: str | None, settings: dict[str, Any], watch: _Watch
+) -> dict[str, Any]:
     if settings.get("peft_type") not in list(peft.PEFT_TYPE_TO_CONFIG_MAPPING):
         kind = settings.get("peft_type")
         raise Unavailable(f"peft {peft.__version__} does not know the peft_type {kind}")
     settings = sanitized(settings)
     base, _ = build(config, class_name)
-    watch = _Watch(shapes)
     try:
         with ExitStack() as stack:
             # PEFT looks for both files; the tensors are handed to it in place of the empty one's.
@@ -91,6 +116,8 @@ class _Watch:
     def __init__(self, shapes: dict[str, list[int]]) -> None:
         self.stored = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         self.answer: dict[str, Any] = {}
+        self.model: Any = None
+        self.landed: dict[int, set[str]] = {}  # the stored names, by the id of their parameter
         self._stand_ins: dict[str, Any] = {}
 
     def read(self, *_: Any, **__: Any) -> dict[str, Any]:
@@ -124,7 +151,8 @@ class _Watch:
             misfits = {k: own[k] for k, t in state.items() if k in own and own[k].shape != t.shape}
             result = load({k: t for k, t in state.items() if k not in misfits}, strict=False)
         own = model.state_dict(keep_vars=True)
-        landed: dict[int, set[str]] = {}
+        self.model, self.landed = model, {}
+        landed = self.landed
         for key in state.keys() & own.keys():
             landed.setdefault(id(own[key]), set()).add(stored_as[key])
         unfilled = {id(own[key]) for key in result.missing_keys if key in own} - landed.keys()

@@ -31,6 +31,7 @@ class Recipe:
     compute_rows: Rows | None = None  # if part of the first axis costs less than the whole
     viewed: Sequence[Recipe] = ()
     stored_as: frozenset[str] = frozenset()  # dtypes
+    error: float = 0.0  # the relative L2 that its quantization explains
     kept: torch.Tensor | None = None
     on_read: Callable[[], None] = lambda: None
 
@@ -166,6 +167,7 @@ def _deferred(func: Any, args: Any, kwargs: Any, sources: list[Any]) -> Any:
     likes = func(*tree_map(on_meta, args), **{k: v for k, v in kwargs.items() if k != "device"})
     viewed = [first.recipe] if func.is_view else []
     stored_as = frozenset().union(*(source.recipe.stored_as for source in sources))
+    error = max((source.recipe.error for source in sources), default=0.0)
 
     def lazy(like: torch.Tensor, member: int | None) -> Any:
         def compute() -> Any:
@@ -175,7 +177,7 @@ def _deferred(func: Any, args: Any, kwargs: Any, sources: list[Any]) -> Any:
             return result if member is None else result[member]
 
         rows = _rows_of(func, args, kwargs, like, member)
-        recipe = Recipe(compute, rows, viewed, stored_as)
+        recipe = Recipe(compute, rows, viewed, stored_as, error)
         return Lazy(like, kwargs.get("device") or first.device, recipe)
 
     if torch.is_tensor(likes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -37,6 +38,8 @@ def rounding_between(a: Any, b: Any) -> float:
     """That step if one is the other rounded, going by their first rows; else 0."""
     if a.shape[1:] != b.shape[1:]:
         return 0.0
+    if quantized := quantization_between(a, b):
+        return quantized / 2  # what a leaf may show is counted in several steps
     x, y = _first_rows(a), _first_rows(b)
     x, y = x[: len(y), : y.shape[1]], y[: len(x), : x.shape[1]]
     stored = a.recipe.stored_as ^ b.recipe.stored_as
@@ -48,6 +51,10 @@ def rounding_between(a: Any, b: Any) -> float:
                 if agreeing >= (0.8 if _step_of(fine) else 1):
                     return step
     return 0.0
+
+
+def quantization_between(a: Any, b: Any) -> float:
+    return math.hypot(*(t.recipe.error for t in (a, b) if isinstance(t, Lazy)))
 
 
 def _step_of(values: torch.Tensor) -> float:
@@ -76,7 +83,7 @@ def pattern_of(a: Any, b: Any, others: dict[str, Any], whole: bool) -> Pattern:
     gap = torch.cat(gaps)
     distance = float(gap.norm() / sums[:2].max().sqrt().clamp_min(1e-30))
     found = Pattern("changed", distance, float(sums[2] / sums[:2].prod().sqrt().clamp_min(1e-30)))
-    if distance <= rounding_between(a, b):
+    if distance <= (quantization_between(a, b) or rounding_between(a, b)):
         return Pattern("rounded" if distance else "same", distance)
     if a.numel() >= _LEAST_VALUES and sums[0]:
         rows = gap.topk(min(_SAMPLED_ROWS, int((gap > 0).sum()))).indices.sort().values

@@ -1,0 +1,1 @@
+"""Merged, quantized and converted models: against their source, and against themselves."""

@@ -1,0 +1,301 @@
+from __future__ import annotations
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from ckptdiff.comparator.patterns import NEVER_BY_TRAINING
+from ckptdiff.core.dtypes import BY_NAME, FLOAT32, DType
+from ckptdiff.core.findings import Fix
+from ckptdiff.core.names import brief, count
+from ckptdiff.core.tensors import Tensor, crop
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Rule, advice
+from ckptdiff.diagnosis.merging import Merge
+from ckptdiff.diagnosis.original import Beside
+from ckptdiff.stats.projection import Projection, projections
+
+_MERGE_AGAIN = "`repair ADAPTER --against BASE --merge-adapter` writes the merged model."
+NOT_MERGED = Rule(
+    "adapter-not-merged",
+    "error",
+    "With `--adapter`: the adapter's change, or a part of it, is not in the checkpoint.",
+    "The base was saved in place of the merged model, some targets or the `modules_to_save` were "
+    "left out, or the adapter was merged into quantized weights, whose rounding takes it out "
+    "again.",
+    _MERGE_AGAIN,
+)
+TWICE = Rule(
+    "adapter-merged-twice",
+    "error",
+    "With `--adapter`: the checkpoint is the base plus twice the adapter's change.",
+    "The adapter was loaded onto a model that already had it, and merged again.",
+    _MERGE_AGAIN,
+)
+STRENGTH = Rule(
+    "adapter-wrong-strength",
+    "error",
+    "With `--adapter`: the checkpoint has another multiple of the adapter's change than one.",
+    "It was merged with another `lora_alpha`, or rsLoRA's scaling was taken for plain LoRA's.",
+    _MERGE_AGAIN,
+)
+OTHER_BASE = Rule(
+    "adapter-other-base",
+    "error",
+    "With `--adapter`: no multiple of the adapter's change leads from the source to the "
+    "checkpoint.",
+    "The adapter was merged into another model, such as the instruct version or a quantized copy; "
+    "or another adapter, or another step of this one, was merged.",
+    "None: only you know which base the adapter was trained on.",
+)
+SWALLOWED = Rule(
+    "adapter-swallowed",
+    "warning",
+    "Rounding to 16 bits has swallowed more than a tenth of the adapter's change.",
+    "A light fine-tune moves a weight by less than one step of bfloat16, so the sum rounds back to "
+    "the base.",
+    "Merge with `repair --merge-adapter --dtype float32`, or serve the adapter unmerged.",
+)
+
+_TOLERANCE = 0.15  # quantizers shrink weights a little, and DoRA's change is not linear
+_STANDARD_ERRORS = 4
+_SAMPLED_VALUES = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Measured:
+    found: Projection
+    noise: float  # the L2 that quantization explains
+    dtype: DType  # the narrowest that the merge may have been rounded to
+    exact: bool  # whether its distance from the true merge is just the formats' rounding
+
+    @property
+    def margin(self) -> float:
+        return _margin(self.found)
+
+    @property
+    def is_in(self) -> bool:
+        found = self.found
+        if self.noise:
+            return self.exact and _about_once(found)
+        rounding = 1.5 * math.sqrt(found.off_if_rounded) + 1e-6 * math.sqrt(found.norm)
+        return self.exact or math.sqrt(found.off) <= rounding + 0.01 * math.sqrt(found.delta)
+
+    @property
+    def is_a_multiple(self) -> bool:
+        found, step = self.found, 2.0 ** -(self.dtype.format.mantissa_bits + 1)
+        change = 0.1 * abs(found.strength) * math.sqrt(found.delta)
+        return found.residual <= self.noise + change + (step + 1e-6) * math.sqrt(found.norm)
+
+
+def _margin(found: Projection) -> float:
+    return _TOLERANCE + _STANDARD_ERRORS * found.standard_error
+
+
+def _about_once(found: Projection) -> bool:
+    # What 16 bits would swallow is forgiven only in part, as nothing shows that they were used.
+    least = max(min(found.strength_if_rounded, 1), 0.4)
+    return least - _margin(found) <= found.strength <= 1 + _margin(found)
+
+
+def check(case: Case) -> Effects:
+    beside = case.beside
+    assert beside
+    if (merge := beside.original.merge) is None:
+        return
+    measured = _measure(case, beside, merge)
+    targets = {name: measured[name] for name in merge.targets if name in measured}
+    total = sum((each.found for each in (targets or measured).values()), Projection())
+    if not total.delta:
+        return
+    drowned = _STANDARD_ERRORS * total.standard_error > 0.5
+    if drowned and all(
+        m.noise and (m.exact or beside.is_calibrated(n)) for n, m in targets.items()
+    ):
+        yield Known(undecided=["the adapter's change is too small to show through quantization"])
+        return
+    yield Known(strength=total.strength)
+    # A calibrated quantizer's distances prove nothing, but the strength still does.
+    wrong = {
+        name: each
+        for name, each in measured.items()
+        if not (each.is_in or (beside.is_calibrated(name) and _about_once(each.found)))
+    }
+    quantized = any(each.noise for each in targets.values())
+    if quantized and not _about_once(total):
+        wrong |= targets
+    yield Known(differences_explained=[*wrong, *(n for n, each in measured.items() if each.is_in)])
+    foreign = [
+        n for n, each in wrong.items() if not (each.is_a_multiple or beside.is_calibrated(n))
+    ]
+    changed = _changed_elsewhere(beside, merge) if wrong else []
+    if 2 * len(foreign) > len(measured) or (foreign and changed):
+        yield Known(differences_explained=changed)
+        yield _other_base(beside, total, [*wrong, *changed], bool(changed))
+    elif wrong:
+        yield from _wrong_multiples(case, beside, merge, wrong, total)
+    elif total.strength < 0.9 and total.strength_if_rounded < 0.9:
+        dtype = min(
+            (each.dtype for each in measured.values()), key=lambda d: d.format.mantissa_bits
+        )
+        yield SWALLOWED.found(
+            f"Only {total.strength:.0%} of the adapter's change survives in {dtype}: it is "
+            f"{math.sqrt(total.delta / total.norm):.2%} of the weights, near one step of rounding.",
+            advice(
+                "merge with --dtype float32, and load it in float32; or serve the adapter unmerged"
+            ),
+            strength=total.strength,
+        )
+
+
+def _measure(case: Case, beside: Beside, merge: Merge) -> dict[str, _Measured]:
+    """Tensors that were transposed, moved and the like are left to the check of all weights."""
+    pairs = beside.paired.pairs
+    gaps = beside.gaps(
+        [n for n in (*merge.targets, *merge.saved) if n in pairs and n in merge.before]
+    )
+    by_dtype: dict[DType, dict[str, tuple[Tensor, ...]]] = {}
+    for name, gap in gaps.items():
+        triple = (*pairs[name], merge.before[name])
+        match = None if gap.explained else beside.match(name)
+        shape = min(triple[0].shape, triple[2].shape)  # a table may have grown
+        if triple[2].shape[1:] != triple[0].shape[1:] or not math.isfinite(gap.distance):
+            continue
+        if (match and match.kind in NEVER_BY_TRAINING and match.kind != "scaled") or not math.prod(
+            shape
+        ):
+            continue
+        if gap.explained and not gap.allowed and shape:  # only its strength is left to be told
+            shape = (min(shape[0], _SAMPLED_VALUES // math.prod(shape[1:]) + 1), *shape[1:])
+        dtype = _rounded_to(triple[0], triple[2])
+        by_dtype.setdefault(dtype, {})[name] = tuple(crop(tensor, shape) for tensor in triple)
+    return {
+        name: _Measured(
+            found, gaps[name].allowed * math.sqrt(found.norm), dtype, gaps[name].explained
+        )
+        for dtype, triples in by_dtype.items()
+        for name, found in zip(
+            triples, projections(list(triples.values()), dtype, case.options.workers), strict=True
+        )
+        if found.delta
+    }
+
+
+def _rounded_to(ours: Tensor, base: Tensor) -> DType:
+    """Values keep the few bits of the narrowest dtype that they went through."""
+    if ours.rounding:
+        return base.dtype if base.dtype.bits == 16 else BY_NAME["bfloat16"]
+    values = ours.values(0, 1024)
+    narrow = (BY_NAME[name] for name in ("bfloat16", "float16"))
+    return next((dtype for dtype in narrow if (dtype.round(values) == values).all()), FLOAT32)
+
+
+def _changed_elsewhere(beside: Beside, merge: Merge) -> list[str]:
+    """The tensors that the adapter leaves alone and that differ, if most of those do."""
+    gaps = beside.gaps(beside.paired.pairs.keys() - {*merge.targets, *merge.saved})
+    changed = [name for name, gap in gaps.items() if not gap.explained]
+    matrices = [name for name in gaps if len(beside.paired.pairs[name][0].shape) > 1]
+    most = any(2 * len(set(changed).intersection(kind)) > len(kind) for kind in (gaps, matrices))
+    return changed if most else []
+
+
+def _other_base(beside: Beside, total: Projection, names: list[str], elsewhere: bool) -> Diagnosis:
+    base = beside.original.location
+    distance = statistics.median_high(gap.distance for gap in beside.gaps(names).values())
+    if elsewhere:
+        cause = (
+            "tensors that the adapter leaves alone differ too, so it comes from another base model"
+        )
+    elif abs(total.strength - 1) < _margin(total) and total.residual**2 > total.delta:
+        cause = "the adapter is in it, but on another base, or on a quantized copy of this one"
+    else:
+        cause = "it holds another adapter, or this one from another step of training"
+    return OTHER_BASE.found(
+        f"It is not {base} plus the adapter: {cause}. {count(len(names), 'tensor')} differ, by "
+        f"{distance:.2g} in relative L2 in the median: {brief(beside.labels(names))}.",
+        advice("give the base that the adapter was trained on as --source, and merge into that"),
+        tensors=beside.labels(names),
+        strength=total.strength,
+    )
+
+
+def _wrong_multiples(
+    case: Case, beside: Beside, merge: Merge, wrong: dict[str, _Measured], total: Projection
+) -> Effects:
+    base, targets = beside.original.location, [name for name in wrong if name in merge.targets]
+    adapted = sum((wrong[name].found for name in targets), Projection())
+    absent = [
+        name
+        for name, each in wrong.items()
+        if abs(each.found.strength) < each.margin and (each.is_a_multiple or each.noise)
+        if name not in targets or abs(adapted.strength) < _margin(adapted) or not each.noise
+    ]
+    if absent:
+        yield _not_merged(case, beside, merge, absent, total)
+    rest = [name for name in wrong if name not in absent]
+    scaled = [
+        n for n in rest if n in targets and (wrong[n].is_a_multiple or beside.is_calibrated(n))
+    ]
+    if scaled:
+        strength = sum((wrong[name].found for name in scaled), Projection()).strength
+        twice = abs(strength - 2) < 2 * _TOLERANCE
+        where = f"{count(len(scaled), 'matrix', 'matrices')} that it targets"
+        where = (
+            f"all {where}"
+            if len(scaled) == len(merge.targets)
+            else f"{where}: {brief(beside.labels(scaled))}"
+        )
+        hint = "" if twice else " It may have been merged with another lora_alpha."
+        yield (TWICE if twice else STRENGTH).found(
+            f"It is {base} plus {strength:.2f} times the adapter, in {where}.{hint}",
+            _merge_again(case),
+            tensors=beside.labels(scaled),
+            strength=strength,
+            merge_again=True,
+        )
+    if other := beside.labels([name for name in rest if name not in scaled]):
+        yield OTHER_BASE.found(
+            f"No multiple of the adapter's change leads from {base} to {brief(other)}.",
+            advice("check that this is the adapter, and the step, that was merged"),
+            tensors=other,
+        )
+
+
+def _not_merged(
+    case: Case, beside: Beside, merge: Merge, absent: list[str], total: Projection
+) -> Diagnosis:
+    base = beside.original.location
+    targets, saved = ([n for n in absent if (n in merge.targets) is kind] for kind in (True, False))
+    said = []
+    if targets and abs(total.strength) < _margin(total):
+        said.append(
+            f"It is {base} plus {abs(total.strength):.2f} times the adapter, in the "
+            f"{count(len(targets), 'matrix', 'matrices')} that it targets: the training is not in "
+            "them."
+        )
+        if any(beside.paired.pairs[name][0].rounding for name in targets):
+            said.append(
+                "Either the base was exported, or the adapter was merged into weights that were "
+                "already quantized, and rounding swallowed it."
+            )
+    elif targets:
+        said.append(
+            f"The merge left out {brief(beside.labels(targets))}: they have the values of {base}."
+        )
+    if saved:
+        said.append(
+            f"The adapter holds trained copies of {brief(beside.labels(saved))}, but the "
+            f"checkpoint has the values of {base}."
+        )
+    return NOT_MERGED.found(
+        " ".join(said),
+        _merge_again(case),
+        tensors=beside.labels(absent),
+        strength=total.strength,
+        merge_again=True,
+    )
+
+
+def _merge_again(case: Case) -> Fix:
+    exported = case.checkpoint.format.converted or case.quantization
+    then = ", then export that" * bool(exported)
+    return advice(f"merge the adapter into its base again{then}")

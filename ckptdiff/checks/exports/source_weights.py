@@ -1,0 +1,200 @@
+from __future__ import annotations
+
+import statistics
+from collections.abc import Collection
+
+from ckptdiff.comparator.decoding import left_out
+from ckptdiff.comparator.fidelity import Gap
+from ckptdiff.comparator.patterns import NEVER_BY_TRAINING, in_a_sentence
+from ckptdiff.comparator.ties import is_vocabulary_matrix
+from ckptdiff.core.names import OLD_BUFFER, brief, count, listing, unwrapped
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.diagnosis import Case, Draft, Effects, Known, Skipped
+from ckptdiff.diagnosis.original import Beside
+from ckptdiff.diagnosis.shared_rules import SOURCE_DIFFERS, export_again
+from ckptdiff.judges import Unavailable
+from ckptdiff.stats import equal_values
+
+_CALIBRATION_REACH = 3.0  # times the rounding error: GPTQ passes one column's error on to others
+_MOST_FINDINGS = 8
+
+
+def check(case: Case) -> Effects:
+    beside = case.beside
+    assert beside
+    found = beside.paired
+    yield from (Skipped(*each) for each in left_out(found.ours, found.theirs))
+    names = [name for name in found.pairs if name not in case.known.differences_explained]
+    gaps = beside.gaps(names)
+    reshaped = [n for n in names if found.pairs[n][0].shape != found.pairs[n][1].shape]
+    if unread := set(names).difference(gaps, reshaped):
+        yield Known(undecided=[f"{brief(beside.labels(unread))} could not be read"])
+    # A NaN has a finding of its own, but still makes the copy another model.
+    off = {name: gap for name, gap in gaps.items() if not gap.explained}
+    lost, extra = _lost(case, beside), _extra(case, beside)
+    if found.ours.as_converted or found.theirs.as_converted:
+        if unlike := [*beside.labels([*off, *reshaped]), *lost, *extra]:
+            architecture = (found.ours.gguf or found.theirs.gguf or {}).get("general.architecture")
+            reason = (
+                f"ckptdiff does not know what llama.cpp's converter does to a {architecture} "
+                f"model, and {count(len(unlike), 'tensor')} of it cannot be matched: "
+                f"{brief(unlike)}"
+            )
+            yield Known(undecided=[reason])
+        off, reshaped, lost, extra = {}, [], [], []
+    moved, why = _moved_on_purpose(case, beside, off)
+    if moved:
+        yield Known(undecided=[f"{why}: {brief(beside.labels(moved))}"])
+    yield from _changed(case, beside, {name: gap for name, gap in off.items() if name not in moved})
+    yield from _misshapen(case, beside, reshaped)
+    name = beside.original.name
+    if lost:
+        message = f"It lacks {count(len(lost), 'tensor')} of {name}: {brief(lost)}."
+        yield SOURCE_DIFFERS.found(message, export_again(case), tensors=lost)
+    if extra:
+        message = f"It has {count(len(extra), 'tensor')} that {name} lacks: {brief(extra)}."
+        yield SOURCE_DIFFERS.found(message, export_again(case), tensors=extra)
+    yield Known(held_against_source=True)
+
+
+def _moved_on_purpose(case: Case, beside: Beside, off: dict[str, Gap]) -> tuple[list[str], str]:
+    pairs = beside.paired.pairs
+    if not any(map(beside.is_calibrated, pairs)):
+        return [], ""
+    kinds = {name: match.kind if (match := beside.match(name)) else None for name in off}
+    # Zeros and NaN are nobody's purpose.
+    off = {
+        n: gap for n, gap in off.items() if 0 < gap.distance < 100 and abs(gap.distance - 1) > 1e-4
+    }
+    norms = [name for name in off if len(pairs[name][0].shape) == 1 and name.endswith("weight")]
+    if case.checkpoint.gguf_metadata is None:
+        absorbed = norms and all(kinds[name] == "initial" for name in norms)
+        if absorbed or case.quantization.get("transform_config"):
+            plain = [name for name in off if kinds[name] not in NEVER_BY_TRAINING]
+            return plain, "its quantizer rotated the weights"
+        if any(kinds[name] in (None, "scaled") for name in norms):
+            smoothed = [
+                name
+                for name in off
+                if kinds[name] in (None, "scaled")
+                and not is_vocabulary_matrix(name, pairs[name][1])
+            ]
+            return smoothed, "its norms differ, as when AWQ or SmoothQuant rescales channels"
+    near = [
+        name
+        for name, gap in off.items()
+        if beside.is_calibrated(name) and not kinds[name]
+        if gap.distance < min(_CALIBRATION_REACH * gap.allowed, 0.7) and gap.worst_row < 0.9
+    ]
+    return near, "a calibrated quantizer moves weights further than rounding does"
+
+
+def _changed(case: Case, beside: Beside, off: dict[str, Gap]) -> Effects:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, gap in off.items():
+        match = beside.match(name)
+        kind = match.kind if match else "rows" if gap.bad_rows else "other"
+        groups.setdefault((kind, match.words if match else ""), []).append(name)
+    listed = list(groups.items())
+    if len(listed) > _MOST_FINDINGS:
+        rest = [name for _, names in listed[_MOST_FINDINGS - 1 :] for name in names]
+        listed[_MOST_FINDINGS - 1 :] = [(("other", ""), rest)]
+    for (kind, _), names in listed:
+        yield SOURCE_DIFFERS.found(
+            _sentence(kind, beside, {name: off[name] for name in names}),
+            export_again(case),
+            tensors=beside.labels(names),
+            pattern=None if kind in ("rows", "other") else kind,
+        )
+
+
+def _sentence(kind: str, beside: Beside, gaps: dict[str, Gap]) -> str:
+    first, *others = gaps
+    labels, source, gap = beside.labels(gaps), beside.original.name, gaps[first]
+    subject = f"{brief(labels)} {'are' if others else 'is'}"
+    if kind == "rows":
+        rows = listing([f"{row:,}" for row in gap.first_bad], 5)
+        more = f" Also in {brief(labels[1:])}." if others else ""
+        return (
+            f"{count(gap.bad_rows, 'row')} of {labels[0]} cannot come from {source} by rounding, "
+            f"first {rows}.{more}"
+        )
+    if kind == "other":
+        distance = statistics.median_high(each.distance for each in gaps.values())
+        allowed = max(each.allowed for each in gaps.values())
+        explains = f"rounding explains {allowed:.2g}" if allowed else "no rounding explains that"
+        most = 2 * len(gaps) > len(beside.paired.pairs)
+        return (
+            f"{subject} {distance:.2g} away from {source} in relative L2; {explains}."
+            + " It may come from another checkpoint." * most
+        )
+    return in_a_sentence({n: match for n in gaps if (match := beside.match(n))}, labels, source)
+
+
+def _misshapen(case: Case, beside: Beside, reshaped: list[str]) -> Effects:
+    found, source = beside.paired, beside.original.name
+    if reshaped:
+        ours, theirs = found.pairs[reshaped[0]]
+        first, *others = labels = beside.labels(reshaped)
+        turned = ", transposed" * bool(beside.match(reshaped[0]))
+        yield SOURCE_DIFFERS.found(
+            f"{first} is {list(ours.shape)}, and {list(theirs.shape)} in {source}{turned}."
+            + f" Also of another shape: {brief(others)}." * bool(others),
+            export_again(case),
+            tensors=labels,
+        )
+    vocabulary = beside.original.vocabulary
+    tokens = vocabulary.size if vocabulary and vocabulary.complete else None
+    short = {n: r for n, r in found.rows.items() if r[0] < min(tokens or r[1], r[1])}
+    for ours_rows, their_rows in list(short.values())[:1]:
+        yield SOURCE_DIFFERS.found(
+            f"{brief(beside.labels(short))} has {ours_rows:,} rows, and {their_rows:,} in "
+            f"{source}: the last tokens are lost.",
+            export_again(case),
+            tensors=beside.labels(short),
+        )
+    if padded := found.rows.keys() - short.keys():
+        yield Skipped(f"the last rows of {brief(beside.labels(padded))}", "only one side has them")
+
+
+def _is_constant(name: str, tensor: Tensor) -> bool:
+    return (
+        bool(OLD_BUFFER.search(name))
+        or tensor.dtype.kind != "float"
+        or (len(tensor.shape) > 3 and name.endswith("bias"))
+    )
+
+
+def _lost(case: Case, beside: Beside) -> list[str]:
+    """What the source's own model would not load is no loss."""
+    found = beside.paired
+    lone = {n: t for n, t in found.only_theirs.items() if not _is_constant(n, t)}
+    lone = {n: t for n, t in lone.items() if not _is_copy(t, [b for _, b in found.pairs.values()])}
+    if not lone or found.theirs.config is None:
+        return list(lone)
+    tensors = {unwrapped(name): tensor for name, tensor in found.theirs.tensors.items()}
+    try:
+        view = case.view_of(Draft(case.draft.source, tensors, {}, found.theirs.config))
+        needless = view.not_loaded if not view.load.missing else set()
+    except Unavailable:
+        needless = set()
+    return [name for name in lone if unwrapped(name) not in needless]
+
+
+def _extra(case: Case, beside: Beside) -> list[str]:
+    """Old GPTQ exports add biases of zeros."""
+    found = beside.paired
+    unused = case.view.not_loaded if found.only_ours and case.has_model else set()
+    return [
+        name
+        for name, tensor in found.only_ours.items()
+        if not (name in unused or _is_constant(name, tensor)) and name.endswith(("weight", "bias"))
+        if not (len(tensor.shape) == 1 and not tensor.values().any())
+        if not _is_copy(tensor, [a for a, _ in found.pairs.values()])
+    ]
+
+
+def _is_copy(tensor: Tensor, among: Collection[Tensor]) -> bool:
+    """Of tied tensors, a save may keep one or all."""
+    alike = [other for other in among if other.shape == tensor.shape]
+    return len(alike) <= 8 and any(equal_values(tensor, other) for other in alike)

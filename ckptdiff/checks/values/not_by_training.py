@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+from ckptdiff.comparator import Side
+from ckptdiff.comparator.fidelity import paired
+from ckptdiff.comparator.patterns import (
+    NEVER_BY_TRAINING,
+    Match,
+    Matcher,
+    glance,
+    in_a_sentence,
+    usual_error,
+)
+from ckptdiff.core.files import keep_open
+from ckptdiff.diagnosis import Case, Effects, Rule, advice
+from ckptdiff.diagnosis.base_weights import weights_of
+from ckptdiff.diagnosis.original import side_of
+
+NOT_TRAINED = Rule(
+    "not-by-training",
+    "warning",
+    "Tensors differ from those of the `--against` model in a way that training does not leave.",
+    "They are MODEL's with 1 added, scaled, transposed, permuted, or under another layer's name. A "
+    "converter or a training library changed them in place. It is checked on a sample of each "
+    "tensor, and only if MODEL's weights are on the local disk.",
+    "None. Redo the export or the merge that did it.",
+)
+
+_NEAR = 0.2  # in relative L2; no pattern that matters leaves a tensor nearer
+_CLEAR_SCALING = 0.3  # long training with weight decay shrinks what gets no gradient
+
+
+def check(case: Case) -> Effects:
+    reference = case.reference
+    if reference is None or case.is_adapter or case.beside or case.known.unreadable:
+        return
+    if case.draft.source.damage or not (base := weights_of(reference, values=True)):
+        return
+    found = paired(side_of(case), Side(base.tensors, reference.config), case.options.environment)
+    if found.ours.as_converted:
+        return
+    matcher = Matcher(found.theirs.tensors, reference.config)
+    groups: dict[tuple[str, str], dict[str, Match]] = {}
+    with keep_open():
+        for name, (ours, theirs) in found.pairs.items():
+            if ours.shape == theirs.shape and glance(ours, theirs) > _NEAR + usual_error(
+                ours, theirs
+            ):
+                match = matcher.match(name, ours, theirs)
+                if match and match.kind in NEVER_BY_TRAINING and not _by_decay(match):
+                    groups.setdefault((match.kind, match.words), {})[name] = match
+    for (kind, _), matches in groups.items():
+        labels = [found.labels[name] for name in matches]
+        yield NOT_TRAINED.found(
+            f"{in_a_sentence(matches, labels, reference.name)} Training does not do that.",
+            advice("unless that was meant, redo the step that did it"),
+            tensors=labels,
+            pattern=kind,
+        )
+
+
+def _by_decay(match: Match) -> bool:
+    return match.kind == "scaled" and abs(match.factor - 1) < _CLEAR_SCALING
