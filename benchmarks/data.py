@@ -9,6 +9,7 @@ import numpy as np
 from ckptdiff.containers.safetensors import lay_out
 from ckptdiff.core.dtypes import BY_NAME
 from ckptdiff.core.tensors import Tensor
+from ckptdiff.loaders import open_checkpoint
 
 BLOCK = 1 << 22
 
@@ -127,3 +128,47 @@ def roformer(layers):
     name = "encoder.embed_positions.weight"
     headers[name] = ("bfloat16", (600, 128))
     return config.to_dict(), headers, {name: Table(600, 128).create_weight().numpy()}
+
+
+def write_gguf(path: Path, source: str):
+    """A Llama of `llama` in float16, with the rows of q and k in llama.cpp's order."""
+    import gguf
+
+    checkpoint = open_checkpoint(source)
+    config, tensors = checkpoint.config, checkpoint.part().tensors
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(2048)
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_layer_norm_rms_eps(1e-6)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in tensors.items():
+        values = tensor.array().astype(np.float16 if len(tensor.shape) > 1 else np.float32)
+        if count := heads.get(name.split(".")[-2]):
+            values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2)
+        writer.add_tensor(
+            names.get_name(name, try_suffixes=(".weight",)), values.reshape(tensor.shape)
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_lora(folder: Path, headers, rank):
+    layers = {n.removesuffix(".weight"): s for n, (_, s) in headers.items() if "_proj" in n}
+    factors = {
+        f"base_model.model.{module}.lora_{letter}.weight": ("float32", shape)
+        for module, (outputs, inputs) in layers.items()
+        for letter, shape in (("A", (rank, inputs)), ("B", (outputs, rank)))
+    }
+    folder.mkdir()
+    write_values(folder / "adapter_model.safetensors", factors)
+    targets = sorted({module.rpartition(".")[2] for module in layers})
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return str(folder)

@@ -32,6 +32,23 @@ with torch.no_grad():
     a, b = (model(ids).logits.log_softmax(-1) for model in models)
 print((a.exp() * (a - b)).sum(-1).mean())
 """
+AGAINST_GGUF = """
+import sys, gguf, numpy as np
+from safetensors import safe_open
+reader, source = gguf.GGUFReader(sys.argv[1]), safe_open(sys.argv[2], "pt")
+stored = {tensor.name: tensor for tensor in reader.tensors}
+names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 100)
+for name in source.keys():
+    tensor = stored[names.get_name(name, try_suffixes=(".weight",))]
+    ours = gguf.dequantize(tensor.data, tensor.tensor_type)
+    theirs = source.get_tensor(name).float().numpy()
+    print(name, np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+"""
+PEFT_MERGE = """
+import sys, peft, transformers
+base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="auto")
+peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
+"""
 BILLION = (16, 2048, 5504, 151936, 16, 4)
 LARGE = (8, 4096, 14336, 49152, 32, 8)  # 4.3 GB in bfloat16
 
@@ -105,6 +122,41 @@ def run_large(bench):
     bench.tree_memory(
         "compare --run, 8B", [sys.executable, "-m", "ckptdiff", "compare", a, b, "--run"]
     )
+
+
+@group
+def export(bench):
+    """It needs llama.cpp's llama-quantize on PATH."""
+    if not shutil.which("llama-quantize"):
+        print("| (no llama-quantize on PATH) | | |")
+        return
+    config, headers = data.llama(16, 2048, 5632, 151936, 16, 4)
+    source, file = made(bench, "source", config, headers)
+    plain, quantized = bench.folder / "f16.gguf", bench.folder / "q4_k_m.gguf"
+    data.write_gguf(plain, source)
+    subprocess.run(["llama-quantize", plain, quantized, "Q4_K_M"], check=True, capture_output=True)
+    plain.unlink()
+    ours = [sys.executable, "-m", "ckptdiff", "verify", quantized, "--source", source]
+    script = [sys.executable, "-c", AGAINST_GGUF, quantized, file]
+    bench.in_turns({"verify --source, Q4_K_M, 1.3B": (ours, 0), "the script": (script, 0)}, runs=3)
+
+
+@group
+def merge(bench):
+    """LoRA of rank 16 on every linear layer of a bfloat16 model of 1.3 billion parameters."""
+    config, headers = data.llama(*BILLION)
+    base, _ = made(bench, "base", config, headers)
+    adapter, out = data.write_lora(bench.folder / "adapter", headers, 16), bench.folder / "out"
+    ours = [sys.executable, "-m", "ckptdiff", "repair", adapter, "--against", base]
+    ours += ["--merge-adapter", "-o", out]
+    commands = {
+        "repair --merge-adapter, first": ([*ours, "--no-cache"], 0),
+        "the same, cached": (ours, 0),
+        "PEFT": ([sys.executable, "-c", PEFT_MERGE, base, adapter, out], 0),
+    }
+    bench.in_turns(commands, runs=3, before=partial(remove_output, bench))
+    remove_output(bench)
+    bench.tree_memory("repair --merge-adapter, first", [*ours, "--no-cache"])
 
 
 @group

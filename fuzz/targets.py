@@ -64,7 +64,7 @@ def _through_the_commands(files, name=None):
             side = Side(checkpoint.part().tensors)
             assert all(is_same(row, False) for row in compare_sides(side, side, EXACT)[0])
     with contextlib.suppress(CkptdiffError):
-        _shown(repairer.repair(checkpoint, None, None, options, repairer.Storing(), True))
+        _shown(repairer.repair(checkpoint, None, None, options, repairer.Storing(), True, False))
     return checkpoint
 
 
@@ -85,6 +85,14 @@ def _lone_file(data):
 def _safetensors(data):
     """The first byte says whether the header's length is made to fit."""
     _lone_file(with_content(_seeds("safetensors")[0], data[1:]) if data[:1] == b"\1" else data[1:])
+
+
+def _gguf(data):
+    """It is also held against a source, which undoes the conversion by what its metadata says."""
+    if not (checkpoint := _through_the_commands({"model.gguf": data}, "model.gguf")):
+        return
+    source = verifier.open_original(open_checkpoint(FIXTURES / "gguf/llama/source"), None, OPTIONS)
+    _shown(verifier.verify(checkpoint, None, replace(OPTIONS, source=source)))
 
 
 def _safetensors_seeds():
@@ -189,6 +197,7 @@ TARGETS = {
     "safetensors": Target(_safetensors, _safetensors_seeds, mutators.after_first_byte),
     "torch_zip": Target(_lone_file, lambda: _seeds("zip"), mutators.in_zip),
     "torch_legacy": Target(_lone_file, lambda: _seeds("legacy"), mutators.in_legacy),
+    "gguf": Target(_gguf, lambda: _seeds("gguf")),
     "training_pickles": _in_folders(_training_files(), _read_side_files),
     "dcp": _in_folders(_each_file("dcp", "slices")),
     "dtensor": _in_folders(_each_file("dtensor")),

@@ -3,6 +3,7 @@
 import argparse
 import zipfile
 
+import gguf
 import torch
 from safetensors.torch import save_file
 
@@ -12,6 +13,22 @@ torch.manual_seed(0)
 SEEDS.mkdir(exist_ok=True)
 state = {"a.weight": torch.randn(2, 3), "a.lora_A.weight": torch.randn(2, 2).half()}
 save_file(state, SEEDS / "safetensors.bin", {"format": "pt"})
+
+writer = gguf.GGUFWriter(SEEDS / "gguf.bin", "llama")
+writer.add_block_count(1)
+writer.add_head_count(2)
+writer.add_rope_freq_base(1e4)
+writer.add_token_list(["<unk>", "<s>"])
+writer.add_eos_token_id(1)
+writer.add_chat_template("{{ messages }}")
+writer.add_tensor("blk.0.attn_norm.weight", torch.ones(64).numpy())
+for name, rows in (("token_embd.weight", 2), ("blk.0.attn_k.weight", 32)):
+    kind = gguf.GGMLQuantizationType.Q4_0
+    writer.add_tensor(name, gguf.quantize(torch.ones(rows, 64).numpy(), kind), raw_dtype=kind)
+writer.write_header_to_file()
+writer.write_kv_data_to_file()
+writer.write_tensors_to_file()
+writer.close()
 
 module = torch.nn.Sequential(torch.nn.Linear(2, 2))
 optimizer = torch.optim.Adam(module.parameters())

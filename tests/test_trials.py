@@ -17,7 +17,7 @@ import torch
 import ckptdiff
 from ckptdiff.core.findings import Finding
 from tests.support import ROOT, edit_config, editing_weights, rename_weights
-from trials import faults
+from trials import exports, faults, merges
 from trials.harm import harm_to_save
 from trials.plan import plans
 from trials.promises import PROMISES, Judge, Verdicts, check_callback
@@ -176,3 +176,11 @@ def test_a_next_command_that_fails_or_harms_is_caught(save, flags, complaint):
 def test_a_sample_of_the_injected_faults():
     report, enough = faults.summary([faults.run_fault(0, number) for number in range(24)])
     assert enough, report
+
+
+def test_a_sample_of_the_merges_and_exports():
+    records = [merges.run_merge(0, number) for number in range(14)]
+    report, right = exports.summary(
+        records + [exports.run_export(0, number) for number in range(24)]
+    )
+    assert right, report

@@ -15,6 +15,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m trials", description=__doc__)
     parser.add_argument("--count", type=int, default=1200, help="trials; each scene gives two")
     parser.add_argument("--faults", type=int, default=480, help="trials of compare --run")
+    parser.add_argument("--exports", type=int, default=280, help="merges, and as many exports")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument(
@@ -44,7 +45,7 @@ def main() -> int:
     from tqdm import tqdm
 
     import ckptdiff
-    from trials import faults
+    from trials import exports, faults, merges
     from trials.plan import missing_packages, plans
     from trials.runner import run_scene
     from trials.saves import WORKFLOWS
@@ -59,7 +60,8 @@ def main() -> int:
         for package in missing
     ]
     fault_numbers = range(0 if arguments.only else arguments.faults)
-    if not (chosen or fault_numbers):
+    export_numbers = range(0 if arguments.only else arguments.exports)
+    if not (chosen or fault_numbers or export_numbers):
         print("No trial to run; see --only and --count.", *left_out, sep="\n", file=sys.stderr)
         return 2
     replay = arguments.only and all(word.isdecimal() for word in arguments.only)
@@ -82,12 +84,24 @@ def main() -> int:
         report, enough = faults.summary(
             list(tqdm(injected, total=len(fault_numbers), disable=None))
         )
+        exported = [
+            record
+            for trial in (merges.run_merge, exports.run_export)
+            for record in tqdm(
+                each(partial(trial, arguments.seed), export_numbers),
+                total=len(export_numbers),
+                disable=None,
+            )
+        ]
+    of_exports, all_right = exports.summary(exported)
     kept = [f"The files are in {cache / 'kept'}"] if replay else []
     if records:
         print("", summary(records), *left_out, f"The log is {log_path}", *kept, sep="\n")
     if fault_numbers:
         print("", report, sep="\n")
-    return int(not enough or any(record["broken"] for record in records))
+    if exported:
+        print("", of_exports, sep="\n")
+    return int(not (enough and all_right) or any(record["broken"] for record in records))
 
 
 if __name__ == "__main__":

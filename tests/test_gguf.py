@@ -1,0 +1,185 @@
+"""Files from llama.cpp's converter and quantizer, as they are and edited with the gguf package."""
+
+import shutil
+import struct
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import ckptdiff
+from ckptdiff.loaders import open_checkpoint
+from tests.support import FIXTURES, cli, edit_config, edit_json, editing_weights, finding, problems
+
+GGUF = FIXTURES / "gguf"
+NAMES = sorted(folder.name for folder in GGUF.iterdir())
+SOURCE = GGUF / "llama/source"
+
+
+def rewritten(name="llama", tensors=lambda found: None, architecture=None, **settings):
+    """A copy as model.gguf, with these tensors and settings changed; None drops a setting."""
+    reader = gguf.GGUFReader(GGUF / name / "model.gguf")
+    old = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter("model.gguf", architecture or old)
+    for key, field in reader.fields.items():
+        value = settings.get(key.rpartition(".")[2], field.contents())
+        if value is not None and not key.startswith(("GGUF.", "general.architecture")):
+            renamed = key.replace(f"{old}.", f"{architecture or old}.")
+            writer.add_key_value(renamed, value, *field.types)
+    found = {t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}
+    tensors(found)
+    for tensor, (data, kind) in found.items():
+        writer.add_tensor(tensor, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return "model.gguf"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_converters_files_are_faithful_and_decode_as_the_package_does(name):
+    result = ckptdiff.verify(GGUF / name, source=GGUF / name / "source", strict=True)
+    assert result.ok and result.source.faithful, result
+    ours = open_checkpoint(GGUF / name).part().tensors
+    theirs = [t for path in (GGUF / name).glob("*.gguf") for t in gguf.GGUFReader(path).tensors]
+    assert len(theirs) == len(ours)
+    for tensor in theirs:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert np.array_equal(ours[tensor.name].array(), values)
+        assert np.array_equal(ours[tensor.name].values(7, 45), values.ravel()[7:45])
+
+
+def test_the_report_names_the_format_that_explains_the_error():
+    code, text, _ = cli("verify", GGUF / "split", "--source", GGUF / "split/source")
+    assert code == 0 and "with the error that Q4_K, Q6_K and Q8_0 explain" in " ".join(text.split())
+
+
+def test_inspect_gives_the_stored_types_and_sizes():
+    result = ckptdiff.inspect(GGUF / "llama/model.gguf")
+    stored = gguf.GGUFReader(GGUF / "llama/model.gguf").tensors
+    assert (result.layout, result.model_type) == ("gguf", "llama")
+    assert result.bytes == sum(tensor.n_bytes for tensor in stored)
+    assert set(result.parameters_by_dtype) == {"Q8_0", "float32"}
+
+
+def test_compare_pairs_across_the_conversion_and_runs_it():
+    result = ckptdiff.compare(GGUF / "mixtral/model.gguf", GGUF / "mixtral/source", run=True)
+    assert set(result.counts) == {"changed", "cast"} and result.behaviour.same
+    assert {row.pattern.kind for row in result.tensors if row.status == "changed"} == {"rounding"}
+    names = {row.name_b: row.name for row in result.tensors}
+    assert names["model.layers.0.self_attn.q_proj.weight"] == "blk.0.attn_q.weight"
+
+
+def test_rows_reordered_for_another_head_count():
+    def reorder(tensors):
+        data, kind = tensors["blk.1.attn_k.weight"]
+        tensors["blk.1.attn_k.weight"] = (
+            data[np.arange(32).reshape(4, 2, 4).swapaxes(1, 2).ravel()],
+            kind,
+        )
+
+    result = ckptdiff.verify(rewritten(tensors=reorder), source=SOURCE, run=True)
+    found = finding(result, "source-differs")
+    assert found.tensors == ("blk.1.attn_k.weight",) and "rows permuted" in found.message
+    assert result.source.faithful is False and not result.behaviour.same
+    assert result.behaviour.first_divergence.module == "model.layers.1.self_attn.k_proj"
+
+
+def test_one_added_to_the_norms_twice():
+    def add(tensors):
+        tensors.update({n: (data + 1, kind) for n, (data, kind) in tensors.items() if "norm" in n})
+
+    result = ckptdiff.verify(rewritten("gemma2", add), source=GGUF / "gemma2/source")
+    assert finding(result, "source-differs").evidence["pattern"] == "offset"
+
+
+@pytest.mark.parametrize(
+    ("settings", "severity", "word"),
+    [
+        ({"freq_base": 1e4}, "error", "rope.freq_base"),
+        ({"freq_base": None}, "error", "rope.freq_base"),
+        ({"layer_norm_rms_epsilon": 1e-3}, "error", "rms_norm_eps"),
+        ({"eos_token_id": 5}, "error", "never stop"),
+        ({"tokens": [f"t{n}" for n in range(96)]}, "error", "'t0' in place of '<unk>'"),
+        ({"context_length": 64}, "warning", "context_length"),
+        ({"chat_template": None}, "warning", "no chat template"),
+    ],
+)
+def test_metadata_is_held_against_the_source(settings, severity, word):
+    result = ckptdiff.verify(rewritten(**settings), source=SOURCE)
+    found = finding(result, "source-settings-differ")
+    assert found.severity == severity and word in found.message
+
+
+def test_rope_scaling_that_the_conversion_dropped():
+    shutil.copytree(SOURCE, "source")
+    edit_config("source", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5})
+    result = ckptdiff.verify(GGUF / "llama/model.gguf", source="source")
+    assert "linear" in finding(result, "source-settings-differ").message
+
+
+def test_a_token_added_after_the_conversion():
+    shutil.copytree(SOURCE, "source")
+    edit_config("source", vocab_size=97)
+    edit_json("source/tokenizer_config.json", added_tokens_decoder={"96": {"content": "<eot>"}})
+    with editing_weights("source") as weights:
+        for name in ("lm_head.weight", "model.embed_tokens.weight"):
+            weights[name] = weights[name][[*range(96), 0]]
+    result = ckptdiff.verify(GGUF / "llama/model.gguf", source="source")
+    assert "the last tokens are lost" in finding(result, "source-differs").message
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"block_count": 3}, "block_count is 3"),
+        ({"tokens": ["a", "b", "c"]}, "96 rows for 3 tokens"),
+        ({"tensors": lambda found: found.pop("blk.1.ffn_up.weight")}, "lacks blk.1.ffn_up.weight"),
+    ],
+)
+def test_a_file_that_contradicts_itself(change, word):
+    result = ckptdiff.verify(rewritten(**change))
+    assert not result.ok and word in finding(result, "gguf-inconsistent").message
+
+
+def test_an_unknown_conversion_is_undecided_and_not_broken():
+    result = ckptdiff.verify(rewritten(architecture="baichuan"), source=SOURCE)
+    assert result.ok and problems(result) == ["source-undecided"] and result.source.faithful is None
+    assert "--run" not in finding(result, "source-undecided").fix.summary
+
+
+def test_a_split_that_lacks_a_file():
+    first, second = sorted((GGUF / "split").glob("*.gguf"))
+    shutil.copy(first, first.name)
+    result = ckptdiff.verify(first.name, source=GGUF / "split/source")
+    assert not result.ok and second.name in result.findings[0].message
+    assert result.source.faithful is None
+
+
+def test_a_file_cut_anywhere_is_damaged():
+    whole = (GGUF / "llama/model.gguf").read_bytes()
+    for size in (*range(4, 60, 7), *range(60, len(whole) - 64, 997)):
+        Path("model.gguf").write_bytes(whole[:size])
+        assert problems(ckptdiff.verify("model.gguf")) == ["file-truncated"], size
+
+
+@pytest.mark.parametrize("counts", [(2**40, 0), (0, 2**40)])
+def test_a_header_that_claims_too_much_is_refused(counts):
+    Path("model.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, *counts) + bytes(64))
+    assert problems(ckptdiff.verify("model.gguf")) == ["limit-exceeded"]
+
+
+def test_nan_in_a_block_is_found():
+    def spoil(tensors):
+        tensors["blk.0.ffn_up.weight"][0][3, :2] = 0xFF  # the block's float16 scale
+
+    for source in (None, SOURCE):
+        result = ckptdiff.verify(rewritten(tensors=spoil), source=source)
+        assert finding(result, "non-finite").tensors == ("blk.0.ffn_up.weight",)
+
+
+def test_repair_names_the_step_to_run_again():
+    with pytest.raises(ckptdiff.CkptdiffError, match="convert_hf_to_gguf"):
+        ckptdiff.repair(GGUF / "llama/model.gguf", "out")

@@ -1,0 +1,211 @@
+"""Quantized models: the real writers' files, and formats packed here by their specifications."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ckptdiff
+from ckptdiff.loaders import open_checkpoint
+from ckptdiff.weights import real_values
+from tests.support import (
+    FIXTURES,
+    config_of,
+    edit_config,
+    editing_weights,
+    finding,
+    only_v5,
+    problems,
+    rename_weights,
+    weights_of,
+)
+
+FOLDER = FIXTURES / "quantized"
+SOURCE = FOLDER / "source"
+MOVED = ["gptq", "smoothed", "rotated"]
+NAMES = sorted(path.stem for path in FOLDER.glob("*.safetensors"))
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+def decoded(folder, name=f"{DOWN}.weight"):
+    checkpoint = open_checkpoint(folder)
+    tensor = real_values(checkpoint.part().tensors, checkpoint.config)[0][name]
+    values = torch.from_numpy(tensor.array())
+    assert torch.equal(torch.from_numpy(tensor.values(77, 333)), values.flatten()[77:333])
+    return values
+
+
+def copied(name):
+    shutil.copytree(FOLDER / name, "ckpt")
+    return config_of("ckpt").get("quantization_config")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_decoded_values_are_the_librarys_own(name):
+    (theirs,) = load_file(FOLDER / f"{name}.safetensors").values()
+    in_bfloat16 = torch.equal(theirs, theirs.bfloat16().float())  # as most of them return it
+    ours = decoded(FOLDER / name)
+    torch.testing.assert_close(
+        ours.bfloat16().float() if in_bfloat16 else ours, theirs, rtol=1e-6, atol=0
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in MOVED])
+def test_a_rounded_model_is_faithful(name):
+    result = ckptdiff.verify(FOLDER / name, source=SOURCE, strict=True)
+    assert result.ok and result.source.faithful, result
+    rows = [
+        row for row in ckptdiff.compare(FOLDER / name, SOURCE).tensors if row.status != "identical"
+    ]
+    assert len(rows) == 7 and {row.pattern.kind for row in rows} == {"rounding"}
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_weights_moved_on_purpose_are_left_to_a_run(name):
+    result = ckptdiff.verify(FOLDER / name, source=SOURCE)
+    assert result.ok and problems(result) == ["source-undecided"] and result.source.faithful is None
+    assert str(result).count("--run") > 1
+    result = ckptdiff.verify(FOLDER / name, source=SOURCE, run=True, strict=True)
+    assert result.ok and result.source.faithful and result.behaviour.kl < 0.01
+
+
+def test_a_run_finds_what_a_rotation_hides():
+    copied("rotated")
+    with editing_weights() as weights:  # as if the head had been left out of the rotation
+        weights["lm_head.weight"] = weights_of(SOURCE)["lm_head.weight"]
+    assert ckptdiff.verify("ckpt", source=SOURCE).source.faithful is None
+    assert problems(ckptdiff.verify("ckpt", source=SOURCE, run=True)) == ["source-differs"]
+
+
+def test_two_sides_packed_alike_keep_their_stored_rows():
+    result = ckptdiff.compare(FOLDER / "w4", FOLDER / "gptq")
+    assert f"{DOWN}.weight_packed" in {row.name for row in result.tensors}
+
+
+def scales(change):
+    def edit(weights):
+        for name in [name for name in weights if name.endswith("_scale")]:
+            weights.update(change(name, weights.pop(name)))
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "rule", "word"),
+    [
+        ("fp8-channel", scales(lambda n, t: {}), "quantization-mismatch", "lost the scales"),
+        ("w4", scales(lambda n, t: {}), "quantization-mismatch", "lost the scales"),
+        ("torchao-int8", scales(lambda n, t: {}), "quantization-mismatch", "lost the scales"),
+        ("fp8-channel", scales(lambda n, t: {f"{n}_inv": t}), "quantization-mismatch", "_inv"),
+        ("w4", scales(lambda n, t: {f"{n}s": t}), "quantization-mismatch", "other names"),
+        ("w4", scales(lambda n, t: {n: t[:-1]}), "quantization-mismatch", "does not fit"),
+        ("fp8-block", scales(lambda n, t: {n: 1 / t}), "scales-wrong", "inverses"),
+        ("w4", scales(lambda n, t: {n: t * 0 + 1}), "scales-wrong", "all 1"),
+        ("fp8-tensor", scales(lambda n, t: {n: t * t}), "scales-wrong", "never"),
+        ("w4", lambda w: w[f"{DOWN}.weight_scale"].zero_(), "scales-wrong", "all zero"),
+        ("bnb-int8", lambda w: w[f"{DOWN}.SCB"].zero_(), "scales-wrong", "all zero"),
+    ],
+)
+def test_faulty_scales_need_no_source(name, edit, rule, word):
+    copied(name)
+    with editing_weights() as weights:
+        edit(weights)
+    result = ckptdiff.verify("ckpt")
+    assert problems(result) == [rule] and word in finding(result, rule).message
+
+
+@pytest.mark.parametrize(
+    ("name", "ignore", "symmetric", "word"),
+    [
+        ("w4", [], True, "lm_head.weight is not quantized"),
+        ("w4", ["lm_head", "re:.*down_proj$"], True, "ignore list names it"),
+        ("w4", ["lm_head"], False, "no zero points"),
+        ("w4-asymmetric", ["lm_head"], True, "zero points are dropped"),
+    ],
+)
+def test_a_scheme_that_contradicts_the_tensors(name, ignore, symmetric, word):
+    section = copied(name) | {"ignore": ignore}
+    section["config_groups"]["group_0"]["weights"]["symmetric"] = symmetric
+    edit_config(quantization_config=section)
+    assert word in finding(ckptdiff.verify("ckpt"), "quantization-mismatch").message
+
+
+@pytest.mark.parametrize("name", ["torchao-int8", "nf4", "w4", "fp8-channel"])
+def test_a_lost_quantization_config(name):
+    copied(name)
+    edit_config(drop=["quantization_config"])
+    assert problems(ckptdiff.verify("ckpt")) == ["quantization-mismatch"]
+
+
+@pytest.mark.parametrize("name", ["w4", "nf4"])
+def test_a_repeated_segment_is_taken_out_of_every_piece(name):
+    copied(name)
+    rename_weights(lambda each: each.replace("layers.", "layers.layers."))
+    assert "layers is repeated" in finding(ckptdiff.verify("ckpt"), "key-renamed").message
+    assert ckptdiff.repair("ckpt", "out").ok and ckptdiff.compare("out", FOLDER / name).ok
+
+
+def words(numbers, order=range(8)):
+    """Eight 4-bit numbers to a word, along the last axis."""
+    grouped = numbers.long().reshape(len(numbers), -1, 8)[..., list(order)]
+    return (grouped << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+
+
+@pytest.mark.parametrize("method", ["gptq", "gptq_v2", "awq"])
+def test_gptq_and_awq_by_their_specifications(method):
+    copied("source")
+    with editing_weights() as weights:
+        weight = weights.pop(f"{DOWN}.weight").float().T
+        group = torch.arange(128) // 32
+        group = group[torch.randperm(128)] if method == "gptq" else group  # desc_act
+        steps = torch.stack([weight[group == n].abs().amax(0) / 7 for n in range(4)]).half()
+        zeros = torch.randint(7, 9, steps.shape)
+        numbers = (weight / steps[group]).round() + zeros[group]
+        if method == "awq":
+            order = (0, 2, 4, 6, 1, 3, 5, 7)
+            pieces = {"qweight": words(numbers, order), "qzeros": words(zeros, order)}
+        else:
+            pieces = {"qweight": words(numbers.T).T, "g_idx": group.int()}
+            pieces["qzeros"] = words(zeros - int(method == "gptq"))
+        weights.update({f"{DOWN}.{n}": t for n, t in (pieces | {"scales": steps}).items()})
+    form = {} if method == "awq" else {"checkpoint_format": method}
+    edit_config(
+        quantization_config={"quant_method": method[:4], "bits": 4, "group_size": 32} | form
+    )
+    assert torch.equal(decoded("ckpt"), ((numbers - zeros[group]) * steps[group]).T)
+    assert ckptdiff.verify("ckpt", source=SOURCE).source.faithful
+
+
+def test_block_fp8_whose_blocks_do_not_divide_the_shape():
+    copied("source")
+    with editing_weights() as weights:
+        steps = torch.rand(2, 3) * 1e-3 + 1e-3
+        spread = steps.repeat_interleave(48, 0).repeat_interleave(48, 1)[:64, :128]
+        numbers = (weights[f"{DOWN}.weight"] / spread).to(torch.float8_e4m3fn)
+        weights.update({f"{DOWN}.weight": numbers, f"{DOWN}.weight_scale_inv": steps})
+    edit_config(quantization_config={"quant_method": "fp8", "weight_block_size": [48, 48]})
+    assert torch.equal(decoded("ckpt"), numbers.float() * spread)
+    assert ckptdiff.verify("ckpt", source=SOURCE).source.faithful
+
+
+@only_v5
+def test_mxfp4_decodes_as_transformers_does():
+    from safetensors.torch import save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(256, (3, 10, 2, 16), dtype=torch.uint8)
+    exponents = torch.randint(118, 126, (3, 10, 2), dtype=torch.uint8)
+    save_file({"up_blocks": blocks, "up_scales": exponents}, "experts.safetensors")
+    theirs = convert_moe_packed_tensors(blocks, exponents, dtype=torch.float32)
+    assert torch.equal(decoded("experts.safetensors", "up"), theirs)
+
+
+def test_what_cannot_be_decoded_is_never_called_faithful_or_the_same():
+    copied("source")
+    with editing_weights() as weights:
+        weights[f"{DOWN}.weight"] = torch.zeros(64, 32, dtype=torch.uint8)
+    edit_config(quantization_config={"quant_method": "hqq"})
+    result = ckptdiff.verify("ckpt", source=SOURCE)
+    assert result.source.faithful is None and any(DOWN in each.check for each in result.skipped)
+    assert not ckptdiff.compare("ckpt", SOURCE).ok
