@@ -81,12 +81,13 @@ def _spoil_packed(folder: Path, source: Path, kind: str, random: Random) -> str 
     for name, weight in load_file(source / "model.safetensors").items():
         module = name.removesuffix("weight")
         pieces = {n: t for n, t in sorted(stored.items()) if n.startswith(module)}
-        rows = 1 if "swapped" in kind else len(weight)
+        rows = len(weight)
         # Records and code tables are alike in every layer; other pieces may span several rows.
         own = [t for n, t in pieces.items() if not re.search("state|map|shape|format", n)]
-        own = [t for t in own if t.numel() > 1 or rows == 1]
+        own = [t for t in own if t.numel() > 1]
         nested = any("nested" in each for each in pieces)
-        if "_proj" in name and not nested and all(t.numel() % rows == 0 for t in own):
+        shared = "swapped" in kind and any(t.numel() == 1 for t in pieces.values())
+        if "_proj" in name and not (nested or shared) and all(t.numel() % rows == 0 for t in own):
             matrices[name] = [
                 t.reshape(-1).view(torch.uint8).reshape(rows, -1).numpy() for t in own
             ]

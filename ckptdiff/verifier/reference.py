@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import Edits, edited, without
-from ckptdiff.core.findings import Finding
+from ckptdiff.core.findings import Finding, errors_in
 from ckptdiff.diagnosis import Case, Known, advice
 from ckptdiff.diagnosis.tokens import token_tables
 from ckptdiff.verifier.examination import Examination
@@ -67,9 +67,7 @@ def misfits_with_reference(examination: Examination, edits: Edits) -> list[Findi
     )
     against.draft = replace(case.draft, config=config, config_in_doubt=False)
     against.known |= Known(settled=case.known.settled)
-    known = examination.unmended
-    blamed = {name for diagnosis in known for name in diagnosis.finding.tensors}
-    rules = {diagnosis.finding.rule for diagnosis in known}
+    known = [diagnosis.finding for diagnosis in examination.unmended]
     # repair mends the checkpoint under its own config, so none of these is a fix that it makes.
     keep_own = advice("load it with its own config.json")
     return [
@@ -77,5 +75,11 @@ def misfits_with_reference(examination: Examination, edits: Edits) -> list[Findi
         if finding.fix and finding.fix.kind == "lossless"
         else finding
         for finding in Examination(against).check_fit().findings
-        if not (blamed.issuperset(finding.tensors) if finding.tensors else finding.rule in rules)
+        if not _is_known(finding, errors_in(known) if finding.severity == "error" else known)
     ]
+
+
+def _is_known(finding: Finding, known: list[Finding]) -> bool:
+    if not finding.tensors:
+        return any(each.rule == finding.rule for each in known)
+    return {name for each in known for name in each.tensors}.issuperset(finding.tensors)

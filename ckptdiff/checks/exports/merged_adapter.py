@@ -78,7 +78,11 @@ class _Measured:
         if self.noise:
             return self.exact and _about_once(found)
         rounding = 1.5 * math.sqrt(found.off_if_rounded) + 1e-6 * math.sqrt(found.norm)
-        return self.exact or math.sqrt(found.off) <= rounding + 0.01 * math.sqrt(found.delta)
+        near = math.sqrt(found.off) <= rounding + 0.01 * math.sqrt(found.delta)
+        # Where rounding is as large as the change, the base itself is that near.
+        least = 0.7 * min(found.strength_if_rounded, 1) - _STANDARD_ERRORS * found.standard_error
+        most = 1 + _margin(found)
+        return self.exact or (near and least <= found.strength <= most)
 
     @property
     def is_a_multiple(self) -> bool:
