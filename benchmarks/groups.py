@@ -154,6 +154,7 @@ def merge(bench):
         "the same, cached": (ours, 0),
         "PEFT": ([sys.executable, "-c", PEFT_MERGE, base, adapter, out], 0),
     }
+    bench.time("(filling the cache)", ours, runs=1)
     bench.in_turns(commands, runs=3, before=partial(remove_output, bench))
     remove_output(bench)
     bench.tree_memory("repair --merge-adapter, first", [*ours, "--no-cache"])

@@ -65,7 +65,9 @@ class DType:
     def decode(self, raw: Array) -> Array:
         """The values that `raw` stands for, exactly, in a type that numpy can compute with."""
         if self.name == "bfloat16":
-            return (raw.astype(np.uint32) << 16).view(np.float32)
+            wide = raw.astype(np.uint32)
+            wide <<= 16
+            return wide.view(np.float32)
         if self.name.startswith("float8"):
             return np.asarray(self._byte_values[raw])
         if self.name == "bool":
@@ -76,9 +78,14 @@ class DType:
         """`values` as this type stores them, rounded as torch rounds them."""
         with np.errstate(all="ignore"):
             if self.name == "bfloat16":
-                bits = values.astype(np.float32).view(np.uint32)
-                nearest = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
-                return np.where(np.isnan(values), 0x7FC0, nearest).astype(np.uint16)
+                bits = values.astype(np.float32, copy=False).view(np.uint32)
+                nearest = np.asarray(bits >> 16)
+                nearest &= 1
+                nearest += 0x7FFF
+                nearest += bits
+                nearest >>= 16
+                nearest[np.isnan(values)] = 0x7FC0
+                return nearest.astype(np.uint16)
             if self.kind == "opaque" or self.name.startswith("float8"):
                 raise CkptdiffError(f"ckptdiff does not compute new {self.name} values")
             return values.astype(self.numpy)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -268,6 +269,7 @@ class Computed(Tensor):
         self.run = run
         self.pieces = pieces
         self._rounding = rounding
+        _keep_freed_memory()
 
     @property
     def rounding(self) -> Rounding | None:
@@ -287,6 +289,13 @@ class Computed(Tensor):
         with np.errstate(all="ignore"):
             values = self.compute(first, first - (-(skipped + items.size) // self.run))
             items[:] = values.reshape(-1)[skipped : skipped + items.size]
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc keeps freed blocks up to the largest that it has seen freed. Until then, each of
+    numpy's temporaries is mapped anew, which takes as long as computing it."""
+    np.empty(16 << 20, np.uint8)
 
 
 def transposed(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ckptdiff.core.tensors import Tensor
 from ckptdiff.stats.jobs import Range, Workers
 from ckptdiff.stats.scan import Scan, Scanner, scans
 
-_BLOCK_VALUES = 1 << 18
+_BLOCK_VALUES = 1 << 19  # large enough that threads seldom meet at the GIL
 _ROW_SLACK = 3.0
 _ROWS_KEPT = 5
 
