@@ -140,6 +140,17 @@ def test_dask_gives_the_same_json(cluster, case):
         assert remote.to_dict() == command(CASES / case, CASES / other).to_dict()
 
 
+@pytest.mark.parametrize(
+    ("export", "source"),
+    [("gguf/llama", "gguf/llama/source"), ("quantized/nf4", "quantized/source")],
+)
+def test_dask_decodes_exports(cluster, export, source):
+    export, source, address = FIXTURES / export, FIXTURES / source, cluster.scheduler_address
+    remote = ckptdiff.verify(export, source=source, scheduler=address)
+    assert remote.source.faithful
+    assert ckptdiff.compare(export, source, scheduler=address) == ckptdiff.compare(export, source)
+
+
 def test_a_worker_killed_in_the_middle_changes_nothing(cluster, monkeypatch):
     monkeypatch.setattr(jobs, "JOB_BYTES", 1 << 20)
     expected = large_pair()
