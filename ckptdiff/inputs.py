@@ -88,6 +88,8 @@ def open_source(
         assert source is not None
         return open_original(open_weights(source), against, options)
     opened = open_weights(adapter)
+    if opened.format.converted:
+        raise CkptdiffError(f"--adapter {opened.location}: give the PEFT folder, not a GGUF")
     if not is_adapter(opened, opened.parts[0]):
         raise CkptdiffError(f"--adapter {opened.location}: it is a whole model, not an adapter")
     if not (source is None or isinstance(source, (str, os.PathLike))):

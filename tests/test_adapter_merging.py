@@ -195,3 +195,59 @@ def test_compare_says_when_equal_adapters_have_other_strengths():
     shutil.copytree("adapter", "other")
     edit_json("other/adapter_config.json", lora_alpha=64)
     assert "lora_alpha is 8 in A and 64 in B" in ckptdiff.compare("adapter", "other").notices[0]
+
+
+def test_a_config_beside_the_adapter_and_set_reach_the_merged_model():
+    model = trained(tiny("LlamaForSequenceClassification"), task_type="SEQ_CLS")
+    model.config.id2label, model.config.hidden_act = {0: "no", 1: "yes"}, "relu"
+    model.config.save_pretrained("adapter")
+    tokenizer(pad_token="</s>").save_pretrained("adapter")
+    edits = {"max_position_embeddings": 256, "lora_alpha": 16}
+    assert ckptdiff.repair("adapter", "merged", "base", merge_adapter=True, set_config=edits).ok
+    config = true_load("merged").config
+    assert (config.id2label[1], config.hidden_act, config.pad_token_id) == ("yes", "relu", 2)
+    assert config.max_position_embeddings == 256
+    assert verified().source.strength == pytest.approx(2)
+
+
+def test_the_merged_model_given_as_the_base():
+    trained().merge_and_unload().save_pretrained("merged")
+    result = ckptdiff.verify("merged", source="merged", adapter="adapter")
+    assert "names base as its base" in result.findings[0].message and "Next" not in str(result)
+    result = ckptdiff.repair("adapter", "twice", "merged", merge_adapter=True)
+    assert "twice" in finding(result, "repair-unconfirmed").message
+    shutil.copytree("base", "copy")
+    assert not problems(ckptdiff.repair("adapter", "once", "copy", merge_adapter=True))
+
+
+def test_a_head_that_the_base_stores_apart_though_its_class_ties_it():
+    base = tiny("T5ForConditionalGeneration")
+    base.lm_head.weight = torch.nn.Parameter(torch.randn_like(base.lm_head.weight))
+    model = trained(base)
+    assert ckptdiff.repair("adapter", "merged", "base", merge_adapter=True).ok
+    torch.testing.assert_close(logits(true_load("merged")), logits(model), atol=1e-4, rtol=1e-4)
+
+
+def test_barts_logits_bias_grows_with_the_vocabulary():
+    base = saved(tiny("BartForConditionalGeneration"), "base")
+    base.resize_token_embeddings(103)
+    model = adapted(base, **LINEAR)
+    model.save_pretrained("adapter", save_embedding_layers=True)
+    tokenizer(added=["<a>", "<b>", "<c>"]).save_pretrained("adapter")
+    assert ckptdiff.repair("adapter", "merged", "base", merge_adapter=True).ok
+    torch.testing.assert_close(logits(true_load("merged")), logits(model), atol=1e-4, rtol=1e-4)
+
+
+def test_a_merge_that_keeps_a_trained_head_tied():
+    trained(tiny(**TIED), target_modules=["lm_head"]).merge_and_unload().save_pretrained("merged")
+    with editing_weights("merged") as weights:
+        weights.pop("lm_head.weight", None)
+    edit_json("merged/config.json", **TIED)
+    assert "one matrix for both" in finding(verified(), "adapter-not-merged").message
+
+
+def test_smoothing_hides_the_strength_also_from_a_run():
+    shutil.copytree(QUANTIZED / "source", "base")
+    adapted(true_load("base"), **LINEAR | {"lora_alpha": 1}).save_pretrained("adapter")
+    result = verified(QUANTIZED / "smoothed", run=True)
+    assert problems(result) == ["source-undecided"] and result.source.faithful is None

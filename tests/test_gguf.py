@@ -183,3 +183,42 @@ def test_nan_in_a_block_is_found():
 def test_repair_names_the_step_to_run_again():
     with pytest.raises(ckptdiff.CkptdiffError, match="convert_hf_to_gguf"):
         ckptdiff.repair(GGUF / "llama/model.gguf", "out")
+
+
+def test_metadata_is_held_against_another_gguf_a_model_and_in_reverse():
+    sound, spoiled = GGUF / "llama/model.gguf", rewritten(freq_base=1e4)
+    for result, severity in [
+        (ckptdiff.verify(spoiled, source=sound), "error"),
+        (ckptdiff.verify(SOURCE, source=spoiled), "error"),
+        (ckptdiff.verify(spoiled, against=SOURCE), "warning"),
+    ]:
+        found = finding(result, "source-settings-differ")
+        assert found.severity == severity and "rope.freq_base" in found.message
+    assert ckptdiff.verify(rewritten(), source=sound, strict=True).source.faithful
+
+
+def test_a_trained_head_that_the_converter_drops():
+    shutil.copytree(GGUF / "gemma2/source", "source")
+    edit_config("source", tie_word_embeddings=False)
+    with editing_weights("source") as weights:
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].flip(1)
+    result = ckptdiff.verify(GGUF / "gemma2/model.gguf", source="source", run=True)
+    assert "no lm_head.weight" in finding(result, "source-differs").message
+    assert not result.behaviour.same
+
+
+def test_a_float32_source_that_was_saved_in_bfloat16_first():
+    shutil.copytree(GGUF / "gemma3/source", "source")
+    with editing_weights("source") as weights:
+        weights.update({name: tensor.float() * 1.001 for name, tensor in weights.items()})
+    assert ckptdiff.verify(GGUF / "gemma3/model.gguf", source="source").source.faithful
+
+
+def test_another_model_as_the_source_is_one_finding():
+    result = ckptdiff.verify(GGUF / "llama/model.gguf", source=FIXTURES / "gpt2-base")
+    assert problems(result) == ["source-differs"] and "another kind" in result.findings[0].message
+
+
+def test_a_gguf_that_is_no_model():
+    with pytest.raises(ckptdiff.CkptdiffError, match="of the type adapter"):
+        ckptdiff.verify(rewritten(type="adapter"), source=SOURCE)

@@ -1,5 +1,6 @@
 """What one tensor is in terms of another: in compare, and under --against and --source."""
 
+import copy
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import ckptdiff
 from fixtures.writers import tiny, tokenizer, train
-from tests.support import edit_config, editing_weights, finding, problems, saved
+from tests.support import edit_config, edit_json, editing_weights, finding, problems, saved
 
 pytestmark = pytest.mark.core
 
@@ -48,10 +49,10 @@ def test_each_pattern(kind, name, change, warned):
         name: kind
     }
     assert problems(ckptdiff.verify("ckpt", "base")) == ["not-by-training"] * warned
-    copy = ckptdiff.verify("ckpt", source="base")
-    assert [(f.tensors, f.evidence["pattern"]) for f in copy.findings if f.severity == "error"] == [
-        ((name,), kind)
-    ] * (kind != "rounding")
+    result = ckptdiff.verify("ckpt", source="base")
+    assert [
+        (f.tensors, f.evidence["pattern"]) for f in result.findings if f.severity == "error"
+    ] == [((name,), kind)] * (kind != "rounding")
 
 
 @pytest.mark.parametrize("rate", [1e-5, 1e-3, 3e-2])
@@ -111,3 +112,39 @@ def test_settings_and_tokens_belong_to_a_copy():
     found = ckptdiff.verify("ckpt", source="base").findings
     said = " ".join(each.message for each in found if each.severity == "error")
     assert "hidden_act" in said and "'w99' in place of '<a>'" in said
+
+
+def test_one_step_of_bfloat16_is_not_what_float16_explains(base):
+    saved(copy.deepcopy(base).half(), "half")
+    saved(base.bfloat16())
+    assert ckptdiff.verify("half", source="ckpt").source.faithful
+    saved(base.half(), "half")
+    with editing_weights() as weights:
+        weights[Q][:4].view(torch.int16).add_(1)
+    assert finding(ckptdiff.verify("half", source="ckpt"), "source-differs").tensors == (Q,)
+
+
+def test_batch_statistics_follow_the_data():
+    model = saved(tiny("ResNetModel", embedding_size=16, hidden_sizes=[16], depths=[1]), "resnet")
+    for name, buffer in model.named_buffers():
+        if "running_var" in name:
+            buffer.uniform_(0.5, 1.5)
+    saved(model, "resnet")
+    for _ in range(10):
+        model.train()(torch.zeros(2, 3, 16, 16))
+    saved(model, "tuned")
+    assert not problems(ckptdiff.verify("tuned", "resnet"))
+
+
+def test_a_copy_keeps_its_template_its_end_ids_and_its_length():
+    for folder in ("base", "ckpt"):
+        words = tokenizer()
+        words.chat_template = folder
+        words.save_pretrained(folder)
+    edit_json("base/generation_config.json", eos_token_id=[2, 9])
+    edit_config(max_position_embeddings=16)
+    result = ckptdiff.verify("ckpt", source="base")
+    said = " ".join(each.message for each in result.findings if each.severity == "warning")
+    assert result.ok and all(
+        word in said for word in ("template", "[9]", "max_position_embeddings")
+    )

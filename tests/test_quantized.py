@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import ckptdiff
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.weights import real_values
+from fixtures.writers import tiny
 from tests.support import (
     FIXTURES,
     config_of,
@@ -18,6 +19,7 @@ from tests.support import (
     only_v5,
     problems,
     rename_weights,
+    saved,
     weights_of,
 )
 
@@ -209,3 +211,32 @@ def test_what_cannot_be_decoded_is_never_called_faithful_or_the_same():
     result = ckptdiff.verify("ckpt", source=SOURCE)
     assert result.source.faithful is None and any(DOWN in each.check for each in result.skipped)
     assert not ckptdiff.compare("ckpt", SOURCE).ok
+
+
+def test_codes_that_are_stored_as_floats_are_not_scanned():
+    copied("nf4")
+    with editing_weights() as weights:
+        codes = weights[f"{DOWN}.weight"].reshape(-1, 2).view(torch.bfloat16)
+        assert codes.isnan().any()
+        weights[f"{DOWN}.weight"] = codes
+    assert ckptdiff.verify("ckpt", source=SOURCE, strict=True).source.faithful
+
+
+def test_an_outlier_in_a_conv1d_layer_coarsens_its_stored_row():
+    model = tiny("GPT2LMHeadModel", n_embd=64)
+    model.transformer.h[0].mlp.c_fc.weight.data[5, :40] = 3
+    model.transformer.h[0].mlp.c_fc.weight.data[6, :40] = 0
+    model.transformer.h[0].mlp.c_fc.weight.data[7:, 40:] *= 0.01
+    for folder in ("source", "ckpt"):
+        saved(model, folder)
+    with editing_weights() as weights:  # as bitsandbytes stores it
+        weight = weights["transformer.h.0.mlp.c_fc.weight"].T
+        peaks = weights["transformer.h.0.mlp.c_fc.SCB"] = weight.abs().amax(1)
+        weights["transformer.h.0.mlp.c_fc.weight"] = (127 * weight / peaks[:, None]).round().char()
+    edit_config(quantization_config=config_of(FOLDER / "bnb-int8")["quantization_config"])
+    assert ckptdiff.verify("ckpt", source="source").source.faithful
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_what_a_quantizer_does_on_purpose_is_not_held_against_training(name):
+    assert not problems(ckptdiff.verify(FOLDER / name, SOURCE))

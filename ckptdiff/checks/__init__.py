@@ -27,6 +27,7 @@ from ckptdiff.checks.exports import (
     scale_values,
     source_behaviour,
     source_settings,
+    source_tokens,
     source_weights,
 )
 from ckptdiff.checks.files import (
@@ -144,6 +145,7 @@ FIT: tuple[Check, ...] = (
 )
 SIDE_FILES: tuple[Check, ...] = (
     config_differs.check,
+    source_settings.check_against,
     token_rows.check,
     end_token.check,
     processor_files.check,
@@ -155,7 +157,13 @@ SIDE_FILES: tuple[Check, ...] = (
     best_checkpoint.check,
     stored_token.check,
 )
-SOURCE: tuple[Check, ...] = (merged_adapter.check, source_weights.check, source_settings.check)
+SOURCE: tuple[Check, ...] = (
+    source_weights.check_kinship,
+    merged_adapter.check,
+    source_weights.check,
+    source_settings.check,
+    source_tokens.check,
+)
 VALUES: tuple[Check, ...] = (
     checksums.check,
     replicas.check,
@@ -195,3 +203,7 @@ def rules_of(check: Check) -> list[Rule]:
 def all_rules() -> dict[str, Rule]:
     found = [*rules_in(damage), *(rule for check in CHECKS for rule in rules_of(check))]
     return {rule.name: rule for rule in (*found, *rules_in(shared_rules))}
+
+
+def source_rules() -> set[str]:
+    return {rule.name for check in (*SOURCE, *SOURCE_BEHAVIOUR) for rule in rules_of(check)}

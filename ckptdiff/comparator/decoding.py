@@ -7,7 +7,8 @@ from dataclasses import replace
 from ckptdiff.comparator.pairing import Side, plain_name
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import edited, without
-from ckptdiff.core.names import brief
+from ckptdiff.core.names import OLD_BUFFER, brief
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.weights import gguf_settings, quantization_of, real_values, unpack
 
 
@@ -56,6 +57,12 @@ def left_out(*sides: Side) -> list[tuple[str, str]]:
     return [(brief(set(names)), reason) for reason, names in by_reason.items()]
 
 
+def is_constant(name: str, tensor: Tensor) -> bool:
+    """A mask or a buffer that older releases saved among the weights."""
+    is_mask = len(tensor.shape) > 3 and name.endswith("bias")
+    return is_mask or bool(OLD_BUFFER.search(name)) or tensor.dtype.kind != "float"
+
+
 def _restored(side: Side, like: Side) -> Side:
     from ckptdiff.weights.llama_cpp import restore  # the package takes a while to import
 
@@ -68,7 +75,9 @@ def _restored(side: Side, like: Side) -> Side:
         config=_config_of(side, like.config),
         labels={plain[name]: label for name, label in found.labels.items()},
         left_out={
-            plain[name]: "a GGUF of this kind has no place for them" for name in found.no_place
+            plain[name]: "a GGUF of this kind has no place for them"
+            for name in found.no_place
+            if not is_constant(name, like.tensors[plain[name]])
         },
         as_converted=not found.known,
     )

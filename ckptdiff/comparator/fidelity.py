@@ -6,12 +6,14 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ckptdiff.comparator.decoding import as_real_values
 from ckptdiff.comparator.pairing import Side, pair
 from ckptdiff.comparator.ties import is_head, is_vocabulary_matrix
 from ckptdiff.containers.recipes import Unread
 from ckptdiff.core.dtypes import BY_NAME
-from ckptdiff.core.tensors import Cast, Computed, Tensor, crop
+from ckptdiff.core.tensors import Cast, Computed, Strided, Tensor, crop, transposed
 from ckptdiff.judges import Environment
 from ckptdiff.stats import Scan, Tolerance, Workers, differences, equal_values
 from ckptdiff.stats.difference import comparable
@@ -19,6 +21,8 @@ from ckptdiff.stats.row_errors import row_errors
 
 _TWO_16_BIT_COPIES = 0.0025  # each rounded from one original, and neither from the other
 _FLOAT32_SUMS = 1e-6
+_SAMPLED_VALUES = 1 << 16
+_NARROW = (BY_NAME["bfloat16"], BY_NAME["float16"])
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Paired:
     labels: dict[str, str]  # what `ours` stores each under
     only_ours: dict[str, Tensor]
     only_theirs: dict[str, Tensor]
+    tied: dict[str, str] = field(default_factory=dict)  # what `ours` lacks, and uses instead
     # Tables of which only the rows that both have are paired: how many each side has.
     rows: dict[str, tuple[int, int]] = field(default_factory=dict)
 
@@ -78,6 +83,7 @@ def _pair_tied_heads(result: Paired) -> None:
                 a, b = tables[twins[0]]
                 result.pairs[name] = (a, tensor) if side else (tensor, b)
                 result.labels[name] = name
+                result.tied |= {name: twins[0]} if side else {}
                 del alone[name]
 
 
@@ -89,22 +95,24 @@ def is_measurable(ours: Tensor, theirs: Tensor) -> bool:
 def gaps_of(found: Paired, names: Collection[str], workers: Workers) -> dict[str, Gap]:
     pairs = {name: found.pairs[name] for name in names if is_measurable(*found.pairs[name])}
     quantized = {
-        name: p for name, p in pairs.items() if (p[0].rounding or p[1].rounding) and p[0].numel
+        name: _as_quantized(*p)
+        for name, p in pairs.items()
+        if (p[0].rounding or p[1].rounding) and p[0].numel
     }
     gaps = {}
     for name, sums in zip(quantized, row_errors(list(quantized.values()), workers), strict=True):
         distance, allowed = (
             math.sqrt(each / (sums.norm or 1)) for each in (sums.gap, sums.allowed)
         )
-        few = sums.gap <= sums.allowed or 8 * sums.bad_rows < pairs[name][0].shape[0]
+        few = sums.gap <= sums.allowed or 8 * sums.bad_rows < quantized[name][0].shape[0]
         gaps[name] = Gap(
             distance,
-            sums.explained,
+            sums.explained or _rounded_before_an_offset(*pairs[name]),
             allowed,
             sums.bad_rows * few,
             sums.first_bad,
             sums.worst_row,
-            sums.scan if pairs[name][0].rounding else None,
+            sums.scan if quantized[name][0] is pairs[name][0] and pairs[name][0].rounding else None,
         )
     plain = {name: both for name, both in pairs.items() if name not in quantized}
     measured = differences(list(plain.values()), Tolerance(), workers)
@@ -115,12 +123,41 @@ def gaps_of(found: Paired, names: Collection[str], workers: Workers) -> dict[str
     return {name: gaps[name] for name in pairs}
 
 
+def _as_quantized(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """Scales are shared along the stored rows, which for a Conv1D layer are the model's columns."""
+    if (
+        isinstance(ours, Strided)
+        and ours.strides == (1, ours.shape[0])
+        and ours.base.shape == ours.shape[::-1]
+    ):
+        return ours.base, transposed(theirs)
+    return ours, theirs
+
+
+def _rounded_before_an_offset(ours: Tensor, theirs: Tensor) -> bool:
+    if not (ours.rounding and (step := ours.rounding.absolute) and ours.numel <= _SAMPLED_VALUES):
+        return False
+    x, y = ours.values(), theirs.values()
+    return any(np.allclose(x, dtype.round(y), step, 2 * step) for dtype in _NARROW)
+
+
+def _of_one_original(a: Tensor, b: Tensor) -> bool:
+    """A float16 copy has more bits than a bfloat16 one, and nearly always rounds to it."""
+    fine, coarse = (
+        t.values(0, _SAMPLED_VALUES)
+        for t in sorted((a, b), key=lambda t: t.dtype.name, reverse=True)
+    )
+    rounded = _NARROW[0].round(fine)
+    return bool((rounded != fine).any() and (rounded == coarse).mean() > 0.85)
+
+
 def _rounded_on_the_way(ours: Tensor, theirs: Tensor, distance: float) -> bool:
     if not (ours.dtype.kind == theirs.dtype.kind == "float" and ours.dtype.bits > 8):
         return False
     if distance <= _FLOAT32_SUMS and isinstance(theirs, Computed):
         return True
-    if ours.dtype.bits == theirs.dtype.bits == 16 and ours.dtype != theirs.dtype:
-        return distance <= _TWO_16_BIT_COPIES
-    through = (Cast(Cast(theirs, BY_NAME[name]), ours.dtype) for name in ("bfloat16", "float16"))
+    mixed = ours.dtype.bits == theirs.dtype.bits == 16 and ours.dtype != theirs.dtype
+    if mixed and distance <= _TWO_16_BIT_COPIES and _of_one_original(ours, theirs):
+        return True
+    through = (Cast(Cast(theirs, dtype), ours.dtype) for dtype in _NARROW)
     return any(equal_values(ours, copy) for copy in through)

@@ -37,7 +37,7 @@ class Match:
     kind: str
     words: str  # with {} for the other side's name
     origin: str | None = None  # the tensor that it was moved from
-    factor: float = 1.0
+    amount: float = 1.0  # of an offset or a scaling
 
     def summary(self, other: str) -> str:
         return self.words.replace("{}", other) + (self.origin or "")
@@ -120,7 +120,9 @@ class Matcher:
                 else None
             )
         # Tensors that are near each other anyway, such as norms, must match more closely.
-        allowed = gap * (_LEFT_OVER_IF_FAR if far and x.size >= 64 else _LEFT_OVER)
+        allowed = min(gap, math.sqrt(2) * _norm(x)) * (
+            _LEFT_OVER_IF_FAR if far and x.size >= 64 else _LEFT_OVER
+        )
         square = is_matrix and len(ours.shape) == 2 and ours.shape[0] == ours.shape[1]
         found = _transposed(ours, theirs) if square else None
         found = found or self._moved(x, ours, theirs, allowed)
@@ -193,10 +195,12 @@ def _arithmetic(x: Array, y: Array, ours: Tensor, theirs: Tensor) -> Match | Non
     offset = float((x - y).mean())
     left_over = _norm(x - y - offset)
     if abs(offset) > 0.4 and left_over < allowed + 0.15 * gap * (abs(abs(offset) - 1) < 0.05):
-        return Match("offset", f"{{}}'s {'plus' if offset > 0 else 'minus'} {abs(offset):.2g}")
+        return Match(
+            "offset", f"{{}}'s {'plus' if offset > 0 else 'minus'} {abs(offset):.2g}", amount=offset
+        )
     scale = float((x * y).sum() / np.square(y).sum()) if y.std() > 0 else 1.0
     if abs(scale - 1) > _LEAST_SCALING and _norm(x - scale * y) < min(allowed, 0.5 * _norm(x)):
-        return Match("scaled", f"{{}}'s times {scale:.3g}", factor=scale)
+        return Match("scaled", f"{{}}'s times {scale:.3g}", amount=scale)
     return None
 
 

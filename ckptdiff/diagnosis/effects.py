@@ -30,6 +30,8 @@ class Known:
     differences_explained: Collection[str] = ()
     held_against_source: bool = False
     undecided: Collection[str] = ()  # why the weights cannot show whether it is faithful
+    undecidable: Collection[str] = ()  # the same, where a run cannot show it either
+    another_model: bool = False
     decided_by_running: bool = False
     strength: float | None = None  # how many times the adapter is in it
     model_class: str | None = None  # the one that fits, where the config's does not

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ckptdiff.comparator import Side
 from ckptdiff.comparator.decoding import decoded, left_out
 from ckptdiff.comparator.patterns import glance
 from ckptdiff.comparator.respelling import respell
 from ckptdiff.core.checkpoint import Config
-from ckptdiff.core.config_edits import edited, flat_fields, leaf
+from ckptdiff.core.config_edits import Edits, edited, flat_fields, leaf, without
 from ckptdiff.core.dtypes import FLOAT32
 from ckptdiff.core.names import brief
-from ckptdiff.core.tensors import Cast, Tensor
+from ckptdiff.core.tensors import Cast, Joined, Tensor, repeat
 from ckptdiff.diagnosis.adapter import adapter_config, base_model, base_of
 from ckptdiff.diagnosis.adapter_fit import fit_of
 from ckptdiff.diagnosis.base_weights import weights_of
 from ckptdiff.diagnosis.case import Case
+from ckptdiff.diagnosis.named_base import unlike_named_base
 from ckptdiff.diagnosis.original import Original
 from ckptdiff.judges import PeftJudge, TransformersJudge, Unavailable
 from ckptdiff.judges.answers import Change
 from ckptdiff.loaders.reference import Reference
+from ckptdiff.loaders.side_files import CONFIG
 from ckptdiff.stats import equal_values
 from ckptdiff.weights.lora import Adapted, Factors, Sum, WithRows
+
+_OF_THE_BASE = ("dtype", "torch_dtype", "tie_word_embeddings", "architectures")
 
 
 @dataclass(frozen=True)
@@ -37,9 +43,10 @@ class Merge:
     targets: list[str]  # those with a low-rank change
     saved: list[str]  # those that the adapter replaces, in whole or in some rows
     untied: bool
+    named_base: str | None = None  # the one that the adapter names, if it has other weights
 
 
-def merge_of(case: Case) -> Merge:
+def merge_of(case: Case, edits: Edits | None = None) -> Merge:
     """Raises Unavailable, with the reason, unless PEFT loads the whole adapter onto its base."""
     base, settings, adapter = base_of(case), adapter_config(case), case.draft.tensors
     if case.draft.source.damage:
@@ -60,16 +67,39 @@ def merge_of(case: Case) -> Merge:
         raise Unavailable(f"{base.name} has {names}: {reason}")
     model = replace(base_model(case, base), config=plain.config or {})
     model = model.with_edits(fit.sizes) if fit.sizes else model
+    model = _as_trained(case, model).with_edits(edits or {})
     headers = {name: (tensor.dtype.name, tensor.shape) for name, tensor in adapter.items()}
-    return _Merger(base, model, plain.tensors, adapter).merge(
-        PeftJudge(model, settings).changes(headers)
-    )
+    changes = PeftJudge(model, settings).changes(headers)
+    merge = _Merger(base, model, plain.tensors, adapter).merge(changes)
+    given = Side(merge.stored, plain.config)
+    return replace(merge, named_base=unlike_named_base(case, given, merge.targets))
+
+
+def _as_trained(case: Case, model: TransformersJudge) -> TransformersJudge:
+    """PEFT saves no config, but people do: it has their labels, or their longer context."""
+    own, base = case.checkpoint.config, model.config
+    if own and own.get("model_type") == base.get("model_type"):
+        config = without(own, ("quantization_config",))
+        config = {k: v for k, v in config.items() if k not in _OF_THE_BASE}
+        trained = replace(model, config=config | {k: base[k] for k in _OF_THE_BASE if k in base})
+        if trained.blueprint.shapes != model.blueprint.shapes:
+            raise Unavailable(f"the {CONFIG} beside it describes other shapes than its base has")
+        model = trained
+    # Without it a decoder's classifier refuses batches.
+    vocabulary = case.side_files.vocabulary
+    pad = vocabulary.id_of("pad_token") if vocabulary else None
+    classifies = model.blueprint.class_name.endswith("SequenceClassification")
+    if classifies and pad is not None and model.blueprint.fields.get("pad_token_id", 0) is None:
+        return model.with_edits({"pad_token_id": pad})
+    return model
 
 
 def original_of(case: Case, merge: Merge) -> Original:
     folders = [case.checkpoint.folder, *filter(None, [merge.base.folder])]
     side = Side(merge.tensors, merge.config)
-    return Original(merge.base.name, side, folders, case.checkpoint.location, merge)
+    return Original(
+        merge.base.name, side, folders, case.checkpoint.notices, case.checkpoint.location, merge
+    )
 
 
 class _Merger:
@@ -94,9 +124,12 @@ class _Merger:
         self._spelling = {load.model_name(n): n for n in self._stored if n not in converted}
         # From here on, by the model's names.
         self._tensors = {name: stored[spelled] for name, spelled in self._spelling.items()}
+        self._tied: list[list[str]] = []
         for group in model.blueprint.tied:
-            if owner := next((name for name in group if name in self._tensors), None):
-                self._tensors |= {n: self._tensors[owner] for n in group if n not in self._tensors}
+            if owner := next((self._tensors[n] for n in group if n in self._tensors), None):
+                self._tensors |= {n: owner for n in group if n not in self._tensors}
+                # The loader does not tie what is stored with other values, as Flan-T5's head is.
+                self._tied.append([n for n in group if equal_values(self._tensors[n], owner)])
 
     def merge(self, changes: list[Change]) -> Merge:
         fused = {c.target for c in changes} & set(map(self._load.model_name, self._load.converted))
@@ -104,6 +137,7 @@ class _Merger:
         before = dict(self._tensors)
         for change in changes:
             self._tensors[change.target] = self._changed(change)
+        self._grow_logits_bias()
         untied = self._drop_tied_copies()
         # Each stored name, with its tensor and the model's names that it draws on.
         spelled = {
@@ -151,6 +185,12 @@ class _Merger:
             base, Factors(a, b, change.scaling, change.transposed, change.experts, *magnitude)
         )
 
+    def _grow_logits_bias(self) -> None:
+        """resize_token_embeddings pads BART's with zeros, and PEFT does not save it."""
+        name, shapes = "final_logits_bias", self._model.blueprint.shapes
+        if (bias := self._tensors.get(name)) and (more := shapes[name][-1] - bias.numel) > 0:
+            self._tensors[name] = Joined([bias, repeat(np.zeros(1), bias.dtype, (1, more))], 1)
+
     def _spell(self, name: str) -> str:
         return self._spelling.get(name, name)
 
@@ -176,7 +216,7 @@ class _Merger:
 
     def _drop_tied_copies(self) -> bool:
         """Whether the adapter changed tied tensors in different ways, so that they must part."""
-        groups = [[n for n in group if n in self._tensors] for group in self._model.blueprint.tied]
+        groups = self._tied
         parted = [
             group
             for group in groups

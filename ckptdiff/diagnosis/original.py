@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ckptdiff.comparator import Side
 from ckptdiff.comparator.fidelity import Gap, Paired, gaps_of, paired
@@ -23,6 +24,7 @@ class Original:
     location: str
     side: Side
     folders: list[Folder]  # that may hold its tokenizer, the closest first
+    notices: list[str]
     adapter: str | None = None
     merge: Merge | None = None
 
@@ -78,3 +80,26 @@ class Beside:
     def is_calibrated(self, name: str) -> bool:
         roundings = (tensor.rounding for tensor in self.paired.pairs[name])
         return any(rounding and rounding.calibrated for rounding in roundings)
+
+    @cached_property
+    def transformed(self) -> Literal["rotated", "smoothed"] | None:
+        """Such quantizers move scale out of the norms, which they otherwise leave alone."""
+        pairs = self.paired.pairs
+        if self._case.checkpoint.format.converted or not any(map(self.is_calibrated, pairs)):
+            return None
+        norms = [
+            n for n, (ours, _) in pairs.items() if len(ours.shape) == 1 and n.endswith("weight")
+        ]
+        changed = [name for name, gap in self.gaps(norms).items() if not gap.explained]
+        kinds = [match and match.kind for match in map(self.match, changed)]
+        if self._case.quantization.get("transform_config") or set(kinds) == {"initial"}:
+            return "rotated"
+        return "smoothed" if any(map(self.may_be_meant, changed)) else None
+
+    def may_be_meant(self, name: str) -> bool:
+        """Whether smoothing or a rotation could have done this to it."""
+        match, gap = self.match(name), self.gaps([name])[name]
+        if match and match.kind == "offset":
+            return abs(abs(match.amount) - 1) > 0.02
+        spoiled = not math.isfinite(gap.distance) or abs(gap.distance - 1) < 1e-6  # NaN, or zeros
+        return not (spoiled or (match and match.kind in ("transposed", "permuted", "moved")))

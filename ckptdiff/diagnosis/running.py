@@ -71,6 +71,9 @@ def runnable_gguf(
         raise Unavailable(f"{name} is a GGUF, and {why}")
     # What no GGUF holds, such as a vision tower, is listed as not compared.
     rest = {n: tensor for n, tensor in like.tensors.items() if n in ours.left_out}
+    headless = "lm_head.weight" in like.tensors.keys() - ours.tensors.keys()
+    if headless and (table := side.tensors.get("token_embd.weight")):  # as llama.cpp does
+        rest["lm_head.weight"] = table
     return _plain(name, ours.config, None, ours.tensors | rest, folders, environment)
 
 

@@ -87,6 +87,17 @@ SOURCE_DIFFERS = Rule(
 )
 
 
+SOURCE_SETTINGS = Rule(
+    "source-settings-differ",
+    "error",
+    "With `--source`: a setting or a token is not the source's.",
+    "Config fields that change no shape are compared, with the labels and the token behind each "
+    "id; for a GGUF, its metadata. Another context length, chat template or list of end ids is a "
+    "warning, and so is any setting in which a GGUF differs from the `--against` model.",
+    "Export it again. A config field can be set with `repair --set FIELD=VALUE`.",
+)
+
+
 def export_again(case: Case) -> Fix:
     if case.checkpoint.format.converted:
         return advice(

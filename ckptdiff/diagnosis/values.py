@@ -30,6 +30,7 @@ class Values:
             name: tensor
             for name, tensor in draft.tensors.items()
             if tensor.dtype.kind in ("float", "complex") and self.readable(name)
+            if f"{name}.absmax" not in draft.tensors  # 4-bit codes, which FSDP stores as floats
             if names is None or name in names
         }
         if new := [tensor for tensor in floats.values() if tensor not in self._scans]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.files import Folder
-from ckptdiff.loaders.side_files import CONFIG, is_model_config, read_json
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, is_model_config, read_json
 from ckptdiff.loaders.single_file import WEIGHT_ENDINGS
 from ckptdiff.storage import Location, locate
 
@@ -27,6 +27,8 @@ def open_reference(where: str | os.PathLike[str] | Location) -> Reference:
             f"{location.text} holds weights; a model is given as a hub id, a folder or a {CONFIG}"
         )
     config, damage = read_json(location.file or location.folder.files.get(CONFIG))
+    if config is None and not location.file and ADAPTER_CONFIG in location.folder.files:
+        raise CkptdiffError(f"{location.text} is an adapter, where a whole model is expected")
     if config is None:
         raise CkptdiffError(
             f"{location.text}: {damage.message if damage else f'no {CONFIG} there'}"

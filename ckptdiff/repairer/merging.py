@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
+from typing import Any
 
 from ckptdiff.checks.settings.requested_changes import REQUESTED
 from ckptdiff.core import formats
@@ -10,29 +12,42 @@ from ckptdiff.core.checkpoint import Checkpoint, Part
 from ckptdiff.core.dtypes import BY_NAME, FLOAT32, DType
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.files import Folder, Source
-from ckptdiff.core.names import count
+from ckptdiff.core.names import count, listing
 from ckptdiff.core.tensors import Cast, Tensor
-from ckptdiff.diagnosis import Case, Known, lossless
+from ckptdiff.diagnosis import Case, Known, Options, lossless
 from ckptdiff.diagnosis.merging import Merge, merge_of, original_of
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.harmless import has_tokenizer
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_object
 from ckptdiff.storage.memory import MemoryFolder
 from ckptdiff.verifier import Examination
 
-_OF_THE_TOKENIZER = ("tokenizer", "vocab", "merges", "added_tokens", "special_tokens", "chat_")
+_TEMPLATES = "additional_chat_templates"
+_OF_THE_TOKENIZER = re.compile(
+    rf"tokenizer|vocab|merges|(added|special)_tokens|chat_template\.jinja|{_TEMPLATES}|.*\.(model|spm)$"
+)
 
 
-def merged(adapter: Examination, dtype: DType | None) -> Examination:
+def split_edits(adapter: Checkpoint, options: Options) -> tuple[Options, dict[str, Any]]:
+    """--set edits the adapter's config in the fields that are PEFT's, and else the model's."""
+    own = json_object(adapter.folder.files.get(ADAPTER_CONFIG))
+    edits = options.config_edits
+    of_peft = {f: v for f, v in edits.items() if f in own or "lora" in f or f == "r"}
+    for_model = {field: value for field, value in edits.items() if field not in of_peft}
+    return replace(options, config_edits=of_peft), for_model
+
+
+def merged(adapter: Examination, dtype: DType | None, edits: dict[str, Any]) -> Examination:
     """With a `dtype`, the sums are left in float32, to be rounded only once."""
     case = adapter.case
     try:
-        merge = merge_of(case)
+        merge = merge_of(case, edits)
     except Unavailable as reason:
         raise CkptdiffError(f"{case.checkpoint.location} cannot be merged: {reason}") from reason
     original = original_of(case, merge)
     part = Part(merge.tensors if dtype else _as_the_base_is_stored(merge))
-    files = {name: source.read() for name, source in _side_files(original.folders).items()}
+    taken = _side_files(original.folders)
+    files = {name: source.read() for name, source in taken.items() if "/" not in name}
     checkpoint = Checkpoint(
         case.checkpoint.location,
         formats.MEMORY,
@@ -40,9 +55,12 @@ def merged(adapter: Examination, dtype: DType | None) -> Examination:
         {"model": lambda: part},
     )
     options = replace(
-        case.options, part=None, weights=None, config_edits={}, renames={}, source=original
+        case.options, part=None, weights=None, config_edits=edits, renames={}, source=original
     )
     whole = Case(checkpoint, merge.config, None, options, foreign_config=False)
+    whole.draft = whole.draft.with_files({n: source for n, source in taken.items() if "/" in n})
+    if behind := _left_behind(merge.base.folder, taken):
+        whole.known |= Known(notices=[f"not copied from {merge.base.name}: {listing(behind, 8)}"])
     whole.skipped += [each for each in case.skipped if each.check != "values"]
     if merge.untied:
         whole.known |= Known(
@@ -52,7 +70,11 @@ def merged(adapter: Examination, dtype: DType | None) -> Examination:
         )
     said = f"It changes {count(len(merge.targets), 'tensor')} of {merge.base.name}"
     said += f", and replaces {len(merge.saved):,}." if merge.saved else "."
-    fix = lossless(f"merge the adapter into {merge.base.name}", "you asked for it")
+    caveat = merge.named_base and (
+        f"the adapter names {merge.named_base} as its base, and that has other weights; if "
+        f"{merge.base.name} is the merged model already, the adapter is now in it twice"
+    )
+    fix = lossless(f"merge the adapter into {merge.base.name}", "you asked for it", caveat)
     result = Examination(whole, [found for found in adapter.found if found.mended])
     result.apply(iter([REQUESTED.found(said, fix, mended=whole.draft, merged=True)]))
     return result
@@ -75,15 +97,24 @@ def _side_files(folders: list[Folder]) -> dict[str, Source]:
     """The adapter's over the base's; but never two tokenizers mixed."""
     files: dict[str, Source] = {}
     for folder in reversed(folders):
-        if has_tokenizer(folder):
-            files = {
-                name: source
-                for name, source in files.items()
-                if not (name.startswith(_OF_THE_TOKENIZER) or name.endswith((".model", ".spm")))
-            }
-        files |= {
+        own = {
             name: source
             for name, source in folder.files.items()
             if MODEL_FILE.fullmatch(name) and name not in (CONFIG, ADAPTER_CONFIG)
         }
+        if templates := folder.folders.get(_TEMPLATES):
+            own |= {f"{_TEMPLATES}/{name}": source for name, source in templates.files.items()}
+        stale = [name for name in files if _OF_THE_TOKENIZER.match(name)] * has_tokenizer(folder)
+        stale += ["chat_template.json"] * any("processor" in name for name in own)
+        files = {name: source for name, source in files.items() if name not in stale} | own
     return files
+
+
+def _left_behind(base: Folder | None, taken: dict[str, Source]) -> list[str]:
+    """Such as the modules of a sentence-transformers model."""
+    settings = (name for name in (base.files if base else ()) if name.endswith((".json", ".py")))
+    return [
+        name
+        for name in settings
+        if not (name in taken or MODEL_FILE.fullmatch(name) or name.endswith(".index.json"))
+    ]

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import safetensors
 
-from ckptdiff.checks import BEHAVIOUR, SOURCE, rules_of
+from ckptdiff.checks import BEHAVIOUR, rules_of, source_rules
 from ckptdiff.checks.settings.config_differs import DIFFERS
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
 from ckptdiff.core.errors import CkptdiffError, DamagedFile
@@ -27,7 +28,7 @@ from ckptdiff.loaders.side_files import CONFIG
 from ckptdiff.repairer import contents
 from ckptdiff.repairer.casting import cast_weights
 from ckptdiff.repairer.contents import BARE_ENDINGS, TORCH_ENDINGS, Storing
-from ckptdiff.repairer.merging import merged
+from ckptdiff.repairer.merging import merged, split_edits
 from ckptdiff.repairer.staging import checked_output, publish, staged
 from ckptdiff.repairer.writer import write_files
 from ckptdiff.stats import Scan
@@ -61,7 +62,10 @@ def repair(
             "that it came from, and run llama.cpp's convert_hf_to_gguf.py again"
         )
     to_torch_file = output is not None and output.name.endswith(TORCH_ENDINGS)
-    case = open_case(checkpoint, reference, replace(options, to_torch_file=to_torch_file))
+    options, for_model = replace(options, to_torch_file=to_torch_file), dict[str, Any]()
+    if merge_adapter:
+        options, for_model = split_edits(checkpoint, options)
+    case = open_case(checkpoint, reference, options)
     case.draft.source.fetch()
     if merge_adapter and not case.is_adapter:
         raise CkptdiffError(f"--merge-adapter: {checkpoint.location} is no adapter")
@@ -74,7 +78,7 @@ def repair(
             for d in job.examination.check_values().unmended
         )
         if merge_adapter and not (faulty or job.blocked):
-            job = _Repair(merged(job.examination, storing.dtype), output, storing, stack)
+            job = _Repair(merged(job.examination, storing.dtype, for_model), output, storing, stack)
             case = job.examination.check_structure().case
         written = False
         try:
@@ -235,7 +239,7 @@ class _Repair:
         _open_with_safetensors(folder, self.weights.files)
         self._verify(target, scans)
         errors = {finding.rule for finding in errors_in(self.remaining)}
-        unfaithful = errors & {rule.name for check in SOURCE for rule in rules_of(check)}
+        unfaithful = errors & source_rules()
         if self.blocked or unfaithful or (errors and not self.applied):
             self.applied, self.not_carried = [], []
             return False

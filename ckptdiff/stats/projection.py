@@ -35,7 +35,9 @@ class Projection:
     scatter: float = 0.0
 
     def __add__(self, other: Projection) -> Projection:
-        return Projection(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Projection(
+            *(float(a + b) for a, b in zip(astuple(self), astuple(other), strict=True))
+        )
 
     @property
     def strength(self) -> float:

@@ -170,6 +170,8 @@ def open_case(checkpoint: Checkpoint, reference: Reference | None, options: Opti
     if config is None and options.source and not unpack(part.tensors, {}, ()).packed:
         config = without(options.source.side.config, ("quantization_config",))
     case = Case(checkpoint, config, reference, options, foreign_config=False)
+    if options.source:
+        refuse_other_ggufs(checkpoint)
     if options.source and case.is_adapter:
         raise CkptdiffError(
             f"{checkpoint.location} is an adapter, and --source is for a whole model; give its "
@@ -181,3 +183,12 @@ def open_case(checkpoint: Checkpoint, reference: Reference | None, options: Opti
             "give one with --against"
         )
     return case
+
+
+def refuse_other_ggufs(checkpoint: Checkpoint) -> None:
+    kind = (checkpoint.gguf_metadata or {}).get("general.type", "model")
+    if kind != "model":
+        hint = "; ckptdiff reads an adapter only as PEFT saves it" * (kind == "adapter")
+        raise CkptdiffError(
+            f"{checkpoint.location} is a GGUF of the type {kind}, not a model{hint}"
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ckptdiff.checks import SOURCE, SOURCE_BEHAVIOUR, rules_of
+from ckptdiff.checks import source_rules
 from ckptdiff.comparator import Side
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
@@ -16,9 +16,7 @@ from ckptdiff.diagnosis.merging import merge_of, original_of
 from ckptdiff.diagnosis.original import Beside, Original
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.verifier.examination import open_case
-
-SOURCE_RULES = {rule.name for check in (*SOURCE, *SOURCE_BEHAVIOUR) for rule in rules_of(check)}
+from ckptdiff.verifier.examination import open_case, refuse_other_ggufs
 
 
 def open_original(source: Checkpoint, base: Reference | None, options: Options) -> Original:
@@ -28,11 +26,12 @@ def open_original(source: Checkpoint, base: Reference | None, options: Options) 
     if part.damage or part.unknown or not part.tensors:
         why = part.damage[0].message if part.damage else part.unknown or "it holds no tensors"
         raise CkptdiffError(f"{source.location} cannot serve as the source: {why}")
+    refuse_other_ggufs(source)
     if not case.is_adapter:
         part.fetch()
         folders = [source.folder] if case.side_files.present else []
         side = Side(part.tensors, source.config, source.gguf_metadata)
-        return Original(source.location, side, folders)
+        return Original(source.location, side, folders, source.notices)
     try:
         return original_of(case, merge_of(case))
     except Unavailable as reason:
@@ -43,13 +42,13 @@ def summed_up(case: Case, findings: list[Finding]) -> SourceCheck | None:
     if (beside := case.beside) is None:
         return None
     original, strength = beside.original, case.known.strength
-    found = [finding for finding in findings if finding.rule in SOURCE_RULES]
+    found = [finding for finding in findings if finding.rule in source_rules()]
     faithful: bool | None = None
     if errors_in(found):
         faithful, summary = False, f"not faithful to {original.name}"
     elif not case.known.held_against_source:
         summary = f"not held against {original.name}"
-    elif case.known.undecided and not case.known.decided_by_running:
+    elif case.known.undecidable or (case.known.undecided and not case.known.decided_by_running):
         summary = f"the weights cannot show whether it is faithful to {original.name}"
     elif errors_in(findings) or beside.paired.ours.left_out or beside.paired.theirs.left_out:
         summary = f"the tensors that could be compared are those of {original.name}"
@@ -57,6 +56,10 @@ def summed_up(case: Case, findings: list[Finding]) -> SourceCheck | None:
         faithful, summary = True, f"faithful to {original.name}, going by its behaviour"
     else:
         faithful, summary = True, f"faithful to {original.name}, {_error_explained(beside)}"
+    if faithful and any(finding.severity == "warning" for finding in found):
+        summary += ", apart from the warnings"
+    if not original.adapter and original.location == case.checkpoint.location:
+        summary += "; but that is the checkpoint itself"
     if strength is not None and faithful is not False:
         summary += f"; the adapter is in it {strength:.2f} times"
     return SourceCheck(original.location, original.adapter, faithful, summary, strength)

@@ -81,7 +81,11 @@ def verify(
         ok=passes(findings, strict),
         findings=with_sound_copy(findings, case),
         skipped=case.skipped,
-        notices=[*checkpoint.notices, *sorted(case.known.notices)],
+        notices=[
+            *checkpoint.notices,
+            *(options.source.notices if options.source else ()),
+            *sorted(case.known.notices),
+        ],
         behaviour=case.known.behaviour,
         checkpoint=checkpoint.location,
         layout=checkpoint.format.name,

@@ -67,12 +67,26 @@ def differing(metadata: dict[str, Any], tensors: Any, config: Config) -> list[Se
             # transformers rescales a dynamic one only beyond the trained length.
             same = {"dynamic": "default", "su": "longrope", "mrope": "default", "None": "default"}
             fields[field] = same.get(str(fields.get(field)), fields.get(field))
+        elif key == "rope.scaling.factor" and (table := tensors.get(_AS_TENSORS["llama3"])):
+            value = float(table.values(0, 1 << 12).max(initial=1))  # that of the slowest rotation
         elif key == "rope.freq_base" and value is None:
             value = _LLAMA_CPP_THETA
         if field and isinstance(value, (int, float, str)) and not _equal(value, fields[field]):
             value = float(f"{value:.7g}") if isinstance(value, float) else value
             found.append(Setting(f"{architecture}.{key}", value, field, fields[field]))
     return found
+
+
+def between(ours: dict[str, Any], theirs: dict[str, Any]) -> list[Setting]:
+    """The settings of the model in which two GGUFs differ."""
+    keys = (
+        key for key in {**theirs, **ours} if key.startswith(f"{ours.get('general.architecture')}.")
+    )
+    return [
+        Setting(key, ours.get(key), key, theirs.get(key))
+        for key in keys
+        if ours.get(key) != theirs.get(key)
+    ]
 
 
 def _equal(value: Any, wanted: Any) -> bool:

@@ -78,6 +78,8 @@ def _sizes(tensor: Tensor) -> list[int]:
 def _places(name: str, names: gguf.TensorNameMap) -> tuple[list[str], int | None]:
     """The GGUF tensors that hold this one, and its place in them if it is one expert's."""
     name, expert = _TEXT_MODEL.sub("", name), None
+    if name == "lm_head.weight":  # even where the converter drops it, as it takes it to be tied
+        return ["output.weight"], None
     if match := _FUSED.fullmatch(name):
         return [f"blk.{match[1]}.ffn_{half}_exps.weight" for half in ("gate", "up")], None
     if match := _ONE_EXPERT.fullmatch(name):

@@ -28,7 +28,7 @@ class Factors:
 class Adapted(Computed):
     def __init__(self, base: Tensor, factors: Factors) -> None:
         width = base.numel // math.prod(base.shape[: 2 if factors.experts > 1 else 1])
-        super().__init__(base.shape, width, [base, factors.a, factors.b], None)
+        super().__init__(base.shape, width, [base, factors.a, factors.b], base.rounding)
         self._factors = factors
         self._height = base.numel // width // factors.experts
 

@@ -104,8 +104,21 @@ def _about_once(found: Projection) -> bool:
 def check(case: Case) -> Effects:
     beside = case.beside
     assert beside
-    if (merge := beside.original.merge) is None:
+    if (merge := beside.original.merge) is None or case.known.another_model:
         return
+    if beside.transformed:
+        why = f"Its quantizer {beside.transformed} the weights, which hides the adapter's strength"
+        yield Known(undecidable=[why])
+        return
+    if merge.untied and (tied := beside.paired.tied):
+        yield Known(differences_explained=[*tied, *tied.values()])
+        yield NOT_MERGED.found(
+            f"The adapter changes {brief([*tied, *tied.values()])} in different ways, but the "
+            "checkpoint has one matrix for both.",
+            _merge_again(case),
+            tensors=tied,
+            merge_again=not case.checkpoint.format.converted,
+        )
     measured = _measure(case, beside, merge)
     targets = {name: measured[name] for name in merge.targets if name in measured}
     total = sum((each.found for each in (targets or measured).values()), Projection())
@@ -115,7 +128,7 @@ def check(case: Case) -> Effects:
     if drowned and all(
         m.noise and (m.exact or beside.is_calibrated(n)) for n, m in targets.items()
     ):
-        yield Known(undecided=["the adapter's change is too small to show through quantization"])
+        yield Known(undecidable=["The adapter's change is too small to show through quantization"])
         return
     yield Known(strength=total.strength)
     # A calibrated quantizer's distances prove nothing, but the strength still does.
@@ -138,15 +151,16 @@ def check(case: Case) -> Effects:
     elif wrong:
         yield from _wrong_multiples(case, beside, merge, wrong, total)
     elif total.strength < 0.9 and total.strength_if_rounded < 0.9:
-        dtype = min(
-            (each.dtype for each in measured.values()), key=lambda d: d.format.mantissa_bits
-        )
+        dtype = statistics.mode(each.dtype for each in (targets or measured).values())
+        step = "merge with --dtype float32, and load it in float32"
+        if case.checkpoint.format.converted and not quantized:
+            step = "merge with --dtype float32, and convert that with --outtype f32"
+        elif quantized:
+            step = "merge with --dtype float32 before you quantize"
         yield SWALLOWED.found(
             f"Only {total.strength:.0%} of the adapter's change survives in {dtype}: it is "
             f"{math.sqrt(total.delta / total.norm):.2%} of the weights, near one step of rounding.",
-            advice(
-                "merge with --dtype float32, and load it in float32; or serve the adapter unmerged"
-            ),
+            advice(f"{step}; or serve the adapter unmerged"),
             strength=total.strength,
         )
 
@@ -154,9 +168,8 @@ def check(case: Case) -> Effects:
 def _measure(case: Case, beside: Beside, merge: Merge) -> dict[str, _Measured]:
     """Tensors that were transposed, moved and the like are left to the check of all weights."""
     pairs = beside.paired.pairs
-    gaps = beside.gaps(
-        [n for n in (*merge.targets, *merge.saved) if n in pairs and n in merge.before]
-    )
+    names = {*merge.targets, *merge.saved}.difference(case.known.differences_explained)
+    gaps = beside.gaps([name for name in pairs if name in names and name in merge.before])
     by_dtype: dict[DType, dict[str, tuple[Tensor, ...]]] = {}
     for name, gap in gaps.items():
         triple = (*pairs[name], merge.before[name])
@@ -212,7 +225,10 @@ def _other_base(beside: Beside, total: Projection, names: list[str], elsewhere: 
     elif abs(total.strength - 1) < _margin(total) and total.residual**2 > total.delta:
         cause = "the adapter is in it, but on another base, or on a quantized copy of this one"
     else:
-        cause = "it holds another adapter, or this one from another step of training"
+        cause = (
+            "it holds another adapter, or this one from another step of training; or its base was "
+            "a quantized copy"
+        )
     return OTHER_BASE.found(
         f"It is not {base} plus the adapter: {cause}. {count(len(names), 'tensor')} differ, by "
         f"{distance:.2g} in relative L2 in the median: {brief(beside.labels(names))}.",
@@ -240,8 +256,13 @@ def _wrong_multiples(
         n for n in rest if n in targets and (wrong[n].is_a_multiple or beside.is_calibrated(n))
     ]
     if scaled:
-        strength = sum((wrong[name].found for name in scaled), Projection()).strength
-        twice = abs(strength - 2) < 2 * _TOLERANCE
+        found = sum((wrong[name].found for name in scaled), Projection())
+        strength = found.strength
+        # Rounding may swallow a part each time.
+        twice = any(
+            once > 0 and abs(strength / once - 2) < 2 * _TOLERANCE
+            for once in (1, found.strength_if_rounded)
+        )
         where = f"{count(len(scaled), 'matrix', 'matrices')} that it targets"
         where = (
             f"all {where}"
@@ -249,12 +270,13 @@ def _wrong_multiples(
             else f"{where}: {brief(beside.labels(scaled))}"
         )
         hint = "" if twice else " It may have been merged with another lora_alpha."
+        hint += " That is twice what one merge leaves after rounding." * (twice and strength < 1.7)
         yield (TWICE if twice else STRENGTH).found(
             f"It is {base} plus {strength:.2f} times the adapter, in {where}.{hint}",
             _merge_again(case),
             tensors=beside.labels(scaled),
             strength=strength,
-            merge_again=True,
+            merge_again=not merge.named_base,
         )
     if other := beside.labels([name for name in rest if name not in scaled]):
         yield OTHER_BASE.found(
@@ -290,6 +312,14 @@ def _not_merged(
             f"The adapter holds trained copies of {brief(beside.labels(saved))}, but the "
             f"checkpoint has the values of {base}."
         )
+    if merge.named_base:
+        said.append(
+            f"But the adapter names {merge.named_base} as its base, which has other weights."
+        )
+        step = advice(
+            f"if {base} is the merged model, leave out --adapter or give the base as --source"
+        )
+        return NOT_MERGED.found(" ".join(said), step, tensors=beside.labels(absent))
     return NOT_MERGED.found(
         " ".join(said),
         _merge_again(case),

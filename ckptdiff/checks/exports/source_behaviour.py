@@ -14,7 +14,8 @@ UNDECIDED = Rule(
     "GPTQ, AWQ, smoothing, rotations and importance matrices move weights on purpose, and "
     "llama.cpp's converter changes some architectures in ways that ckptdiff does not undo. "
     "That is no fault.",
-    "`--run` decides: a KL above 1 is an error. It cannot run a GGUF of such an architecture.",
+    "`--run` decides: a KL above 1 is an error. It cannot run a GGUF of such an architecture, or "
+    "tell how much of an adapter is in a smoothed model.",
 )
 
 _MOST_KL = 1.0  # nats. Healthy 4-bit models of any size stay below half of it
@@ -25,11 +26,12 @@ def check(case: Case) -> Effects:
     assert case.beside
     runner, name = case.options.runner, case.beside.original.name
     reasons = sorted(case.known.undecided)
-    if runner and case.known.held_against_source:
+    if runner and case.known.held_against_source and not case.known.another_model:
         try:
             measured = runner.compare(runnable_original(case), runnable(case))
         except Unavailable as reason:
-            yield Skipped(f"behaviour beside {name}", str(reason))
+            if not any(str(reason) in each.reason for each in case.skipped):
+                yield Skipped(f"behaviour beside {name}", str(reason))
         else:
             found = behaviour_of(measured, (name, "the checkpoint"))
             own = case.known.behaviour
@@ -45,20 +47,15 @@ def check(case: Case) -> Effects:
                 if not (found.output_error < _MOST_OUTPUT_ERROR and (found.kl or 0) < _MOST_KL):
                     yield SOURCE_DIFFERS.found(
                         f"It behaves unlike {name}, beyond what a quantizer does on purpose. "
-                        f"The weights could not show that: {'; '.join(reasons)}.",
+                        f"The weights could not show that. {'. '.join(reasons)}.",
                         export_again(case),
                     )
-                return
-    can_run = not (runner or case.beside.paired.ours.as_converted)
-    for reason_text in reasons:
+                reasons = []
+    for text in (*reasons, *sorted(case.known.undecidable)):
+        can_run = text in reasons and not runner
+        step = "add --run, to compare their behaviour"
         yield UNDECIDED.found(
-            f"{reason_text[0].upper()}{reason_text[1:]}."
-            if not reason_text.startswith("ckptdiff")
-            else f"{reason_text}.",
-            advice(
-                "add --run, to compare their behaviour"
-                if can_run
-                else "compare their outputs on your own prompts"
-            ),
+            f"{text}.",
+            advice(step if can_run else "compare their outputs on prompts of your own task"),
             can_run=can_run,
         )

@@ -1,134 +1,102 @@
-"""What a copy computes also depends on its config and its tokens; a GGUF has both as metadata."""
+"""What a copy computes also depends on its settings; a GGUF has them as metadata."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import differing_settings
-from ckptdiff.core.names import count, listing
-from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice
+from ckptdiff.core.names import listing
+from ckptdiff.diagnosis import Case, Effects, Skipped, advice
 from ckptdiff.diagnosis.config_fix import as_flags, shown
 from ckptdiff.diagnosis.original import Original
-from ckptdiff.diagnosis.shared_rules import export_again
-from ckptdiff.loaders.harmless import chat_template
+from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS, export_again
+from ckptdiff.loaders.side_files import GENERATION_CONFIG, json_object
 from ckptdiff.weights import gguf_settings
-
-SETTINGS = Rule(
-    "source-settings-differ",
-    "error",
-    "With `--source`: a setting or a token is not the source's.",
-    "Config fields that change no shape are compared, and the token behind each id. For a GGUF so "
-    "are rope, the context length, epsilon, the special ids and the chat template. Another context "
-    "length or template is a warning.",
-    "Export it again. A config field can be set with `repair --set FIELD=VALUE`.",
-)
 
 
 def check(case: Case) -> Effects:
     assert case.beside
+    if case.known.another_model:
+        return
     original, metadata = case.beside.original, case.checkpoint.gguf_metadata
-    config = original.side.config
-    if config is None:
-        yield Skipped(f"the settings of {original.location}", "it has no config")
-    elif metadata is not None:
-        yield from _of_gguf(case, original, metadata)
+    name, theirs = original.location, original.side
+    unknown = case.beside.paired.ours.as_converted or case.beside.paired.theirs.as_converted
+    if metadata is not None and theirs.gguf is not None:
+        yield from _reported(case, name, gguf_settings.between(metadata, theirs.gguf), False)
+    elif metadata is not None and theirs.config:
+        found = gguf_settings.differing(metadata, case.draft.tensors, theirs.config)
+        yield from _reported(case, name, found, unknown)
+    elif theirs.gguf is not None and case.checkpoint.config:
+        found = gguf_settings.differing(theirs.gguf, theirs.tensors, case.draft.config or {})
+        turned = [gguf_settings.Setting(s.field, s.wanted, s.key, s.value) for s in found]
+        yield from _reported(case, name, turned, unknown)
+    elif theirs.config is None:
+        yield Skipped(f"the settings of {name}", "it has no config")
     elif case.checkpoint.config and case.has_model:
-        ours = case.blueprint.fields
-        if not (theirs := case.fields_of(config)):
-            yield Skipped(f"the settings of {original.location}", "it is of another model type")
-        elif edits := differing_settings(ours, theirs):
-            facts = listing(
-                [f"{f} is {shown(ours[f])}, not {shown(v)}" for f, v in edits.items()], 6
-            )
-            yield SETTINGS.found(
-                f"Unlike in {original.location}, {facts}.",
-                advice(f"unless that was meant, repair with {as_flags(edits)}"),
-                edits=edits,
-            )
-    yield from _tokens(case, original, metadata)
+        yield from _of_configs(case, name, theirs.config)
+        yield from _of_stopping(case, original)
 
 
-def _of_gguf(case: Case, original: Original, metadata: dict[str, Any]) -> Effects:
-    assert case.beside
-    unknown = case.beside.paired.ours.as_converted
-    found = gguf_settings.differing(metadata, case.draft.tensors, original.side.config or {})
-    for mild in (False, True):
-        chosen = [s for s in found if (unknown or s.key.endswith(".context_length")) == mild]
+def check_against(case: Case) -> Effects:
+    """A fine-tune may change a setting on purpose."""
+    metadata = case.checkpoint.gguf_metadata
+    if metadata is not None and case.reference and not (case.beside or case.incomplete):
+        found = gguf_settings.differing(metadata, case.draft.tensors, case.reference.config)
+        yield from _reported(case, case.reference.name, found, True)
+
+
+def _reported(case: Case, name: str, found: list[gguf_settings.Setting], mild: bool) -> Effects:
+    for warning in (False, True):
         facts = [
-            f"{s.key} is {shown(s.value)}, where {s.field} is {shown(s.wanted)}" for s in chosen
+            f"{s.key} is {shown(s.value)}, where {name} has "
+            + (shown(s.wanted) if s.key == s.field else f"{s.field} {shown(s.wanted)}")
+            for s in found
+            if (mild or ".context_length" in s.key + s.field) == warning
         ]
         if facts:
-            yield SETTINGS.found(
-                f"{listing(facts, 6)} in {original.location}.",
-                export_again(case),
-                severity="warning" if mild else "error",
+            severity: Any = "warning" if warning else "error"
+            yield SOURCE_SETTINGS.found(
+                f"{'; '.join(facts[:6])}.", export_again(case), severity=severity
             )
-    wanted = next(filter(None, map(chat_template, original.folders)), None)
-    template = metadata.get("tokenizer.chat_template")
-    if isinstance(wanted, str) and str(template).strip() != wanted.strip():
-        has = "another chat template than" if template else "no chat template, unlike"
-        yield SETTINGS.found(
-            f"It has {has} {original.name}, so chats are laid out otherwise than in training.",
-            export_again(case),
+
+
+def _of_configs(case: Case, name: str, config: Config) -> Effects:
+    ours, theirs = case.blueprint.fields, case.fields_of(config)
+    if not theirs:
+        yield Skipped(f"the settings of {name}", "it is of another model type")
+        return
+    grave = differing_settings(ours, theirs)
+    lengths = differing_settings(ours, theirs, positions=True)
+    mild = {f: v for f, v in lengths.items() if f not in grave and "position" in f}
+    for edits in filter(None, (grave, mild)):
+        facts = listing([f"{f} is {shown(ours[f])}, not {shown(v)}" for f, v in edits.items()], 6)
+        yield SOURCE_SETTINGS.found(
+            f"Unlike in {name}, {facts}.",
+            advice(f"unless that was meant, repair with {as_flags(edits)}"),
+            severity="error" if edits is grave else "warning",
+            edits=edits,
+        )
+    labels, wanted = ((each or {}).get("id2label") for each in (case.draft.config, config))
+    named = isinstance(wanted, dict) and any(v != f"LABEL_{n}" for n, v in wanted.items())
+    if named and labels != wanted and "Classif" in case.blueprint.class_name:
+        yield SOURCE_SETTINGS.found(
+            f"id2label is not that of {name}, so the classes get other names.",
+            advice(f"copy id2label and label2id from the config of {name}"),
+        )
+
+
+def _of_stopping(case: Case, original: Original) -> Effects:
+    def ends(generation: Config | None, config: Config | None) -> set[int]:
+        stated = (generation or config or {}).get("eos_token_id")
+        return {n for n in (stated if isinstance(stated, list) else [stated]) if type(n) is int}
+
+    files = (json_object(folder.files.get(GENERATION_CONFIG)) for folder in original.folders)
+    wanted = ends(next(filter(None, files), None), original.side.config)
+    ours = ends(case.side_files.json(GENERATION_CONFIG), case.draft.config)
+    if case.blueprint.generates and (lost := sorted(wanted - ours)):
+        yield SOURCE_SETTINGS.found(
+            f"Unlike {original.name}, it does not stop generating at the ids {lost}.",
+            advice(f"add them to eos_token_id in {GENERATION_CONFIG}"),
             severity="warning",
         )
-
-
-def _tokens(case: Case, original: Original, metadata: dict[str, Any] | None) -> Effects:
-    theirs = original.vocabulary
-    if metadata is None:
-        own = case.side_files.vocabulary
-        ours = own.tokens_from(0) if own and own.complete else {}
-    else:
-        ours = dict(enumerate(gguf_settings.tokens_of(metadata)))
-    if not (theirs and theirs.complete):
-        yield Skipped("the tokens", f"{original.location} has no vocabulary that ckptdiff reads")
-    if not theirs:
-        return
-    if not ours:
-        message = f"It has no tokenizer, and {original.name} has one."
-        if case.checkpoint.owns_folder and not case.side_files.vocabulary:
-            yield SETTINGS.found(
-                message, advice("save the tokenizer beside it"), severity="warning"
-            )
-        return
-    assert case.beside
-    # A token that has no row in the model cannot be exported.
-    rows = max((t.shape[0] for t, _ in case.beside.paired.pairs.values() if t.shape), default=0)
-    wanted = theirs.tokens_from(0, rows)
-    other = [n for n, token in wanted.items() if not _same_token(ours.get(n), token)]
-    if other:
-        first = other[0]
-        has = repr(ours[first]) if first in ours else "absent"
-        yield SETTINGS.found(
-            f"{count(len(other), 'id')} of {original.name} stand for other tokens in it. The "
-            f"first, {first:,}, is {has} in place of {wanted[first]!r}.",
-            advice("export it again with the tokenizer that it was trained with"),
-        )
-    if metadata is not None:
-        yield from _special_ids(case, original, metadata)
-
-
-def _same_token(ours: str | None, theirs: str) -> bool:
-    """The converter spells the spaces of added tokens out, and rewrites WordPiece's marks."""
-
-    def plain(token: str) -> str:
-        return token.removeprefix("##").translate({0x2581: " ", 0x120: " "}).strip()
-
-    return ours is not None and (ours == theirs or plain(ours) == plain(theirs))
-
-
-def _special_ids(case: Case, original: Original, metadata: dict[str, Any]) -> Effects:
-    assert original.vocabulary
-    for role, effect in (("bos", "Every prompt starts otherwise"), ("eos", "It may never stop")):
-        wanted = original.vocabulary.id_of(f"{role}_token")
-        stated = (original.side.config or {}).get(f"{role}_token_id")
-        value = metadata.get(f"tokenizer.ggml.{role}_token_id")
-        if wanted is not None and value not in (None, wanted):
-            listed = value in (stated if isinstance(stated, list) else [stated])
-            yield SETTINGS.found(
-                f"tokenizer.ggml.{role}_token_id is {value}, where the tokenizer of "
-                f"{original.name} has {wanted}. {effect}.",
-                export_again(case),
-                severity="warning" if listed else "error",
-            )

@@ -39,14 +39,22 @@ def check(case: Case) -> Effects:
     if found.ours.as_converted:
         return
     matcher = Matcher(found.theirs.tensors, reference.config)
+    # Statistics follow the data, and some quantizers rescale channels on purpose.
+    buffers = set(case.blueprint.buffers) if case.has_model else set()
+    rescaled = found.ours.gguf is None and any(
+        t.rounding and t.rounding.calibrated for t, _ in found.pairs.values()
+    )
+    kinds = set(NEVER_BY_TRAINING).difference(("offset", "scaled") if rescaled else ())
     groups: dict[tuple[str, str], dict[str, Match]] = {}
     with keep_open():
         for name, (ours, theirs) in found.pairs.items():
+            if "running_" in name or buffers.intersection(case.model_names([found.labels[name]])):
+                continue
             if ours.shape == theirs.shape and glance(ours, theirs) > _NEAR + usual_error(
                 ours, theirs
             ):
                 match = matcher.match(name, ours, theirs)
-                if match and match.kind in NEVER_BY_TRAINING and not _by_decay(match):
+                if match and match.kind in kinds and not _by_decay(match):
                     groups.setdefault((match.kind, match.words), {})[name] = match
     for (kind, _), matches in groups.items():
         labels = [found.labels[name] for name in matches]
@@ -59,4 +67,4 @@ def check(case: Case) -> Effects:
 
 
 def _by_decay(match: Match) -> bool:
-    return match.kind == "scaled" and abs(match.factor - 1) < _CLEAR_SCALING
+    return match.kind == "scaled" and abs(match.amount - 1) < _CLEAR_SCALING

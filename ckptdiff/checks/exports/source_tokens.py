@@ -1,0 +1,112 @@
+"""The token behind each id, the special ids and the chat template, beside the source's."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ckptdiff.core.names import count, listing
+from ckptdiff.diagnosis import Case, Effects, Skipped, advice
+from ckptdiff.diagnosis.original import Original
+from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS, export_again
+from ckptdiff.loaders.harmless import chat_template
+from ckptdiff.weights import gguf_settings
+
+_TEMPLATE = "tokenizer.chat_template"
+_FILLER = re.compile(r"\[PAD\d+\]")  # the converter's name for a row without a token
+
+
+def check(case: Case) -> Effects:
+    assert case.beside
+    original, metadata = case.beside.original, case.checkpoint.gguf_metadata
+    if case.known.another_model:
+        return
+    vocabulary, own = original.vocabulary, case.side_files.vocabulary
+    complete = original.side.gguf is not None or bool(vocabulary and vocabulary.complete)
+    theirs = _listed(original.side.gguf) or (vocabulary.tokens_from(0) if vocabulary else {})
+    ours = _listed(metadata) or (own.tokens_from(0) if own and own.complete else {})
+    if not complete:
+        yield Skipped("the tokens", f"{original.location} has no vocabulary that ckptdiff reads")
+    if theirs and ours:
+        yield from _of_ids(case, original, ours, theirs, complete)
+    elif theirs and case.checkpoint.owns_folder and not own:
+        message = f"It has no tokenizer, and {original.name} has one."
+        yield SOURCE_SETTINGS.found(
+            message, advice("save the tokenizer beside it"), severity="warning"
+        )
+    if metadata is not None:
+        yield from _of_special_ids(case, original, metadata)
+    if metadata is not None or own:
+        template = metadata.get(_TEMPLATE) if metadata else chat_template(case.checkpoint.folder)
+        yield from _of_templates(case, original, template)
+
+
+def _listed(metadata: dict[str, Any] | None) -> dict[int, str]:
+    tokens = enumerate(gguf_settings.tokens_of(metadata or {}))
+    return {number: token for number, token in tokens if not _FILLER.fullmatch(token)}
+
+
+def _of_ids(
+    case: Case, original: Original, ours: dict[int, str], theirs: dict[int, str], complete: bool
+) -> Effects:
+    assert case.beside
+    # A token that has no row in the model cannot be exported.
+    rows = max((t.shape[0] for t, _ in case.beside.paired.pairs.values() if t.shape), default=0)
+    other = [n for n, token in theirs.items() if n < rows and not _same_token(ours.get(n), token)]
+    if other:
+        first = other[0]
+        has = f"is {ours[first]!r} in place of" if first in ours else "has no token for"
+        yield SOURCE_SETTINGS.found(
+            f"It differs from {original.name} in {count(len(other), 'token id')}. The first, "
+            f"{first:,}, {has} {theirs[first]!r}.",
+            advice("export it again with the tokenizer that it was trained with"),
+        )
+    elif complete and (added := [repr(token) for n, token in ours.items() if n not in theirs]):
+        yield SOURCE_SETTINGS.found(
+            f"It has tokens that {original.name} lacks: {listing(added)}.",
+            advice("check that the source is the model that they were added to"),
+            severity="warning",
+        )
+
+
+def _same_token(ours: str | None, theirs: str) -> bool:
+    """The converter spells the spaces of added tokens out, and rewrites WordPiece's marks."""
+
+    def plain(token: str) -> str:
+        return token.removeprefix("##").translate({0x2581: " ", 0x120: " "}).strip()
+
+    return ours is not None and (ours == theirs or plain(ours) == plain(theirs))
+
+
+def _of_special_ids(case: Case, original: Original, metadata: dict[str, Any]) -> Effects:
+    for role, effect in (("bos", "Every prompt starts otherwise"), ("eos", "It may never stop")):
+        key, vocabulary = f"tokenizer.ggml.{role}_token_id", original.vocabulary
+        wanted = (
+            vocabulary.id_of(f"{role}_token") if vocabulary else (original.side.gguf or {}).get(key)
+        )
+        stated, value = (original.side.config or {}).get(f"{role}_token_id"), metadata.get(key)
+        if wanted is not None and value not in (None, wanted):
+            listed = value in (stated if isinstance(stated, list) else [stated])
+            yield SOURCE_SETTINGS.found(
+                f"{key} is {value}, where {original.name} has {wanted}. {effect}.",
+                export_again(case),
+                severity="warning" if listed else "error",
+            )
+
+
+def _of_templates(case: Case, original: Original, template: object) -> Effects:
+    stated = [(original.side.gguf or {}).get(_TEMPLATE), *map(chat_template, original.folders)]
+    wanted = next(filter(None, stated), None)
+    if (
+        isinstance(wanted, str)
+        and not isinstance(template, list)
+        and str(template).strip() != wanted.strip()
+    ):
+        has = "another chat template than" if template else "no chat template, unlike"
+        yield SOURCE_SETTINGS.found(
+            f"It has {has} {original.name}, so chats are laid out otherwise than in training.",
+            export_again(case)
+            if case.checkpoint.format.converted
+            else advice("save that tokenizer beside it"),
+            severity="warning",
+        )
