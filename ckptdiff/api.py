@@ -96,8 +96,9 @@ def compare(
     run: bool = False,
     text: Where | None = None,
     device: str | None = None,
+    strict: bool = False,
 ) -> CompareResult:
-    """Say how the weights of `a` differ from those of `b`, which may also be a config."""
+    """Say how the weights and settings of `a` differ from those of `b`, which may be a config."""
     from ckptdiff import comparing
     from ckptdiff.comparator import Settings
     from ckptdiff.judges import Environment
@@ -120,7 +121,9 @@ def compare(
     second = (
         (open_reference if is_config else open_checkpoint)(place_b) if place_b else open_weights(b)
     )
-    return comparing.compare(first, second, part, settings, ignore_dtype or is_config, runner)
+    return comparing.compare(
+        first, second, part, settings, ignore_dtype or is_config, runner, strict
+    )
 
 
 @naming_stand_ins

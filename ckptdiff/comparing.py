@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -10,21 +11,20 @@ from ckptdiff.comparator import Settings, Side, compare_sides, excuse_unneeded, 
 from ckptdiff.comparator.decoding import as_real_values, left_out, packed_alike
 from ckptdiff.comparator.implied import against_config
 from ckptdiff.comparator.integrity import check_few_changes
+from ckptdiff.comparator.side_files.sides import settings_apart
 from ckptdiff.core.checkpoint import Checkpoint, Part, is_optimizer
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.names import listing
-from ckptdiff.core.results import Behaviour, CompareResult, TensorDiff
+from ckptdiff.core.results import Behaviour, CompareResult, SettingDiff, TensorDiff
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG, json_object
 
 if TYPE_CHECKING:
     from ckptdiff.judges.runner import Runner
 
 Chosen = tuple[Checkpoint, str | None]  # and the part of it
-_STRENGTH = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
 @dataclass
@@ -40,6 +40,7 @@ def compare(
     settings: Settings,
     ignore_dtype: bool,
     runner: Runner | None,
+    strict: bool,
 ) -> CompareResult:
     remarks, chosen = _Remarks(), []
     if isinstance(second, Reference):
@@ -73,8 +74,14 @@ def compare(
     unknown = any(settings.selects(name) for side in (a, b) for name in side.left_out)
     same = not unknown and all(is_same(row, ignore_dtype) for row in rows)
     behaviour = _run(chosen, runner, same, remarks) if runner else None
+    sides: Sequence[tuple[Checkpoint | Reference, str | None]]
+    sides = chosen or [(first, part), (second, None)]
+    found = list(settings_apart(sides, (a, b), settings.environment, runner is not None))
+    apart = [each for each in found if isinstance(each, SettingDiff)]
+    remarks.skipped += [each for each in found if isinstance(each, Skipped)]
     return CompareResult(
-        ok=same and (behaviour is None or behaviour.same),
+        ok=same and (behaviour is None or behaviour.same) and not (strict and apart),
+        settings=apart,
         same_weights=same,
         behaviour=behaviour,
         skipped=remarks.skipped,
@@ -110,9 +117,7 @@ def _sides(chosen: list[Chosen], settings: Settings, remarks: _Remarks) -> tuple
                 f"{checkpoint.location} also holds {listing(others)}; see --part"
             )
     adapters = [is_adapter(checkpoint, name or checkpoint.parts[0]) for checkpoint, name in chosen]
-    if all(adapters):
-        remarks.notices += _other_strengths(chosen)
-    elif any(adapters) and not settings.shapes_only:
+    if any(adapters) and not all(adapters) and not settings.shapes_only:
         from ckptdiff.verifier.side_by_side import on_its_base
 
         place = adapters.index(True)
@@ -129,16 +134,6 @@ def _sides(chosen: list[Chosen], settings: Settings, remarks: _Remarks) -> tuple
         why = "ckptdiff does not know it for this architecture; the values are as stored"
         remarks.skipped.append(Skipped("undoing llama.cpp's conversion", why))
     return a, b
-
-
-def _other_strengths(chosen: list[Chosen]) -> list[str]:
-    a, b = (json_object(checkpoint.folder.files.get(ADAPTER_CONFIG)) for checkpoint, _ in chosen)
-    return [
-        f"{name} is {a.get(name)} in A and {b.get(name)} in B, so equal weights act with "
-        "different strengths"
-        for name in (_STRENGTH if a and b else ())
-        if (a.get(name) or None) != (b.get(name) or None)
-    ]
 
 
 def _as_stored(row: TensorDiff, a: Side, b: Side) -> TensorDiff:

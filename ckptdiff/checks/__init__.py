@@ -61,14 +61,21 @@ from ckptdiff.checks.ranks import (
     weights_beside_partitions,
 )
 from ckptdiff.checks.settings import (
+    chat_template,
     config_differs,
     end_token,
+    foreign_tokenizer,
+    label_maps,
+    lost_files,
     older_versions,
     processor_files,
+    processor_fit,
     refused_settings,
     requested_changes,
+    start_and_end,
     token_rows,
     tokenizer_files,
+    tokenizer_loading,
     unbuildable_model,
 )
 from ckptdiff.checks.shapes import (
@@ -94,6 +101,7 @@ from ckptdiff.checks.values import (
     non_finite,
     not_by_training,
     same_as_base,
+    untrained_tokens,
     zeroed_blocks,
 )
 from ckptdiff.diagnosis import Check, Rule, damage, rules_in, shared_rules
@@ -144,13 +152,20 @@ FIT: tuple[Check, ...] = (
     integer_weights.check,
 )
 SIDE_FILES: tuple[Check, ...] = (
+    older_versions.check,
     config_differs.check,
     source_settings.check_against,
+    label_maps.check,
+    refused_settings.check,
+    lost_files.check,
+    tokenizer_loading.check,
+    foreign_tokenizer.check,
     token_rows.check,
+    start_and_end.check,
+    chat_template.check,
     end_token.check,
     processor_files.check,
-    older_versions.check,
-    refused_settings.check,
+    processor_fit.check,
     resume_files.check,
     strict_resume.check,
     optimizer_shapes.check,
@@ -174,6 +189,7 @@ VALUES: tuple[Check, ...] = (
     negative_variance.check,
     dtype_overflow.check,
     dead_adapter.check,
+    untrained_tokens.check,
     same_as_base.check,
     not_by_training.check,
     step_counters.check,
@@ -190,7 +206,8 @@ OF_A_CONFIG = {
         misnamed_weights, model_class, quantization, sinusoidal_tables, old_buffers, embedding_size,
         short_position_table, config_mismatch, tied_weights, ungathered_pattern, config_differs,
         token_rows, end_token, processor_files, older_versions, refused_settings,
-        quantization_scheme,
+        quantization_scheme, label_maps, lost_files, foreign_tokenizer, start_and_end,
+        processor_fit, untrained_tokens,
     )
 }  # fmt: skip
 CHECKS = (*FILES, *FIT, *SIDE_FILES, *SOURCE, *VALUES, *BEHAVIOUR, *SOURCE_BEHAVIOUR)

@@ -215,6 +215,7 @@ def compare(
         list[str] | None, value("--exclude", "GLOB", "Not these tensors. Repeatable.")
     ] = None,
     shapes_only: opt.ShapesOnly = False,
+    strict: Annotated[bool, flag("--strict", "A difference in settings counts too.")] = False,
     every_row: Annotated[bool, flag("--all", "List every tensor, not a summary.")] = False,
     run: opt.Run = False,
     text: opt.Text = None,
@@ -227,7 +228,7 @@ def compare(
     markdown: opt.Markdown = False,
     as_json: opt.Json = False,
 ) -> None:
-    """Show how two checkpoints' weights differ.
+    """Show how two checkpoints' weights and settings differ.
 
     Exits 0 if they are the same, 1 if they differ, and 2 if it could not compare.
     """
@@ -241,6 +242,7 @@ def compare(
             ignore_dtype=ignore_dtype,
             include=include or (),
             exclude=exclude or (),
+            strict=strict,
             shapes_only=shapes_only,
             part=part,
             jobs=opt.job_count(jobs),

@@ -14,6 +14,7 @@ Edits = Mapping[str, Any]
 Value = TypeVar("Value")
 
 _UNSTRUCTURED = ("id2label", "label2id", "task_specific_params", "auto_map")
+_LABEL_COUNTS = ("num_labels", "_num_labels")
 
 
 def flat_fields(
@@ -53,6 +54,9 @@ def edited(config: Config, edits: Edits) -> Config:
             continue
         if key.endswith("layers") and type(value) is int:
             _resize_layer_lists(section, section.get(key), value)
+        if key == "id2label" and isinstance(value, dict):
+            section["label2id"] = inverse_labels(value)
+            section |= dict.fromkeys(section.keys() & _LABEL_COUNTS, len(value))
         section[key] = value
     return result
 
@@ -60,12 +64,20 @@ def edited(config: Config, edits: Edits) -> Config:
 def _set_label_count(section: Config, labels: int) -> None:
     names = section.get("id2label")
     if not isinstance(names, dict) or len(names) != labels:
-        # Names for another number of labels belong to another task.
-        section["id2label"] = {str(i): f"LABEL_{i}" for i in range(labels)}
-        section["label2id"] = {f"LABEL_{i}": i for i in range(labels)}
-    for key in ("num_labels", "_num_labels"):
-        if key in section:
-            section[key] = labels
+        made_up = {str(i): f"LABEL_{i}" for i in range(labels)}
+        # Names for another number of labels belong to another task, unless they count from 1.
+        from_one = isinstance(names, dict) and made_up.keys() - {"0"} == names.keys()
+        section["id2label"] = made_up | (section["id2label"] if from_one else {})
+        section["label2id"] = inverse_labels(section["id2label"])
+    section |= dict.fromkeys(section.keys() & _LABEL_COUNTS, labels)
+
+
+def inverse_labels(names: Mapping[str, Any]) -> dict[str, int]:
+    return {str(name): int(number) for number, name in names.items() if is_label_id(number)}
+
+
+def is_label_id(key: Any) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,18}", str(key)) is not None
 
 
 def _resize_layer_lists(section: Config, old: Any, new: int) -> None:
@@ -87,15 +99,24 @@ def without(config: Value, keys: tuple[str, ...]) -> Value:
     return cast(Value, result)
 
 
-# Fine-tuning changes these as a matter of course, or inference does not read them.
+# Inference does not read these, or the tensors say the same.
+_INERT = re.compile(
+    r"^_|drop|dtype|_version$|architectures|cache|init|^output_(att|hidden_states|rout|past|scores)"
+    r"|^return_|loss|^ctc_|^mask_(time|feature|channel)|spec_augment|checkpointing|quantiz|label"
+    r"|pretraining_tp|^prefix$|finetuning_task|jitter|chunk_size_feed|implementation|torchscript"
+    r"|^summary_|^tf_|use_bfloat16|problem_type|tokenizer_class|name_or_path"
+)
+# Fine-tuning changes these as a matter of course, or other rules see to them.
 _INCIDENTAL = re.compile(
-    r"^_|token|vocab|label|drop|dtype|version|architectures|problem_type|cache|init|^output_"
-    r"|^return_|loss|^ctc_|^mask_|spec_augment|checkpointing|quantiz|tie_word|pretraining_tp"
-    r"|positions$|^max_position_embeddings$|^n_ctx$|forced_|beam|penalty|ngram|_length$|^top_[kp]$"
-    r"|^temperature$|do_sample|early_stopping|^prefix$|finetuning_task|jitter|chunk_size_feed"
-    r"|implementation|torchscript|^summary_|^model_type$|^tf_|use_bfloat16"
+    r"token|vocab|version|^output_|^mask_|tie_word|positions$|^max_position_embeddings$|^n_ctx$"
+    r"|forced_|beam|penalty|ngram|_length$|^top_[kp]$|^temperature$|do_sample|early_stopping"
+    rf"|^model_type$|{_INERT.pattern}"
 )
 _OF_POSITIONS = re.compile(r"positions$|^max_position_embeddings$|^pad_token_id$")
+
+
+def is_inert(name: str) -> bool:
+    return _INERT.search(name) is not None
 
 
 def differing_settings(ours: Edits, theirs: Edits, positions: bool = False) -> dict[str, Any]:

@@ -126,6 +126,17 @@ class TensorDiff:
 
 
 @dataclass(frozen=True)
+class SettingDiff:
+    """A difference of meaning outside the weights. `file` is the usual home of such a setting."""
+
+    file: str
+    field: str
+    a: Any
+    b: Any
+    effect: str
+
+
+@dataclass(frozen=True)
 class Divergence:
     module: str
     cause: str
@@ -205,6 +216,7 @@ class CompareResult(Result):
     """How many tensors have each status."""
     tensors: list[TensorDiff]
     same_weights: bool = False
+    settings: list[SettingDiff] = field(default_factory=list)
     behaviour: Behaviour | None = None
 
 

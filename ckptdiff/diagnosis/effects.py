@@ -19,6 +19,7 @@ class Known:
     rules: Collection[str] = ()  # those that have a finding
     settled: Collection[str] = ()  # names that are accounted for, and not to be reported again
     values_explained: Collection[str] = ()  # stored names whose values have a finding
+    faulty_files: Collection[str] = ()  # side files that have a finding, and no fix
     unreadable: Collection[Tensor] = ()
     # Other weight files with the same values, which any change to the tensors makes stale.
     equal_copies: Collection[str] = ()

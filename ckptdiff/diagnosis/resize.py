@@ -66,7 +66,7 @@ def _resized(case: Case, changes: dict[str, Resize]) -> Draft:
         tensor = case.draft.tensors[stored]
         if tensor.identity() not in made:
             grows = change.size > tensor.shape[change.axis]
-            filler = _mean(tensor, change.axis) if grows else np.zeros(())
+            filler = mean_along(tensor, change.axis) if grows else np.zeros(())
             made[tensor.identity()] = _with_size(tensor, change, filler)
         replacements[stored] = made[tensor.identity()]
     return with_resized_moments(case, case.draft.with_tensors(replacements), changes)
@@ -82,7 +82,7 @@ def _with_size(tensor: Tensor, change: Resize, filler: Array) -> Tensor:
     return Joined([tensor, repeat(filler, tensor.dtype, shape(added))], change.axis)
 
 
-def _mean(tensor: Tensor, axis: int) -> Array:
+def mean_along(tensor: Tensor, axis: int) -> Array:
     before, length, after = tensor.shape[:axis], tensor.shape[axis], tensor.shape[axis + 1 :]
     width = math.prod(after)
     if not tensor.numel:

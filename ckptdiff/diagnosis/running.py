@@ -39,7 +39,7 @@ def runnable(case: Case, draft: Draft | None = None) -> Runnable:
     if draft.source.damage or any(t in case.known.unreadable for t in draft.tensors.values()):
         raise Unavailable("some of its weights cannot be read")
     draft.source.fetch()
-    own = case.checkpoint.folder if case.side_files.present else None
+    own = case.side_files.folder if case.side_files.present else None
     if case.is_adapter:
         return _on_its_base(case, draft, own)
     environment = case.options.environment
@@ -135,7 +135,7 @@ def _with_files(model: Runnable, folders: Sequence[Folder | None]) -> Runnable:
         for n, content in harmless_copies(f).items()
         if "processor" in n
     }
-    files |= harmless_copies(speaker) if speaker else {}
+    files |= {n: c for n, c in harmless_copies(speaker).items() if "/" not in n} if speaker else {}
     return replace(model, files=files, has_tokenizer=speaker is not None)
 
 

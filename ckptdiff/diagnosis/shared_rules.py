@@ -98,6 +98,52 @@ SOURCE_SETTINGS = Rule(
 )
 
 
+TOKENIZER_INVALID = Rule(
+    "tokenizer-invalid",
+    "warning",
+    "The tokenizer's files are refused by its library, or lack the vocabulary.",
+    "A file was edited by hand, or written by a newer release than the installed one; or only "
+    "tokenizer_config.json was copied. It is an error if AutoTokenizer raises.",
+    "Upgrade transformers and tokenizers, or copy the files again from where they were saved.",
+)
+
+
+FOREIGN_TOKENIZER = Rule(
+    "tokenizer-mismatch",
+    "error",
+    "The tokenizer is another model's, or an older one that lacks added tokens.",
+    "Ids stand for other tokens than in MODEL, tokens are absent that have rows, or generation "
+    "ends on an id that has no token. Spare rows that do not look like padding are a warning. "
+    "Renamed reserved tokens, and a new vocabulary whose rows moved with it, are not reported.",
+    "repair takes MODEL's tokenizer if the embedding has its size, and the rows are still those "
+    "of its tokens.",
+)
+
+
+START_DOUBLED = Rule(
+    "start-token-doubled",
+    "warning",
+    "A chat starts with two start tokens.",
+    "The template writes it twice; or it writes one, and unlike MODEL's the tokenizer now adds "
+    "another. Models that are published with both, such as Llama 3, are not reported.",
+    "None. Tokenize rendered chats with `add_special_tokens=False`, as apply_chat_template does.",
+)
+
+
+VERSION = Rule(
+    "version-dependent",
+    "note",
+    "The checkpoint loads differently on transformers 4 and 5.",
+    "Every verdict holds for the judging release. Experts stored as one 3-D tensor are unknown "
+    "to most 4.x models; `rope_parameters` is ignored by them, so they use their default base; "
+    "their tokenizers stop at 5's class name and list of tokens; and either release may rebuild "
+    "the other's tokenizer otherwise than tokenizer.json says. Where the judging release is the "
+    "one that goes wrong, it is an error.",
+    "`repair --python` rewrites the config and the tokenizer's for that interpreter, and has both "
+    "releases read them again. For fused experts, save with `save_pretrained`.",
+)
+
+
 def export_again(case: Case) -> Fix:
     if case.checkpoint.format.converted:
         return advice(

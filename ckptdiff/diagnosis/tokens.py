@@ -10,8 +10,10 @@ from ckptdiff.core.config_edits import leaf
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.judges import Blueprint
+from ckptdiff.loaders.side_files import GENERATION_CONFIG
 
 _SPECIAL_ID = re.compile(r"(pad|bos|eos|decoder_start|forced_bos|forced_eos|sep)_token_id")
+MARKUP = re.compile(r"<.+>|\[.+\]")
 _RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's
 
 
@@ -53,6 +55,18 @@ def ids_beyond(fields: dict[str, Any], rows: int) -> dict[str, Any]:
         for field, value in fields.items()
         if _SPECIAL_ID.fullmatch(leaf(field)) and any(i >= rows for i in as_ids(value))
     }
+
+
+def stop_ids(case: Case) -> list[int]:
+    """A generation config that is present replaces the model's config, even where it is silent."""
+    if not case.blueprint.generates:
+        return []
+    if (generation := case.side_files.json(GENERATION_CONFIG)) is not None:
+        return as_ids(generation.get("eos_token_id"))
+    stated = (
+        case.blueprint.fields.get(f"{s}eos_token_id") for s in ("", "text_config.", "decoder.")
+    )
+    return next(filter(None, map(as_ids, stated)), [])
 
 
 def as_ids(value: Any) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ckptdiff.core.dtypes import Array
 from ckptdiff.core.errors import CkptdiffError, JudgeBroke
+from ckptdiff.judges.readings import Refused
 
 # Each stored tensor's dtype and shape.
 Headers = dict[str, tuple[str, tuple[int, ...]]]
@@ -29,7 +30,7 @@ class InvalidConfig(Unavailable):
 
 # Those that the worker hands on to the caller as they are.
 RELAYED_ERRORS = {
-    kind.__name__: kind for kind in (Unavailable, InvalidConfig, CkptdiffError, JudgeBroke)
+    kind.__name__: kind for kind in (Unavailable, InvalidConfig, Refused, CkptdiffError, JudgeBroke)
 }
 
 

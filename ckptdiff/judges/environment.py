@@ -24,7 +24,7 @@ _OLDEST_TRANSFORMERS = (4, 57)
 class Environment:
     def __init__(self, python: str | None = None, cache: bool = True) -> None:
         """`python` is as the user gave it; None stands for the interpreter that runs ckptdiff."""
-        self.python = python
+        self.python, self.remembers = python, cache
         self._executable = None if python is None else _executable(python)
         self._cache = Cache(on_disk=cache)
         if python is not None:

@@ -113,10 +113,6 @@ class TransformersJudge:
         """These tensors under the names, and in the arrangement, that `like` uses."""
         return Respelling(**self.ask("translate.respell", headers, like))
 
-    def encode(self, folder: str, texts: list[str], targets: bool) -> list[list[int]]:
-        """Token ids, by the tokenizer in a local folder. They are not worth remembering."""
-        return list(self.environment.run("tokenize.encode", self.config, folder, texts, targets))
-
     def ask(self, function: str, *arguments: Any) -> Any:
         config = without(self.config, _VOLATILE)
         return self.environment.ask(function, config, self.class_name, *arguments)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ckptdiff.core.files import Folder
-from ckptdiff.loaders.side_files import CONFIG, MODEL_FILE, json_object
+from ckptdiff.loaders.side_files import CONFIG, json_object, model_files
 
 _SETTINGS = (
     "tokenizer_config.json",
@@ -32,12 +34,18 @@ def chat_template(folder: Folder) -> object:
 
 def harmless_copies(folder: Folder) -> dict[str, bytes]:
     copies = {}
-    for name, source in folder.files.items():
+    for name, source in model_files(folder).items():
         if name in _SETTINGS:
             copies[name] = json.dumps(_harmless(json_object(source))).encode()
-        elif MODEL_FILE.fullmatch(name) and not name.endswith(CONFIG):
+        elif not name.endswith(CONFIG):
             copies[name] = source.read()
     return copies
+
+
+def write_copies(copies: Mapping[str, bytes], folder: str | Path) -> None:
+    for name, content in copies.items():
+        Path(folder, name).parent.mkdir(exist_ok=True)
+        Path(folder, name).write_bytes(content)
 
 
 def _harmless(settings: dict[str, Any]) -> dict[str, Any]:

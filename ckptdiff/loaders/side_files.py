@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -12,11 +13,15 @@ from weakref import WeakKeyDictionary
 from ckptdiff.containers import SNIFF_BYTES, placeholder
 from ckptdiff.core.checkpoint import Config, Damage
 from ckptdiff.core.errors import DamagedFile, DamageForm
-from ckptdiff.core.files import Source
+from ckptdiff.core.files import Folder, Source
+from ckptdiff.storage.memory import ChangedFolder, MemoryFile
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+MORE_TEMPLATES = "additional_chat_templates"
 TRAINER_STATE = "trainer_state.json"
 PROCESSOR_FILES = (
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
@@ -27,11 +32,17 @@ MODEL_FILE = re.compile(
     r"|vocab[\w-]*|\w+_vocab|\w*processor_config|chat_template|config|adapter_config)\.json"
     r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.]+\.(model|spm|tiktoken)|bpe\.codes"
 )
+TOKENIZER_FILE = re.compile(
+    rf"tokenizer|\w*vocab|merges|(added|special)_tokens|normalizer|bpe|chat_template\.jinja"
+    rf"|{MORE_TEMPLATES}|.*\.(model|spm|tiktoken)$"
+)
 
 MAX_JSON_BYTES = 1 << 30
 MAX_JSON_DEPTH = 64
 
 Parsed = tuple[dict[str, Any] | None, Damage | None]
+# Files to write anew (a JSON object), to take from elsewhere, or to leave out (None).
+Changes = Mapping[str, dict[str, Any] | Source | None]
 
 # Several checks read the same file, and a tokenizer's can be tens of megabytes.
 _parsed: WeakKeyDictionary[Source, Parsed] = WeakKeyDictionary()
@@ -113,3 +124,22 @@ def is_model_config(content: Config | None) -> bool:
 
 def json_bytes(content: dict[str, Any]) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def with_changes(folder: Folder, changes: Changes) -> Folder:
+    sources = {
+        name: MemoryFile(name, json_bytes(content)) if isinstance(content, dict) else content
+        for name, content in changes.items()
+    }
+    return ChangedFolder(folder, sources) if changes else folder
+
+
+def model_files(folder: Folder) -> dict[str, Source]:
+    """By their paths in the folder."""
+    files = {name: source for name, source in folder.files.items() if MODEL_FILE.fullmatch(name)}
+    more = folder.folders[MORE_TEMPLATES].files if MORE_TEMPLATES in folder.folders else {}
+    return files | {f"{MORE_TEMPLATES}/{name}": source for name, source in more.items()}
+
+
+def tokenizer_files(folder: Folder) -> dict[str, Source]:
+    return {name: s for name, s in model_files(folder).items() if TOKENIZER_FILE.match(name)}

@@ -8,6 +8,7 @@ from ckptdiff.core.findings import Finding
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, advice, undecided
 from ckptdiff.loaders.datasets.common import StrayQuote
+from ckptdiff.preflight.forms import TOOLS
 from ckptdiff.preflight.rules import MALFORMED
 from ckptdiff.preflight.survey import Split
 
@@ -25,7 +26,8 @@ def skip_files(case: Case, unread: list[str]) -> None:
 
 def account_for(case: Case, split: Split) -> Iterator[Finding]:
     present = dict.fromkeys(name for each in split.remarks.values() for name in each.columns)
-    if others := [split.label(name) for name in present if name not in split.columns]:
+    read = {name for column in split.columns for name in (column, *column.split(" + "))} | {TOOLS}
+    if others := [split.label(name) for name in present if name not in read]:
         case.skip(
             f"the column{'s' * (len(others) > 1)} {listing(others, _MOST_NAMED)}",
             "not checked; --column chooses any that hold text or token ids",

@@ -53,6 +53,14 @@ class Judge:
         rows = np.array(self.column.empty_rows)
         return self.found(MALFORMED, rows, "with no value, where the others have one", _FILL)
 
+    def unrendered(self) -> Iterator[Finding]:
+        return self.found(
+            MALFORMED,
+            np.array(self.column.refused_rows),
+            f"that the chat template fails on ({self.column.refusal})",
+            "drop or correct them",
+        )
+
     def odd(self) -> Iterator[Finding]:
         return self.found(
             MALFORMED,

@@ -20,6 +20,8 @@ from ckptdiff.loaders.datasets import splits
 from ckptdiff.preflight.accounts import account_for, skip_files
 from ckptdiff.preflight.bounds import bounds_of
 from ckptdiff.preflight.causes import Judge
+from ckptdiff.preflight.forms import ANSWERS
+from ckptdiff.preflight.labels import misordered_labels
 from ckptdiff.preflight.rules import MALFORMED
 from ckptdiff.preflight.survey import NO_TOKENS, Column, Data, Survey
 
@@ -38,6 +40,7 @@ def check_data(case: Case, data: Data) -> list[Finding]:
     skip_files(case, unread)
     for split in starmap(survey.split, files.items()):
         findings += account_for(case, split)
+        findings += misordered_labels(case, split)
         columns = split.columns
         for column in (*columns.values(), *_pair(model, columns)):
             judge = Judge(case, model, column, np.array(column.lengths))
@@ -51,7 +54,7 @@ def check_data(case: Case, data: Data) -> list[Finding]:
                 findings += [*judge.empty(), *judge.odd(), *judge.strays()]
                 seen.append(f"{column.label} ({rows})")
             elif (longest := max(column.lengths)) != NO_TOKENS:
-                findings += judge.findings(tables)
+                findings += [*judge.unrendered(), *judge.findings(tables)]
                 seen.append(f"{column.label} ({rows}, the longest {count(longest, 'token')})")
             else:
                 findings += judge.empty()
@@ -67,7 +70,7 @@ def check_data(case: Case, data: Data) -> list[Finding]:
 
 def _pair(model: TransformersJudge, columns: dict[str, Column]) -> list[Column]:
     """A model with one input takes several texts, such as a premise and a hypothesis, in a row."""
-    texts = [column for column in columns.values() if column.has_text]
+    texts = [c for name, c in columns.items() if c.has_text and not name.lower().endswith(ANSWERS)]
     if len(texts) < 2 or model.blueprint.fields.get("is_encoder_decoder"):
         return []
     lengths = np.array([column.lengths for column in texts]).clip(0)

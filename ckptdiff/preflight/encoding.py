@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import tempfile
 import weakref
-from pathlib import Path
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.files import Folder
 from ckptdiff.judges import TransformersJudge, Unavailable
-from ckptdiff.loaders.harmless import harmless_copies
+from ckptdiff.loaders.harmless import harmless_copies, write_copies
+from ckptdiff.preflight.forms import Chat
 
 
 class Encoder:
@@ -18,12 +22,36 @@ class Encoder:
         self._origin, self._model = folder.path, model
         self._copy = tempfile.mkdtemp()
         weakref.finalize(self, shutil.rmtree, self._copy, ignore_errors=True)
-        for name, content in harmless_copies(folder).items():
-            Path(self._copy, name).write_bytes(content)
+        write_copies(harmless_copies(folder), self._copy)
 
-    def __call__(self, texts: list[str], targets: bool) -> list[list[int]]:
+    def encode(self, texts: list[str], targets: bool, special: bool = True) -> list[list[int]]:
+        return list(self._run("encode", texts, targets, special))
+
+    def render(self, chats: Iterable[Chat]) -> list[tuple[str, str]]:
+        """For each its text, or why the template fails on it."""
+        # A Parquet file may hold images or dates in a message.
+        plain = json.loads(
+            json.dumps([[c.messages, c.tools] for c in chats], default=lambda _: None)
+        )
+        return [(text, refusal) for text, refusal in self._run("render", plain)]
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._traits["has_template"])
+
+    @property
+    def end_token(self) -> str:
+        return str(self._traits["end_token"] or "")
+
+    @cached_property
+    def _traits(self) -> dict[str, Any]:
+        return dict(self._run("traits"))
+
+    def _run(self, function: str, *arguments: Any) -> Any:
+        """These answers are not worth remembering."""
+        environment, config = self._model.environment, self._model.config
         try:
-            return self._model.encode(self._copy, texts, targets)
+            return environment.run(f"tokenize.{function}", config, self._copy, *arguments)
         except Unavailable as reason:
-            message = f"the tokenizer in {self._origin} does not load: {reason}"
+            message = f"the tokenizer in {self._origin} cannot be used: {reason}"
             raise CkptdiffError(message) from reason

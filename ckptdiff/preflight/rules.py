@@ -52,4 +52,12 @@ MALFORMED = Rule(
     "warning where the quotes may be meant.",
     "Drop or correct the rows.",
 )
-RULES = (MALFORMED, TOO_LONG, REGROWS, TOO_SHORT, STRAY_IDS, OUTLIERS)
+LABEL_ORDER = Rule(
+    "data-label-order",
+    "warning",
+    "The data numbers the model's classes in another order.",
+    "`datasets` records the names of a ClassLabel column. If the model was trained on those ids "
+    "under its own id2label, every prediction is right and has the wrong name.",
+    "Set id2label to the data's order with `--set`, or renumber the data.",
+)
+RULES = (LABEL_ORDER, MALFORMED, TOO_LONG, REGROWS, TOO_SHORT, STRAY_IDS, OUTLIERS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, repeat
@@ -22,11 +22,14 @@ from ckptdiff.loaders.reference import Reference
 from ckptdiff.preflight.bounds import Bound, Bounds
 from ckptdiff.preflight.counting import batches, tokens_of
 from ckptdiff.preflight.encoding import Encoder
+from ckptdiff.preflight.forms import TOOLS, Answered, Chat, as_trained, form_in
 from ckptdiff.storage import Location
 
 _ID_COLUMNS = ("input_ids", "decoder_input_ids", "labels", "label")
 _TEXT_COLUMNS = ("text", "messages", "sentence", "content", "document", "transcription", "ids")
-_TARGET_COLUMN = re.compile(r"label|decoder|target|summary|highlights|completion|answer|output")
+_TARGET_COLUMN = re.compile(
+    r"label|decoder|target|summary|highlights|completion|answer|output|chosen|rejected"
+)
 _WRITTEN_IDS = re.compile(r"\[?[-\d\s,;]*\]?")
 _IGNORED_LABEL = -100
 NO_TOKENS = -1  # the cell holds no sequence, as a class label does
@@ -44,7 +47,10 @@ class Data:
         else:
             chosen = [spelled[name] for name in _ID_COLUMNS if name in spelled]
             if not any(name.lower().endswith("ids") for name in chosen):
-                chosen += [spelled[name] for name in _TEXT_COLUMNS if name in spelled][:1]
+                texts = [spelled[name] for name in _TEXT_COLUMNS if name in spelled][:1]
+                form = form_in(spelled)
+                chosen += form if form[1:] or not texts else texts
+                chosen += [spelled[TOOLS]] if TOOLS in spelled and (form or texts) else []
         if not chosen or "" in chosen:
             problem = f"lacks {listing(self.columns)}" if self.columns else "has no usual column"
             raise CkptdiffError(
@@ -65,6 +71,8 @@ class Column:
     empty_rows: array[int] = field(default_factory=lambda: array("q"))  # have no value at all
     has_text: bool = False
     odd_rows: array[int] = field(default_factory=lambda: array("q"))  # a value, but no ids
+    refused_rows: array[int] = field(default_factory=lambda: array("q"))  # by the chat template
+    refusal: str = ""
 
 
 @dataclass
@@ -87,8 +95,9 @@ class Survey:
 
     def split(self, name: str, sources: list[Source]) -> Split:
         split = Split(name, remarks={source.name: Remarks() for source in sources})
+        joined = not self.model.blueprint.fields.get("is_encoder_decoder")
         rows = (
-            row
+            as_trained(row, joined)
             for source in sources
             for row in rows_of(source, self.data.choose, split.remarks[source.name])
         )
@@ -119,14 +128,20 @@ class Survey:
     def _add(self, column: Column, name: str, batch: list[Row]) -> None:
         first = len(column.lengths)
         cells = [self._cell(column, name, row.get(name), first + n) for n, row in enumerate(batch)]
-        texts = [cell for cell in cells if isinstance(cell, str)]
-        column.has_text |= bool(texts)
+        rendered = self._rendered(column, cells, first)
+        cells = [self._as_text(cell) for cell in cells]
+        texts = [c for n, c in enumerate(cells) if isinstance(c, str) and n not in rendered]
+        column.has_text |= bool(texts or rendered)
         column.empty_rows.extend(n for n, row in enumerate(batch, first) if row.get(name) is None)
-        encoded = tokens_of(texts, lambda some: self._encode(some, column.is_target))
+        encoded = tokens_of(texts, lambda some: self._encoder.encode(some, column.is_target))
+        # The template has written the special tokens itself.
+        chats = tokens_of(
+            list(rendered.values()), lambda some: self._encoder.encode(some, False, special=False)
+        )
         size = column.bound.size if column.bound else math.inf
         for number, cell in enumerate(cells, first):
             if isinstance(cell, str):
-                length, ids = next(encoded)
+                length, ids = next(chats if number - first in rendered else encoded)
             elif isinstance(cell, list):
                 length, ids = len(cell), cell
             else:
@@ -140,10 +155,34 @@ class Survey:
                     column.stray_rows.append(number)
                     column.stray_ids.update(islice(strays, max(100 - len(column.stray_ids), 0)))
 
-    def _cell(
-        self, column: Column, name: str, value: Any, number: int
-    ) -> str | list[int] | int | None:
-        """Text, token ids, or a class; None for whatever else a label may be."""
+    def _rendered(self, column: Column, cells: list[Any], first: int) -> dict[int, str]:
+        """The chats among the cells, by place. A template is a program, so only on request."""
+        chats = {place: cell for place, cell in enumerate(cells) if isinstance(cell, Chat)}
+        if not chats:
+            return {}
+        if not (self.case.options.runner and self._encoder.has_template):
+            why = "the tokenizer has none" if self.case.options.runner else "--run counts them"
+            self.case.skip(f"the chat template's tokens in the lengths of {column.label}", why)
+            return {}
+        rendered = {}
+        for place, (text, refusal) in zip(chats, self._encoder.render(chats.values()), strict=True):
+            if refusal:
+                column.refused_rows.append(first + place)
+                column.refusal = column.refusal or refusal
+            else:
+                rendered[place] = _encodable(text)
+        return rendered
+
+    def _as_text(self, cell: Any) -> Any:
+        if isinstance(cell, Answered):
+            end = self._encoder.end_token
+            return _encodable(cell.text.removesuffix(end) + end)
+        return _encodable(cell.text) if isinstance(cell, Chat) else cell
+
+    def _cell(self, column: Column, name: str, value: Any, number: int) -> Any:
+        """Text, a chat, token ids, or a class; None for whatever else a label may be."""
+        if isinstance(value, (Chat, Answered)):
+            return value
         is_label = name.lower() in ("label", "labels")
         if isinstance(value, str):
             bare = value.strip()
@@ -160,7 +199,7 @@ class Survey:
             elif is_label and not column.is_target:
                 return None  # the names of classes
             else:
-                return value.encode(errors="replace").decode()
+                return _encodable(value)
         if value is None or isinstance(value, (int, float)):
             return value if type(value) is int and column.are_classes else None
         if isinstance(value, list):
@@ -168,11 +207,6 @@ class Survey:
                 value = value[0]
             if all(type(item) is int for item in value):
                 return list(value)
-            # Chat messages. Their template is a program, and so is not run.
-            if all(isinstance(item, dict) and "content" in item for item in value):
-                return self._cell(
-                    column, "text", "\n".join(str(m["content"] or "") for m in value), number
-                )
             if is_label:
                 return None  # scores, or a spectrogram
         raise self._unusable(name, number)
@@ -184,8 +218,8 @@ class Survey:
         )
 
     @cached_property
-    def _encode(self) -> Callable[[list[str], bool], list[list[int]]]:
-        own = self.case.checkpoint.folder if self.case.side_files.present else None
+    def _encoder(self) -> Encoder:
+        own = self.case.side_files.folder if self.case.side_files.present else None
         for folder in (own, self.base and self.base.folder):
             if folder and has_tokenizer(folder):
                 return Encoder(folder, self.model)
@@ -195,11 +229,17 @@ class Survey:
         )
 
 
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
 def _size(row: Row) -> int:
     return sum(map(_size_of_cell, row.values()))
 
 
 def _size_of_cell(cell: Any) -> int:
+    if isinstance(cell, (Chat, Answered)):
+        return len(cell.text)
     if isinstance(cell, list) and cell and isinstance(cell[0], (dict, list)):
         return sum(map(_size_of_cell, cell))
     return (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +17,16 @@ from ckptdiff.diagnosis import Case, Known, Options, lossless
 from ckptdiff.diagnosis.merging import Merge, merge_of, original_of
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.harmless import has_tokenizer
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_object
+from ckptdiff.loaders.side_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    MODEL_FILE,
+    TOKENIZER_FILE,
+    json_object,
+    model_files,
+)
 from ckptdiff.storage.memory import MemoryFolder
 from ckptdiff.verifier import Examination
-
-_TEMPLATES = "additional_chat_templates"
-_OF_THE_TOKENIZER = re.compile(
-    rf"tokenizer|vocab|merges|(added|special)_tokens|chat_template\.jinja|{_TEMPLATES}|.*\.(model|spm)$"
-)
 
 
 def split_edits(adapter: Checkpoint, options: Options) -> tuple[Options, dict[str, Any]]:
@@ -97,14 +98,8 @@ def _side_files(folders: list[Folder]) -> dict[str, Source]:
     """The adapter's over the base's; but never two tokenizers mixed."""
     files: dict[str, Source] = {}
     for folder in reversed(folders):
-        own = {
-            name: source
-            for name, source in folder.files.items()
-            if MODEL_FILE.fullmatch(name) and name not in (CONFIG, ADAPTER_CONFIG)
-        }
-        if templates := folder.folders.get(_TEMPLATES):
-            own |= {f"{_TEMPLATES}/{name}": source for name, source in templates.files.items()}
-        stale = [name for name in files if _OF_THE_TOKENIZER.match(name)] * has_tokenizer(folder)
+        own = {n: s for n, s in model_files(folder).items() if n not in (CONFIG, ADAPTER_CONFIG)}
+        stale = [name for name in files if TOKENIZER_FILE.match(name)] * has_tokenizer(folder)
         stale += ["chat_template.json"] * any("processor" in name for name in own)
         files = {name: source for name, source in files.items() if name not in stale} | own
     return files

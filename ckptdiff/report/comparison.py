@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
 import statistics
 from collections.abc import Callable, Sequence
 
 from ckptdiff.core.names import brief, count, fold, indices, parent, pattern
-from ckptdiff.core.results import CompareResult, TensorDiff
+from ckptdiff.core.results import CompareResult, SettingDiff, TensorDiff
 from ckptdiff.report.behaviour import side_by_side
 from ckptdiff.report.outline import Outline
 from ckptdiff.report.page import Page, number, shape_text
@@ -15,6 +16,7 @@ from ckptdiff.report.verdicts import remarks
 
 _MOST_LINES = 12
 _MOST_MODULES = 24
+_MOST_CHARACTERS = 120
 _MOVERS = 5
 _ORDER = (
     "changed", "reshaped", "cast", "only_a", "only_b", "close", "tied", "ignored", "rebuilt",
@@ -34,13 +36,15 @@ def comparison(page: Page, result: CompareResult, every_row: bool = False) -> No
         f"{result.counts[s]:,} {_WORDS.get(s, s)}" for s in _ORDER if s in result.counts
     )
     verdict = f"{'SAME' if result.same_weights else 'DIFFERENT'} {subject}"
+    verdict += ", DIFFERENT SETTINGS" * bool(result.settings)
     if result.behaviour:
         verdict += f", {'SAME' if result.behaviour.same else 'DIFFERENT'} BEHAVIOUR"
-    page.heading(verdict, tally, "good" if result.ok else "warning")
+    page.heading(verdict, tally, "good" if result.ok and not result.settings else "warning")
     page.labelled("A", [result.a], wrap=False)
     page.labelled("B", [result.b], wrap=False)
     if result.behaviour:
         side_by_side(page, result.behaviour, every_row or isinstance(page, Outline))
+    _settings(page, result.settings, every_row)
     rows = result.tensors
     having = {status: [row for row in rows if row.status == status] for status in _ORDER}
     _section(
@@ -64,6 +68,21 @@ def comparison(page: Page, result: CompareResult, every_row: bool = False) -> No
         if names := [row.name for row in having[status]]:
             page.labelled(status.capitalize(), [f"{brief(names)}: {why}"])
     remarks(page, result)
+
+
+def _settings(page: Page, settings: Sequence[SettingDiff], every_row: bool) -> None:
+    def shown(value: object) -> str:
+        text = "not set" if value is None else json.dumps(value, ensure_ascii=False)
+        return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
+
+    for file in dict.fromkeys(each.file for each in settings):
+        page.heading("Settings", file)
+        own = [each for each in settings if each.file == file]
+        for each in own if every_row else own[:_MOST_LINES]:
+            values = f"{shown(each.a)} in A and {shown(each.b)} in B"
+            page.paragraph(f"{each.field} is {values}: {each.effect}.")
+        if len(own) > _MOST_LINES and not every_row:
+            page.paragraph(f"and {len(own) - _MOST_LINES:,} more; --all lists them")
 
 
 def _section(

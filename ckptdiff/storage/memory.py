@@ -39,3 +39,22 @@ class MemoryFolder(Folder):
     @property
     def folders(self) -> dict[str, Folder]:
         return {}
+
+
+class ChangedFolder(Folder):
+    """A folder with some of its own files replaced, or left out (None)."""
+
+    def __init__(self, folder: Folder, changes: Mapping[str, Source | None]) -> None:
+        self.path, self._folder = folder.path, folder
+        merged = {**folder.files, **changes}
+        self._files = {
+            name: source for name, source in merged.items() if source and "/" not in name
+        }
+
+    @property
+    def files(self) -> dict[str, Source]:
+        return self._files
+
+    @property
+    def folders(self) -> dict[str, Folder]:
+        return self._folder.folders

@@ -28,6 +28,4 @@ def beyond_doubt(check: Check, case: Case) -> Effects:
             yield Known(settled=effect.settles)
             yield Skipped(finding.rule, reason)
     if cache.doubts:
-        vars(case.side_files).pop(
-            "vocabulary", None
-        )  # so that the next check to use it has the same doubts
+        case.side_files.forget_vocabulary()  # so that the next check to use it has the same doubts

@@ -133,7 +133,8 @@ class Examination:
             case.known |= Known(settled=case.model_names(finding.tensors))
         elif diagnosis.mended or all(finding != known.finding for known in self.found):
             case.draft = diagnosis.mended or case.draft
-            case.known |= Known(rules=[finding.rule])
+            faulty = () if diagnosis.mended else diagnosis.about_files
+            case.known |= Known(rules=[finding.rule], faulty_files=faulty)
             self.found.append(diagnosis)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 
 from ckptdiff.comparator.behaviour import behaviour_of
@@ -38,15 +37,7 @@ def run_both(
     ]
     measured = runner.compare(a, b)
     skipped = [Skipped(*each) for each in measured["untried"]]
-    if a.has_tokenizer and b.has_tokenizer and _template(a) != _template(b):
-        skipped.append(Skipped("the chat templates", "they differ, and the sample uses neither"))
     return behaviour_of(measured), [*notices, *measured["notices"]], skipped
-
-
-def _template(model: Runnable) -> object:
-    settings = json.loads(model.files.get("tokenizer_config.json", "{}"))
-    own_file = model.files.get("chat_template.jinja", b"").decode(errors="replace")
-    return own_file or settings.get("chat_template")
 
 
 def _runnable(case: Case, other: Case) -> Runnable:

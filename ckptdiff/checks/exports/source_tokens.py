@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
+from ckptdiff.comparator.side_files import differences
+from ckptdiff.comparator.side_files.reading import Reading
 from ckptdiff.core.names import count, listing
+from ckptdiff.core.results import SettingDiff
 from ckptdiff.diagnosis import Case, Effects, Skipped, advice
+from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.diagnosis.original import Original
 from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS, export_again
 from ckptdiff.loaders.harmless import chat_template
+from ckptdiff.loaders.side_files import GENERATION_CONFIG, PROCESSOR_FILES
 from ckptdiff.weights import gguf_settings
 
 _TEMPLATE = "tokenizer.chat_template"
+# Other findings have these, or exporters set them as they please.
+_SAID = re.compile(
+    "vocab|added_tokens|tokenizer|chat_template.*|eos_token_id|pad_token|.*_side|model_max_length"
+)
 _FILLER = re.compile(r"\[PAD\d+\]")  # the converter's name for a row without a token
 
 
@@ -39,6 +49,42 @@ def check(case: Case) -> Effects:
     if metadata is not None or own:
         template = metadata.get(_TEMPLATE) if metadata else chat_template(case.checkpoint.folder)
         yield from _of_templates(case, original, template)
+    if metadata is None and original.side.gguf is None and case.checkpoint.owns_folder:
+        yield from _of_readings(case, original)
+
+
+def _of_readings(case: Case, original: Original) -> Effects:
+    """How text, images and sound reach the model, and how it generates."""
+    own, config = replace(case.side_files.reading, renders=False), original.side.config
+    readings = [Reading(original.name, f, config, own.environment) for f in original.folders]
+    found: list[SettingDiff | Skipped] = []
+    if case.side_files.tokenizer and (
+        theirs := next((r for r in readings if r.has_tokenizer), None)
+    ):
+        found += differences.of_tokenizers(own, theirs)
+    if theirs := next((each for each in readings if each.has_processor), None):
+        found += differences.of_processors(own, theirs)
+    if theirs := next((each for each in readings if each.json(GENERATION_CONFIG)), None):
+        found += differences.of_generation(own, theirs) if own.config and config else ()
+    yield from (each for each in found if isinstance(each, Skipped))
+    apart = [d for d in found if isinstance(d, SettingDiff) and not _SAID.fullmatch(d.field)]
+    for grave in (True, False):
+        facts = [
+            f"{each.field} is {shown(each.a)[:80]}, not {shown(each.b)[:80]}: {each.effect}"
+            for each in apart
+            if grave == _changes_the_input(each)
+        ]
+        if facts:
+            yield SOURCE_SETTINGS.found(
+                f"Unlike in {original.name}, {'; '.join(facts[:5])}.",
+                advice("unless that was meant, copy those files from it"),
+                severity="error" if grave else "warning",
+            )
+
+
+def _changes_the_input(apart: SettingDiff) -> bool:
+    of_processor = apart.file in PROCESSOR_FILES and apart.field != "processor"
+    return of_processor or apart.field in ("add_bos_token", "add_eos_token", "encoding")
 
 
 def _listed(metadata: dict[str, Any] | None) -> dict[int, str]:

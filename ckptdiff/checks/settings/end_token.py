@@ -1,52 +1,69 @@
 from __future__ import annotations
 
-import re
-
-from ckptdiff.diagnosis import Case, Effects, Rule, lossless, undecided
-from ckptdiff.diagnosis.tokens import as_ids, fills, token_table
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, advice, lossless, undecided
+from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER
+from ckptdiff.diagnosis.tokens import MARKUP, fills, quoted, stop_ids, token_table
 from ckptdiff.loaders.side_files import GENERATION_CONFIG, read_json
 from ckptdiff.loaders.tokenizer import Vocabulary
 
 NOT_STOPPED = Rule(
     "eos-not-stopped",
     "warning",
-    "Generation does not stop on the tokenizer's end token.",
+    "Generation does not stop on the tokenizer's end token, or on the one that ends a chat's turn.",
     "A fine-tune learned a new end token, such as a chat template's, and the generation config "
     "still lists only the old one. The model then writes on to the length limit in a pipeline, "
-    "though it stops in servers that ask the tokenizer.",
+    "though it may stop in servers that ask the tokenizer.",
     "repair adds the id and keeps those already listed, unless the tokenizer looks like another "
-    "model's.",
+    "model's. If the template has several ways to end a turn, `--run` renders it to see which.",
 )
 
 FIELD = "eos_token_id"
-_MARKUP = re.compile(r"<.+>|\[.+\]")
 
 
 def check(case: Case) -> Effects:
     vocabulary = case.side_files.vocabulary
-    if vocabulary is None or not case.blueprint.generates:
+    if vocabulary is None or not case.blueprint.generates or not (table := token_table(case)):
         return
-    end, table = vocabulary.id_of("eos_token"), token_table(case)
-    if end is None or table is None or end >= table[1]:
-        return
+    if FOREIGN_TOKENIZER.name in case.known.rules and not case.side_files.tokenizer:
+        return  # its end token proves nothing
     generation = case.side_files.json(GENERATION_CONFIG)
     if generation is None and read_json(case.checkpoint.folder.files.get(GENERATION_CONFIG))[1]:
         return  # nothing may replace settings that cannot be read
-    fields = case.blueprint.fields
-    sections = ("", "text_config.", "decoder.")
-    from_config = next((ids for s in sections if (ids := as_ids(fields.get(s + FIELD)))), [])
-    # A generation config that is present replaces the model's config, even where it is silent.
-    stops = from_config if generation is None else as_ids(generation.get(FIELD))
-    if end in stops or (generation is None and not stops):
+    end, stops, rows = vocabulary.id_of("eos_token"), stop_ids(case), table[1]
+    if end is not None and end < rows and end not in stops and (generation is not None or stops):
+        said = f"The tokenizer ends text with {vocabulary.special['eos_token']!r}"
+        yield _not_stopped(case, vocabulary, rows, end, said)
+    yield from _of_turns(case, vocabulary, rows, end)
+
+
+def _of_turns(case: Case, vocabulary: Vocabulary, rows: int, reported: int | None) -> Effects:
+    tokenizer = case.side_files.tokenizer
+    if not (tokenizer and (template := tokenizer.templates.get("default"))):
         return
+    # Some models stop where the next turn opens.
+    stops = {*stop_ids(case), reported}
+    if any(tokenizer.added[token] in stops for token in template.in_turns):
+        return
+    ends = [token for token in template.ends_turn if tokenizer.added[token] < rows]
+    if len(ends) == 1:
+        said = f"The chat template ends a turn with {ends[0]!r}"
+        yield _not_stopped(case, vocabulary, rows, tokenizer.added[ends[0]], said)
+    elif ends:
+        yield NOT_STOPPED.found(
+            f"The chat template ends a turn with one of {quoted(ends)}, and generation stops on "
+            "none of them. generate() will run on past the end.",
+            advice("repair with --run, which renders the template to see which"),
+        )
+
+
+def _not_stopped(case: Case, vocabulary: Vocabulary, rows: int, end: int, said: str) -> Diagnosis:
+    generation, stops = case.side_files.json(GENERATION_CONFIG), stop_ids(case)
     where = GENERATION_CONFIG if generation is not None else "the config"
-    edit = {FIELD: [*stops, end] if stops else end}
     message = (
-        f"The tokenizer ends text with {vocabulary.special['eos_token']!r} (id {end}), but {where} "
-        f"stops {f'only on {stops}' if stops else 'on no token'}."
+        f"{said} (id {end}), but {where} stops {f'only on {stops}' if stops else 'on no token'}."
     )
     mended = None
-    if doubt := _doubt(vocabulary, table[1], stops):
+    if doubt := _doubt(vocabulary, rows, stops):
         message += f" The tokenizer may not be this model's: {doubt}."
         fix = undecided(
             {
@@ -60,8 +77,9 @@ def check(case: Case) -> Effects:
             f"add {end} to {FIELD} in {GENERATION_CONFIG}",
             "the tokenizer fits the embedding, and the old end tokens are special in it",
         )
+        edit = {FIELD: [*stops, end] if stops else end}
         mended = case.draft.with_files({GENERATION_CONFIG: (generation or _implied(case)) | edit})
-    yield NOT_STOPPED.found(message, fix, mended=mended, eos_token_id=end, stops_on=stops)
+    return NOT_STOPPED.found(message, fix, mended=mended, eos_token_id=end, stops_on=stops)
 
 
 def _doubt(vocabulary: Vocabulary, rows: int, stops: list[int]) -> str | None:
@@ -72,7 +90,7 @@ def _doubt(vocabulary: Vocabulary, rows: int, stops: list[int]) -> str | None:
     if beyond := [number for number in stops if vocabulary.size <= number < rows]:
         return f"it has no token {beyond[0]}"
     for token, number in vocabulary.ids.items():
-        if number in stops and token not in vocabulary.added and not _MARKUP.fullmatch(token):
+        if number in stops and token not in vocabulary.added and not MARKUP.fullmatch(token):
             return f"it has the ordinary token {token!r} at {number}"
     return None
 

@@ -1,28 +1,22 @@
+"""What transformers 5 saves in the weights and the config, and 4.x does not read."""
+
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
-from ckptdiff.core.config_edits import flat_fields
-from ckptdiff.core.names import brief
-from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
-from ckptdiff.diagnosis.config_fix import as_flags
-
-VERSION = Rule(
-    "version-dependent",
-    "note",
-    "The checkpoint is known to load differently on transformers 4.",
-    "Every verdict holds for the installed release. Experts stored as one 3-D tensor are unknown "
-    "to most 4.x models; `rope_parameters` is ignored by them, so they use their default base; and "
-    "a list in `extra_special_tokens` stops their tokenizer. Where 4.x judges, each is an "
-    "error.",
-    "Only needed to use 4.x: save with `save_pretrained`, which writes experts one by one, and "
-    "state the base the old way with `--set rope_theta=VALUE`. repair renames the list.",
-)
+from ckptdiff.comparator.side_files.reading import Reading
+from ckptdiff.core.config_edits import edited, flat_fields
+from ckptdiff.core.names import brief, listing
+from ckptdiff.core.releases import edits_for_v4
+from ckptdiff.diagnosis import Case, Effects, advice
+from ckptdiff.diagnosis.config_fix import as_flags, config_fix, shown
+from ckptdiff.diagnosis.shared_rules import VERSION
+from ckptdiff.judges import Environment
 
 _FUSED = re.compile(r"\.experts\.(gate_up|down)_proj$")
 # These were published fused, and 4.x builds them so.
 _FUSED_ON_V4 = ("gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe", "qwen3_vl_moe_text")
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 _USUAL_BASE = 10_000
 
 
@@ -37,42 +31,54 @@ def check(case: Case) -> Effects:
             tensors=fused,
             severity="error" if on_v4 and case.has_model and case.view.load.missing else "note",
         )
-    fields = flat_fields(config)
-    for field, base in fields.items():
-        old = field.replace("rope_parameters.", "")
-        if not field.endswith("rope_parameters.rope_theta") or old in fields:
-            continue
-        in_use = case.blueprint.fields.get(old) if case.has_model else None  # only 4.x has it
-        scaled = fields.get(field.replace("rope_theta", "rope_type"), "default") != "default"
-        if scaled or base != (in_use or _USUAL_BASE):
-            yield VERSION.found(
-                f"The rotary settings (base {base}) are only in rope_parameters, which "
-                f"transformers 4 ignores: it would load the model with its defaults, and no "
-                f"warning.",
-                advice(
-                    f"for 4.x, repair with {as_flags({old: base})}"
-                    + ", and set rope_scaling" * scaled
-                ),
-                severity="error" if in_use else "note",
-            )
-    settings = dict(case.side_files.json(_TOKENIZER_CONFIG) or {})
-    if isinstance(extra := settings.pop("extra_special_tokens", None), list):
-        message = (
-            f"{_TOKENIZER_CONFIG} has extra_special_tokens as a list, which transformers 4 cannot "
-            "read."
-        )
-        step = "rename that field to additional_special_tokens"
-        if not on_v4 or settings.get("additional_special_tokens"):
-            yield VERSION.found(
-                message, advice(f"for 4.x, {step}"), severity="error" if on_v4 else "note"
-            )
-            return
+    edits = edits_for_v4(config)
+    if on_v4 and case.has_model:
+        yield from _on_v4(case, edits)
+    elif unusual := {f: v for f, v in edits.items() if v not in (_USUAL_BASE, 1.0)}:
         yield VERSION.found(
-            message,
-            lossless(step, "that is the same list's name in transformers 4, and 5 reads it too"),
-            severity="error",
-            mended=case.draft.with_files(
-                {_TOKENIZER_CONFIG: settings | {"additional_special_tokens": extra}}
+            f"The config states {listing(list(unusual))} only as transformers 5 spells it. 4.x "
+            "would load the model with its defaults, and no warning.",
+            advice(
+                f"for 4.x, repair with --python and that environment, or with {as_flags(edits)}"
             ),
-            about_files=[_TOKENIZER_CONFIG],
         )
+
+
+def _on_v4(case: Case, edits: dict[str, object]) -> Effects:
+    saved = case.side_files.reading
+    if edits and (meant := saved.for_this_release.fields) != saved.fields:
+        facts = [
+            f"{field} {shown(saved.fields.get(field))} for {shown(value)}"
+            for field, value in meant.items()
+            if saved.fields.get(field) != value
+        ]
+        fix, mended = config_fix(
+            case, edits, "those are the same settings as 4.x spells them, and it then reads them"
+        )
+        yield VERSION.found(
+            f"{case.view.judge.library} ignores how transformers 5 spelled the config, and takes "
+            f"{listing(facts, 5)}. The model loads without a word, and computes something else.",
+            fix,
+            severity="error",
+            mended=mended,
+        )
+    newer = str((saved.config or {}).get("transformers_version")).startswith("5.")
+    if newer and case.options.environment.python and (lost := _lost_on_the_way(case, saved)):
+        yield VERSION.found(
+            f"{case.view.judge.library} has no setting for {listing(lost, 5)}, so it may compute "
+            "something else than the release that saved the model.",
+            advice("compare the two environments' outputs, or serve it with transformers 5"),
+            severity="warning",
+        )
+
+
+def _lost_on_the_way(case: Case, saved: Reading) -> list[str]:
+    """Hands what the older release reads back to this one, which must find the same model."""
+    home = Environment(cache=saved.environment.remembers)
+    if home.has_transformers_4:
+        return []
+    kept = {f: v for f, v in flat_fields(saved.config or {}).items() if "token_id" in f}
+    kept |= {"architectures": [case.blueprint.class_name], **case.side_files.reading.fields}
+    meant = replace(saved, environment=home).fields
+    returned = replace(saved, environment=home, config=edited({}, kept)).fields
+    return [f"{f} {shown(value)}" for f, value in meant.items() if returned.get(f) != value]

@@ -11,7 +11,7 @@ MISSING = Rule(
     "Trainer saves only the processor that it was given. AutoProcessor and pipelines then fail on "
     "the folder, or fall back to defaults, such as 80 mel bins for a model that takes 128.",
     "repair copies them from MODEL if the two configs agree on every size apart from the "
-    "vocabulary and the labels. It never copies a tokenizer, which the fine-tune may have changed.",
+    "vocabulary and the labels.",
 )
 
 

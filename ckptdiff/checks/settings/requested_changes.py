@@ -17,7 +17,7 @@ REQUESTED = Rule(
 
 def check(case: Case) -> Effects:
     for field, value in case.options.config_edits.items():
-        unknown = case.has_model and field not in case.blueprint.fields
+        unknown = case.has_model and not {field} & {*case.blueprint.fields, "id2label", "label2id"}
         if case.is_adapter:
             mended = with_adapter_config(case, adapter_config(case) | {field: value})
         elif case.draft.config is not None:

@@ -1,24 +1,15 @@
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 
 from ckptdiff.core.files import Source
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
 from ckptdiff.diagnosis.damage import report
-from ckptdiff.loaders.side_files import MAX_JSON_BYTES, not_its_content, read_json
+from ckptdiff.diagnosis.shared_rules import TOKENIZER_INVALID
+from ckptdiff.loaders.side_files import MAX_JSON_BYTES, not_its_content
 from ckptdiff.storage.memory import MemoryFile
 
-INVALID = Rule(
-    "tokenizer-invalid",
-    "warning",
-    "The tokenizer's files are refused by its library, or lack the vocabulary.",
-    "A tokenizer.json was edited by hand, or written by a newer release than the installed one; or "
-    "only tokenizer_config.json was copied. It is a warning, as tokenizer classes differ in what "
-    "they read.",
-    "Upgrade tokenizers, or copy the files again from where they were saved.",
-)
 ENCODING = Rule(
     "text-encoding",
     "error",
@@ -51,9 +42,9 @@ def check(case: Case) -> Effects:
             yield report([damage], " The weights do not depend on it.")
         elif not name.endswith(_OLDER_BINARY) and source.size <= MAX_JSON_BYTES:
             yield from _encoding(case, source)
-    if _WHOLE in files:
-        yield from _refused(case, files[_WHOLE])
-    elif not any(map(_ANY_VOCABULARY.search, (*files, *case.checkpoint.folder.broken_links))):
+    if _WHOLE not in files and not any(
+        map(_ANY_VOCABULARY.search, (*files, *case.checkpoint.folder.broken_links))
+    ):
         yield from _no_vocabulary(case)
 
 
@@ -76,23 +67,6 @@ def _encoding(case: Case, source: Source) -> Effects:
         )
 
 
-def _refused(case: Case, source: Source) -> Effects:
-    environment = case.options.environment
-    version = environment.version("tokenizers")
-    if version is None or read_json(source)[1]:
-        return
-    content = source.read()
-    question = [INVALID.name, version, hashlib.sha256(content).hexdigest()]
-    if refusal := environment.remembered(
-        question, lambda: environment.run("tokenizer_file.refusal", content.decode())
-    ):
-        yield INVALID.found(
-            f"tokenizers {version} refuses {_WHOLE}: {refusal}. The weights do not depend on it.",
-            advice("upgrade tokenizers, or copy the file again from where it was saved"),
-            about_files=[_WHOLE],
-        )
-
-
 def _no_vocabulary(case: Case) -> Effects:
     settings = case.side_files.json("tokenizer_config.json")
     size = (case.checkpoint.config or {}).get("vocab_size")
@@ -100,7 +74,7 @@ def _no_vocabulary(case: Case) -> Effects:
         return
     fast = settings.get("backend") == "tokenizers" or "Fast" in str(settings.get("tokenizer_class"))
     if fast or (type(size) is int and size > _MOST_BYTE_TOKENS):
-        yield INVALID.found(
+        yield TOKENIZER_INVALID.found(
             f"The folder has tokenizer_config.json, but no {_WHOLE} or other vocabulary. The "
             "tokenizer fails to load, or loads empty.",
             advice("copy the tokenizer's other files from where it was saved"),

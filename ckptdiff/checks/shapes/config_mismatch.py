@@ -147,13 +147,12 @@ def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Effects:
     )
     message = f"{_described(case, edits)}: that explains {what}."
     names = (case.draft.config or {}).get("id2label")
-    if (
-        "num_labels" in options[0]
-        and isinstance(names, dict)
-        and names.get("0", "LABEL_0") != "LABEL_0"
-    ):
-        labels = listing(list(map(str, names.values())))
-        message += f" The label names ({labels}) cannot be right, and are reset."
+    kept = (mended.config or {}).get("id2label")
+    if isinstance(names, dict) and isinstance(kept, dict) and not names.items() <= kept.items():
+        given = [str(name) for number, name in names.items() if name != f"LABEL_{number}"]
+        message += f" The label names ({listing(given)}) cannot be right, and are reset." * bool(
+            given
+        )
     yield MISMATCH.found(message, fix, tensors=stored, mended=mended, edits=options[0])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 import tempfile
@@ -52,6 +53,17 @@ def changes(
     if refusal := _loaded(config, class_name, settings, watch).get("refusal"):
         raise Unavailable(f"PEFT refuses it: {refusal}")
     return changes_in(watch.model.get_base_model(), watch.landed)
+
+
+def fields(settings: dict[str, Any]) -> dict[str, Any]:
+    """An adapter config with its defaults."""
+    try:
+        kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[settings["peft_type"]]
+        known = {field.name for field in dataclasses.fields(kind)}
+        built = kind(**{name: v for name, v in sanitized(settings).items() if name in known})
+    except _REFUSALS as error:
+        raise Unavailable(f"PEFT refuses it: {one_line(error)}") from error
+    return dict(json.loads(json.dumps(built.to_dict(), default=sorted)))
 
 
 def _loaded(

@@ -20,7 +20,6 @@ from ckptdiff.judges.worker import channel
 
 __all__ = ["installed", "prepare", "serve"]
 
-_WITHOUT_TORCH = ("serve", "tokenizer_file")
 # In a training run these would make the loader act as one rank of many.
 _OF_A_RANK = ("ACCELERATE_", "FSDP_", "TORCHELASTIC_", "RANK", "LOCAL_", "WORLD_SIZE", "MASTER_")
 _VARIABLES = {
@@ -78,7 +77,7 @@ def _reply(function: str, arguments: list[Any]) -> str:
 def prepare(module: str) -> None:
     gc.disable()  # these imports make no garbage, and looking for it costs a fifth of their time
     try:
-        if module not in _WITHOUT_TORCH:
+        if module != "serve":
             importlib.import_module(f"{__package__}.hooks").quiet_and_offline()
         importlib.import_module(f"{__package__}.{module}")
     except Exception as error:

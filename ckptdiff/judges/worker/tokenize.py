@@ -11,13 +11,36 @@ import transformers
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import one_line
 from ckptdiff.judges.answers import Unavailable
+from ckptdiff.judges.worker import templates
 from ckptdiff.judges.worker.build import make_config
 
 
-def encode(config: Config, folder: str, texts: list[str], targets: bool) -> list[list[int]]:
+def encode(
+    config: Config, folder: str, texts: list[str], targets: bool, special: bool
+) -> list[list[int]]:
     """`targets` says whether the texts are what a decoder is to produce."""
-    given = {"text_target" if targets else "text": texts}
+    given = {"text_target" if targets else "text": texts, "add_special_tokens": special}
     return list(tokenizer_in(folder, json.dumps(config))(**given, verbose=False)["input_ids"])
+
+
+def traits(config: Config, folder: str) -> dict[str, Any]:
+    tokenizer = tokenizer_in(folder, json.dumps(config))
+    return {"has_template": bool(tokenizer.chat_template), "end_token": tokenizer.eos_token}
+
+
+def render(config: Config, folder: str, chats: list[list[Any]]) -> list[tuple[str, str]]:
+    tokenizer, texts = tokenizer_in(folder, json.dumps(config)), []
+    for messages, tools in chats:
+        # Arrow gives every message the keys that any of them has.
+        chat = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in messages]
+        try:
+            offered = json.loads(tools) if isinstance(tools, str) else tools
+            texts.append((templates.render(tokenizer, chat, None, tools=offered or None), ""))
+        except MemoryError:
+            raise
+        except Exception as error:
+            texts.append(("", one_line(error, 120)))
+    return texts
 
 
 @lru_cache(2)

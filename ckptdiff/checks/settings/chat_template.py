@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+from ckptdiff.core.findings import Fix
+from ckptdiff.diagnosis import Case, Draft, Effects, Known, Rule, Skipped, advice, lossless
+from ckptdiff.diagnosis.shared_rules import START_DOUBLED
+from ckptdiff.loaders.harmless import chat_template
+from ckptdiff.loaders.side_files import CHAT_TEMPLATE
+from ckptdiff.storage.memory import MemoryFile
+
+MISSING = Rule(
+    "chat-template-missing",
+    "warning",
+    "MODEL has a chat template, and the folder's tokenizer has none.",
+    "It has a file of its own, chat_template.jinja, which copies of `*.json` leave behind. "
+    "apply_chat_template then raises, and some servers silently use a template of their own.",
+    "repair copies MODEL's if the two tokenizers have the same tokens and the same end token.",
+)
+INVALID = Rule(
+    "chat-template-invalid",
+    "error",
+    "The chat template does not parse or, with `--run`, fails on a plain chat.",
+    "apply_chat_template raises. It is a warning if the template itself turns the chat down, or "
+    "leaves its text out: it may be meant for other input.",
+    "repair takes MODEL's on the same terms as for a lost one. Otherwise correct it by hand.",
+)
+
+
+def check(case: Case) -> Effects:
+    own, theirs = case.side_files.tokenizer, case.side_files.model_tokenizer
+    if own is None:
+        return
+    name = case.reference.name if case.reference else ""
+    template, wanted = own.templates.get("default"), theirs and theirs.templates.get("default")
+    for kind, each in own.templates.items():
+        if each.refusal:
+            which = "The chat template" + f" {kind}" * (kind != "default")
+            fix, mended = advice("correct it by hand, or save the tokenizer again"), None
+            if each is template and not each.on_purpose:
+                fix, mended = _restored(case, fix)
+            yield INVALID.found(
+                f"{which} {'fails on a plain chat' if each.digest else 'does not parse'}: "
+                f"{each.refusal}.{'' if each.on_purpose else ' apply_chat_template raises.'}",
+                fix,
+                severity="warning" if each.on_purpose else "error",
+                mended=mended,
+            )
+    if wanted and not own.templates and _chats(case):
+        fix, mended = _restored(case, advice("save the template that it was trained with"))
+        message = f"{name} has a chat template, and this tokenizer has none."
+        yield MISSING.found(f"{message} apply_chat_template raises.", fix, mended=mended)
+    if template is None or template.refusal:
+        return
+    if template.start_tokens > 1:
+        yield START_DOUBLED.found(
+            f"The chat template opens with {own.roles['bos_token']!r} twice.",
+            advice("unless it was trained so, remove one"),
+        )
+    if wanted and wanted.digest != template.digest:
+        yield Known(notices=[f"it has another chat template than {name}"])
+    if template.rendered is None:
+        yield Skipped("rendering the chat template", "it was only parsed; --run renders it")
+
+
+def _chats(case: Case) -> bool:
+    return case.is_adapter or (case.has_model and case.blueprint.generates)
+
+
+def _restored(case: Case, otherwise: Fix) -> tuple[Fix, Draft | None]:
+    files = case.side_files
+    own, theirs, model = files.tokenizer, files.model_tokenizer, files.of_model
+    if not (own and theirs and model and (wanted := theirs.templates.get("default"))):
+        return otherwise, None
+    text = chat_template(model.folder)
+    same = own.digest == theirs.digest and own.roles.get("eos_token") == theirs.roles.get(
+        "eos_token"
+    )
+    if wanted.refusal or not (same and isinstance(text, str)):
+        return otherwise, None
+    fix = lossless(
+        f"take the chat template of {model.name}",
+        "the two tokenizers have the same tokens and the same end token",
+        "if you trained with a template of your own, the model expects that one",
+    )
+    return fix, case.draft.with_files({CHAT_TEMPLATE: MemoryFile(CHAT_TEMPLATE, text.encode())})

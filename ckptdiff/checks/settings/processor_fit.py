@@ -1,0 +1,128 @@
+"""Whether the processor loads, and makes what the model takes."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ckptdiff.comparator.side_files.differences import between
+from ckptdiff.comparator.side_files.reading import Reading
+from ckptdiff.core.config_edits import leaf
+from ckptdiff.core.findings import Fix
+from ckptdiff.core.names import listing
+from ckptdiff.diagnosis import Case, Draft, Effects, Rule, Skipped, advice, lossless, undecided
+from ckptdiff.diagnosis.config_fix import shown
+from ckptdiff.judges import Unavailable
+from ckptdiff.judges.readings import Refused
+from ckptdiff.loaders.side_files import PROCESSOR_FILES
+
+MISMATCH = Rule(
+    "processor-mismatch",
+    "error",
+    "The processor does not load, or makes input that the model does not take.",
+    "Such as 128 mel bins for a model of 80, or another image size. The processor's output is "
+    "tried on a narrow copy of the model, so models that take any size are not reported. It is a "
+    "warning for the number of frames, which a caller can choose, and for the vision part of a "
+    "larger model, which may adapt the size.",
+    "repair takes MODEL's processor if that one fits. Otherwise save the one you trained with.",
+)
+DIFFERS = Rule(
+    "processor-differs",
+    "warning",
+    "The processor has other settings than MODEL's.",
+    "Such as the sampling rate, the normalisation or the rescaling. The model runs, on other "
+    "input than MODEL learned from.",
+    "None, as it may have been trained so. Otherwise copy MODEL's processor files.",
+)
+
+_OF_THE_PROCESSOR = re.compile(r"^(crop_)?size(\.|$)|^(feature_size|chunk_length|num_mel_bins)$")
+_OF_THE_CONFIG = ("image_size", "num_mel_bins", "max_source_positions")
+
+
+def check(case: Case) -> Effects:
+    own = case.side_files.reading
+    if not (case.checkpoint.owns_folder and own.has_processor and case.has_model):
+        return
+    if any(name in case.known.faulty_files for name in PROCESSOR_FILES):
+        return
+    files = [name for name in PROCESSOR_FILES if name in own.folder.files]
+    try:
+        misfit = own.processor_misfit(case.blueprint.class_name)
+    except Unavailable as reason:
+        yield Skipped("the processor", str(reason))
+        return
+    except Refused as refusal:
+        fix, mended = _restored(case)
+        message = f"{case.view.judge.library} cannot load the processor: {refusal}."
+        yield MISMATCH.found(message, fix, mended=mended, about_files=files)
+        return
+    if misfit is None:
+        yield from _beside_model(case, own)
+        return
+    stated = {f: value for f, value in own.processor.items() if _OF_THE_PROCESSOR.search(f)}
+    wanted = {
+        field: value
+        for field, value in case.blueprint.fields.items()
+        if leaf(field) in _OF_THE_CONFIG and field == misfit.section + leaf(field)
+    }
+    fix, mended = _restored(case)
+    only_frames = len(misfit.made) == 2 and misfit.made[0] == misfit.wanted[0]
+    adaptable = only_frames or misfit.section == "vision_config."
+    yield MISMATCH.found(
+        f"The processor ({_said(stated)}) makes input of shape {misfit.made}, and the config "
+        f"({_said(wanted)}) takes {misfit.wanted}. The first input raises: {misfit.error}",
+        fix,
+        severity="warning" if adaptable else "error",
+        mended=mended,
+        about_files=files,
+    )
+
+
+def _said(fields: dict[str, Any]) -> str:
+    return ", ".join(f"{field} {shown(value)}" for field, value in fields.items())
+
+
+def _restored(case: Case) -> tuple[Fix, Draft | None]:
+    model, otherwise = case.side_files.of_model, advice("save the processor that you trained with")
+    if not (model and model.has_processor and case.reference_fields):
+        return otherwise, None
+    files = {name: model.folder.files.get(name) for name in PROCESSOR_FILES}
+    try:
+        if case.side_files.reading.with_files(files).processor_misfit(case.blueprint.class_name):
+            return otherwise, None
+    except (Refused, Unavailable):
+        return otherwise, None
+    fix = lossless(
+        f"take the processor of {model.name}",
+        "the model cannot have been trained with its own, and takes what that one makes",
+        "if you changed the processor's settings for training, MODEL's files lack that",
+    )
+    return fix, case.draft.with_files(files)
+
+
+def _beside_model(case: Case, own: Reading) -> Effects:
+    model = case.side_files.of_model
+    if not (model and model.has_processor) or own.processor_files == model.processor_files:
+        return
+    try:
+        found = list(between(PROCESSOR_FILES[0], own.processor, model.processor))
+    except (Refused, Unavailable) as reason:
+        yield Skipped(f"the processor of {model.name}", str(reason))
+        return
+    # A model that was rebuilt for another size has a processor to match.
+    resized = any(
+        case.reference_fields.get(field) != value
+        for field, value in case.blueprint.fields.items()
+        if leaf(field) in _OF_THE_CONFIG
+    )
+    facts = [
+        f"{each.field} is {shown(each.a)}, not {shown(each.b)}"
+        for each in found
+        if not (resized and _OF_THE_PROCESSOR.search(each.field))
+    ]
+    if facts:
+        yield DIFFERS.found(
+            f"Unlike in the processor of {model.name}, {listing(facts, 6)}. The same image or "
+            "sound turns into other input.",
+            undecided({"it was trained so": "all is well", "not": "copy that one's files"}),
+        )

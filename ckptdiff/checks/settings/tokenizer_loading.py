@@ -1,0 +1,122 @@
+"""Whether the judging library loads the tokenizer, and as it was saved."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptdiff.comparator.side_files.reading import Reading
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice, lossless
+from ckptdiff.diagnosis.shared_rules import TOKENIZER_INVALID, VERSION
+from ckptdiff.judges import Environment, Unavailable
+from ckptdiff.judges.readings import SAMPLE_TEXTS, Encoding, Refused
+from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
+
+_WHOLE = "tokenizer.json"
+_PLAIN_SAMPLES = 2  # releases differ over odd spaces, and published models live with that
+
+
+def check(case: Case) -> Effects:
+    if not case.side_files.has_sound_tokenizer_files:
+        return
+    try:
+        yield from _loading(case, case.side_files.reading)
+    except Unavailable as reason:
+        yield Skipped("the tokenizer and the chat template", str(reason))
+
+
+def _loading(case: Case, reading: Reading) -> Effects:
+    environment = case.options.environment
+    library = f"transformers {environment.version('transformers')}"
+    settings = reading.json(TOKENIZER_CONFIG) or {}
+    try:
+        tokenizer = reading.tokenizer
+    except Refused as refusal:
+        said = f"{library} cannot load the tokenizer: {refusal}."
+        yield _respelled(case, reading, said) or TOKENIZER_INVALID.found(
+            f"{said} The weights do not depend on it.",
+            advice("copy its files again from where they were saved, or upgrade transformers"),
+            about_files=[
+                name for name in (_WHOLE, TOKENIZER_CONFIG) if name in reading.folder.files
+            ]
+            or reading.tokenizer_files,
+            severity="error",
+        )
+        return
+    if tokenizer.file_refusal:
+        yield TOKENIZER_INVALID.found(
+            f"tokenizers {environment.version('tokenizers')} refuses {_WHOLE}: "
+            f"{tokenizer.file_refusal}. {library} rebuilds it, but other programs will not.",
+            advice("upgrade tokenizers, or copy the file again from where it was saved"),
+            about_files=[_WHOLE],
+        )
+    elif _by_another_release(case, reading) and (
+        how := _apart(tokenizer.encoding, tokenizer.as_saved)
+    ):
+        said = (
+            f"Another release saved the tokenizer. {library} builds it as {tokenizer.class_name}, "
+            f"which {how} {_WHOLE} says, so the model gets other input than in training."
+        )
+        yield _respelled(case, reading, said) or VERSION.found(
+            said,
+            advice("load it with PreTrainedTokenizerFast, or with the release that saved it"),
+            severity="warning",
+        )
+    if (
+        isinstance(settings.get("extra_special_tokens"), list)
+        and not environment.has_transformers_4
+    ):
+        yield VERSION.found(
+            f"{TOKENIZER_CONFIG} has extra_special_tokens as a list, which transformers 4 cannot "
+            "read.",
+            advice("for 4.x, repair with --python and that environment"),
+        )
+
+
+def _by_another_release(case: Case, reading: Reading) -> bool:
+    by_5 = "backend" in (reading.json(TOKENIZER_CONFIG) or {})
+    if case.options.environment.has_transformers_4:
+        return by_5
+    return not by_5 and str((reading.config or {}).get("transformers_version")).startswith("4.")
+
+
+def _apart(loaded: Encoding, saved: Encoding | None) -> str | None:
+    if saved is None:
+        return None
+    # Tokenizers for several languages rebuild their opening from their settings, as they should.
+    if (bool(loaded.before), bool(loaded.after)) != (bool(saved.before), bool(saved.after)):
+        return f"puts {loaded.before} before a text and {loaded.after} after it, unlike what"
+    pairs = zip(loaded.samples[:_PLAIN_SAMPLES], saved.samples, SAMPLE_TEXTS, strict=False)
+    return next((f"cuts {text!r} otherwise than" for x, y, text in pairs if x != y), None)
+
+
+def _respelled(case: Case, reading: Reading, message: str) -> Diagnosis | None:
+    if not (mended := reading.respelled_tokenizer()):
+        return None
+    before, after = (each.json(TOKENIZER_CONFIG) or {} for each in (reading, mended))
+    witness = f"this release then encodes the sample texts as {_WHOLE} says"
+    if case.options.environment.python and not _same_at_home(reading, mended):
+        return None
+    changes = ", ".join(
+        field for field in {**before, **after} if before.get(field) != after.get(field)
+    )
+    return VERSION.found(
+        message,
+        lossless(f"rewrite {changes} in {TOKENIZER_CONFIG}", witness),
+        severity="error",
+        mended=case.draft.with_files({TOKENIZER_CONFIG: after}),
+        about_files=[TOKENIZER_CONFIG],
+    )
+
+
+def _same_at_home(reading: Reading, mended: Reading) -> bool:
+    """Mending it for another interpreter must not spoil it for this one."""
+    home = Environment(cache=reading.environment.remembers)
+    try:
+        before = replace(reading, environment=home).tokenizer
+    except Refused:
+        return True
+    try:
+        after = replace(mended, environment=home).tokenizer
+    except Refused:
+        return False
+    return after.digest == before.digest and after.encoding in (before.encoding, before.as_saved)

@@ -1,0 +1,1 @@
+"""Settings, tokenizers, chat templates and processors: what they mean, and how two differ."""

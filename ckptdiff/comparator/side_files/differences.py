@@ -1,0 +1,174 @@
+"""The differences of meaning between two models' small files. Equal files ask no library."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptdiff.comparator.side_files.reading import Reading
+from ckptdiff.comparator.side_files.tokenizers import TOKENIZER, tokenizer_differences
+from ckptdiff.core.config_edits import flat_fields, is_inert, leaf
+from ckptdiff.core.findings import Skipped
+from ckptdiff.core.results import SettingDiff
+from ckptdiff.judges import Unavailable
+from ckptdiff.judges.readings import Refused
+from ckptdiff.loaders.side_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    MODEL_FILE,
+    PROCESSOR_FILES,
+    read_json,
+)
+
+Found = Iterator[SettingDiff | Skipped]
+Fields = dict[str, Any]
+
+# The first wording that a field's name has says what it does.
+_EFFECTS = {
+    CONFIG: (
+        ("id2label", "the classes get other names"),
+        ("problem_type", "a pipeline turns the logits into scores otherwise"),
+        ("model_type", "another architecture is built"),
+        ("rope|rotary", "positions are encoded otherwise, which tells most on long inputs"),
+        ("position_embeddings$|positions$|n_ctx", "the context has another length"),
+        ("_act$|activation|act_fn", "another activation function is applied"),
+        ("eps(ilon)?$", "the norms' outputs shift, most where activations are small"),
+        ("window|layer_types", "attention reaches back over other tokens"),
+        ("tie_word", "one loads the head as a copy of the embedding"),
+        ("token_(id|index)$", "the model takes another token for this one"),
+        ("", "the model is built otherwise"),
+    ),
+    GENERATION_CONFIG: (
+        ("^eos_token_id", "generation stops on other tokens"),
+        ("start_token|bos_token|forced", "generation starts or ends with other tokens"),
+        ("length$|new_tokens", "answers are cut at another length"),
+        ("", "generate() chooses other tokens"),
+    ),
+    ADAPTER_CONFIG: (
+        ("alpha|rslora", "equal weights act with different strengths"),
+        ("", "the adapter is applied otherwise"),
+    ),
+    PROCESSOR_FILES[0]: (("", "the same image or sound turns into other input"),),
+}
+_INERT_IN_ADAPTER = re.compile(
+    r"_path$|revision|version|auto_mapping|dropout|^init_|_init|inference_mode|runtime|megatron"
+    r"|(loftq|eva|corda|astra|lora_ga)_config"
+    # The tensors show which modules it has.
+    r"|(target|exclude)_modules|layers_(to_transform|pattern)|modules_to_save"
+)
+
+
+def of_configs(a: Reading, b: Reading) -> Found:
+    stated = [_stated(each.config or {}) for each in (a, b)]
+    if stated[0] != stated[1]:
+        yield from _of_fields(CONFIG, stated, lambda: [e.for_this_release.fields for e in (a, b)])
+
+
+def of_generation(a: Reading, b: Reading) -> Found:
+    stated = [_stated(each.json(GENERATION_CONFIG) or each.config or {}) for each in (a, b)]
+    if stated[0] != stated[1]:
+        files = [_stated(each.json(GENERATION_CONFIG) or {}) for each in (a, b)]
+        yield from _of_fields(GENERATION_CONFIG, files, lambda: [a.generation, b.generation])
+
+
+def of_adapters(a: Reading, b: Reading, settings: list[Fields]) -> Found:
+    def read(each: Fields) -> Fields:
+        return {f: v or None for f, v in each.items() if not _INERT_IN_ADAPTER.search(f)}
+
+    def asked() -> list[Fields]:
+        return [read(a.environment.ask("adapter.fields", each)) for each in settings]
+
+    if (stated := list(map(read, settings)))[0] != stated[1]:
+        yield from _of_fields(ADAPTER_CONFIG, stated, asked)
+
+
+def of_tokenizers(a: Reading, b: Reading) -> Found:
+    if a.has_tokenizer != b.has_tokenizer:
+        yield _one_sided(TOKENIZER, "tokenizer", a.has_tokenizer)
+    elif a.has_tokenizer and a.tokenizer_files != b.tokenizer_files:
+        sides = [each.for_this_release for each in (a, b)]
+        if a.environment.has_transformers_4:
+            sides = [each.respelled_tokenizer() or each for each in sides]
+        yield from _of_loaded(TOKENIZER, "tokenizer", sides[0], sides[1], tokenizer_differences)
+
+
+def of_processors(a: Reading, b: Reading) -> Found:
+    def differences(a: Reading, b: Reading) -> Iterator[SettingDiff]:
+        # What ties a tokenizer to an image processor, such as the tokens that an image takes.
+        x, y = (_stated(each.json(PROCESSOR_FILES[1]) or {}) for each in (a, b))
+        shared = [f for f in x if f in y and "." not in f and f != "processor_class"]
+        ours, theirs = ({f: own[f] for f in shared} | e.processor for e, own in ((a, x), (b, y)))
+        return between(PROCESSOR_FILES[0], ours, theirs)
+
+    if a.has_processor != b.has_processor:
+        yield _one_sided(PROCESSOR_FILES[0], "processor", a.has_processor)
+    elif a.processor_files != b.processor_files:
+        yield from _of_loaded(PROCESSOR_FILES[0], "processor", a, b, differences)
+
+
+def damage_to(side: Reading) -> Iterator[Skipped]:
+    for name, source in side.folder.files.items():
+        # A tokenizer's own file is large, and is read by the library if it matters.
+        if name.endswith(".json") and MODEL_FILE.fullmatch(name) and name != TOKENIZER:
+            content, damage = read_json(source)
+            if damage and content is None:
+                yield Skipped(f"the settings of {side.name}", damage.message)
+
+
+def between(file: str, a: Fields, b: Fields) -> Iterator[SettingDiff]:
+    for field in {**a, **b}:
+        if a.get(field) != b.get(field):
+            effect = next(said for wording, said in _EFFECTS[file] if re.search(wording, field))
+            yield SettingDiff(file, field, a.get(field), b.get(field), effect)
+
+
+def _stated(content: Fields) -> Fields:
+    fields = {f: v for f, v in flat_fields(content).items() if not any(map(is_inert, f.split(".")))}
+    return fields | {field: content.get(field) for field in ("id2label", "problem_type")}
+
+
+def _of_fields(file: str, stated: list[Fields], asked: Callable[[], list[Fields]]) -> Found:
+    try:
+        a, b = asked()
+    except Unavailable as reason:
+        yield Skipped(f"the defaults of {file}", f"it was compared as it is written: {reason}")
+        a, b = stated
+    if a.get("model_type") != b.get("model_type"):  # then the other fields are not comparable
+        a, b = ({f: v for f, v in each.items() if leaf(f) == "model_type"} for each in (a, b))
+    if file == GENERATION_CONFIG and not (a and b) and stated != [a, b]:
+        return  # only one of them generates
+    if a.get("do_sample") != b.get("do_sample") or a.get("num_beams") != b.get("num_beams"):
+        a, b = (
+            {f: v for f, v in x.items() if f in y or f == "eos_token_id"}
+            for x, y in ((a, b), (b, a))
+        )
+    yield from between(file, a, b)
+
+
+def _one_sided(file: str, what: str, in_a: bool) -> SettingDiff:
+    a, b = ("present", None) if in_a else (None, "present")
+    return SettingDiff(file, what, a, b, f"{'B' if in_a else 'A'} has no {what} to load")
+
+
+def _of_loaded(
+    file: str, what: str, a: Reading, b: Reading, compare: Callable[[Reading, Reading], Found]
+) -> Found:
+    refusals: list[str | None] = []
+    try:
+        for side in (a, b):
+            try:
+                refusals.append(getattr(side, what) and None)
+            except Refused as refusal:
+                refusals.append(str(refusal))
+        if all(refusals):
+            raise Unavailable(f"neither loads ({refusals[0]})")
+        if any(refusals):
+            x, y = (refusal or "loads" for refusal in refusals)
+            yield SettingDiff(file, what, x, y, f"that of {'AB'[not refusals[0]]} does not load")
+        else:
+            yield from compare(a, b)
+    except Unavailable as reason:
+        yield Skipped(f"the meaning of the {what}s", str(reason))
+        yield SettingDiff(file, what, "one file", "another", "their files differ, in unknown ways")

@@ -1,0 +1,90 @@
+"""The stored rows of a model's tokens, and MODEL's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckptdiff.core.dtypes import Array
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.diagnosis.adapter import base_model, base_of, is_judged, whole_tensors
+from ckptdiff.diagnosis.base_weights import original_weights, weights_of
+from ckptdiff.diagnosis.case import Case
+from ckptdiff.diagnosis.tokens import token_tables
+from ckptdiff.judges import Blueprint, Unavailable
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Either is None if its values are packed, out of reach, or changed by an adapter."""
+
+    blueprint: Blueprint
+    rows: int
+    name: str
+    embedding: Tensor | None
+    head: Tensor | None  # the embedding again, if they are tied
+
+
+def tables_of(case: Case) -> Tables | None:
+    """None for a model that embeds no tokens."""
+    try:
+        if case.is_adapter:
+            return _of_adapter(case) if is_judged(case) else None
+        stored = {name: case.view.plain_tensor(name) for name in case.view.found}
+    except Unavailable:
+        return None
+    tensors = {n: case.draft.tensors[s] for n, s in stored.items() if s and case.values.readable(s)}
+    return _tables(case.blueprint, case.view.found, tensors)
+
+
+def _of_adapter(case: Case) -> Tables | None:
+    blueprint, own = base_model(case, base_of(case)).blueprint, case.draft.tensors
+    saved = whole_tensors(own)
+    base = original_weights(case)
+    tensors = dict(base.tensors if base else {})
+    tensors |= {name: own[key] for name, key in saved.items() if case.values.readable(key)}
+    shapes = blueprint.shapes | {name: list(own[key].shape) for name, key in saved.items()}
+    if any(re.search(r"lora_embedding|trainable_tokens|lm_head\.lora_", name) for name in own):
+        tensors = {}
+    return _tables(blueprint, shapes, tensors, saved)
+
+
+def _tables(
+    blueprint: Blueprint,
+    shapes: dict[str, list[int]],
+    tensors: dict[str, Tensor],
+    own_heads: Iterable[str] = (),
+) -> Tables | None:
+    if not (found := token_tables(blueprint, shapes)):
+        return None
+    name, rows = max(found, key=lambda table: table[1])
+
+    def plain(names: Iterable[str]) -> Tensor | None:
+        fitting = (tensors[n] for n in names if n in tensors and tensors[n].shape[:1] == (rows,))
+        return next((t for t in fitting if t.dtype.kind == "float" and t.dtype.bits > 8), None)
+
+    tied = blueprint.tie_of.get(name, [name])
+    heads = [n for n in blueprint.linear if blueprint.shapes[n] == blueprint.shapes[name]][-1:]
+    shares = bool(heads) and heads[0] in tied and heads[0] not in own_heads
+    return Tables(blueprint, rows, name, plain([name, *tied]), plain(tied if shares else heads))
+
+
+def model_embedding(case: Case, tables: Tables) -> Tensor | None:
+    """MODEL's, if it is on this machine."""
+    weights = case.reference and tables.embedding and weights_of(case.reference, values=True)
+    if not (weights and tables.embedding):
+        return None
+    names = tables.blueprint.tie_of.get(tables.name, [tables.name])
+    prefix = f"{tables.blueprint.base_prefix}."
+    for name in (each for n in names for each in (n, n.removeprefix(prefix), prefix + n)):
+        tensor = weights.tensors.get(name)
+        if tensor and tensor.shape[1:] == tables.embedding.shape[1:]:
+            return tensor if tensor.dtype.kind == "float" else None
+    return None
+
+
+def rows_at(table: Tensor, ids: Iterable[int]) -> Array:
+    return np.concatenate([table.matrix(n, n + 1) for n in ids]).astype(np.float32)
