@@ -194,7 +194,15 @@ def test_compare_says_when_equal_adapters_have_other_strengths():
     trained()
     shutil.copytree("adapter", "other")
     edit_json("other/adapter_config.json", lora_alpha=64)
-    assert "lora_alpha is 8 in A and 64 in B" in ckptdiff.compare("adapter", "other").notices[0]
+    (apart,) = ckptdiff.compare("adapter", "other").settings
+    assert (apart.file, apart.field, apart.a, apart.b) == (
+        "adapter_config.json",
+        "lora_alpha",
+        8,
+        64,
+    )
+    edit_json("other/adapter_config.json", lora_alpha=8, lora_dropout=0.3, drop=["bias"])
+    assert ckptdiff.compare("adapter", "other", strict=True).ok
 
 
 def test_a_config_beside_the_adapter_and_set_reach_the_merged_model():

@@ -211,7 +211,8 @@ def test_what_the_sample_cannot_show_is_listed(pair):
     edit_config("b", max_position_embeddings=4096)
     Path("b/chat_template.jinja").write_text("{{ messages }}")
     result = ckptdiff.compare("a", "b", run=True)
-    assert [s.check for s in result.skipped] == ["max_position_embeddings", "the chat templates"]
+    assert [s.check for s in result.skipped] == ["max_position_embeddings"]
+    assert [s.field for s in result.settings] == ["max_position_embeddings", "chat_template"]
 
 
 def test_light_training_in_float32_is_not_rounding(pair):

@@ -32,7 +32,7 @@ def tokens_of(folder):
 
 @pytest.fixture
 def older_tokenizer():
-    saved()
+    saved(tiny(vocab_size=8))
     edit_json("ckpt/generation_config.json", eos_token_id=3)
     Path("ckpt/vocab.json").write_text('{"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}')
     Path("ckpt/merges.txt").write_text("#version: 0.2\na b\n")

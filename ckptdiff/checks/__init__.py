@@ -128,6 +128,7 @@ FILES: tuple[Check, ...] = (
     adapter_names.check,
     adapter_contents.check,
     adapter_saved_as_model.check,
+    older_versions.check_config,
 )
 # These hold the tensors against a model.
 FIT: tuple[Check, ...] = (

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ckptdiff.core.checkpoint import Checkpoint, Config
-from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.config_edits import edited, flat_fields
 from ckptdiff.core.findings import Skipped
+from ckptdiff.core.releases import edits_for_v4
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.effects import Known
 from ckptdiff.diagnosis.original import Beside, Original
@@ -186,6 +187,8 @@ class Case:
         """Another config with its defaults, if it is of the same model type."""
         if not config or config.get("model_type") != (self.draft.config or {}).get("model_type"):
             return {}
+        if self.options.environment.has_transformers_4:
+            config = edited(config, edits_for_v4(config))
         try:
             return self.options.environment.judge(config).blueprint.fields
         except Unavailable:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import Edits, edited, without
 from ckptdiff.core.findings import Finding, errors_in
+from ckptdiff.core.releases import edits_for_v4
 from ckptdiff.diagnosis import Case, Known, advice
 from ckptdiff.diagnosis.tokens import token_tables
 from ckptdiff.verifier.examination import Examination
@@ -20,6 +21,8 @@ def reference_config(case: Case, own: Config | None, edits: Edits) -> Config | N
     if case.reference is None or case.is_adapter or own is None:
         return None
     base = case.reference.config
+    if case.options.environment.has_transformers_4:
+        base = edited(base, edits_for_v4(base))
     if own.get("model_type") == base.get("model_type"):
         new_head = own.get("architectures") not in (None, [], base.get("architectures"))
         if _vocabulary_is_the_heads(case, own, new_head):

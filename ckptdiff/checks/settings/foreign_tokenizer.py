@@ -160,8 +160,9 @@ def _alone(case: Case, tables: Tables) -> Effects:
             ids=unknown,
         )
         return
-    # Padding makes a round number; translation models set a few rows aside for their languages.
-    odd = rows % 8 and rows % 100 and not fields.get("is_encoder_decoder")
+    # Padding makes a round number. Published encoders and translators have a few rows to spare.
+    strict = case.blueprint.generates and not fields.get("is_encoder_decoder")
+    odd = rows % 8 and rows % 100 and (strict or own.size < 0.99 * rows)
     as_published = theirs and theirs.digest == own.digest and _has_rows_of_model(case, tables)
     if own.size < rows and (odd or not fills(own.size, rows)) and not as_published:
         yield FOREIGN_TOKENIZER.found(

@@ -32,9 +32,8 @@ def check(case: Case) -> Effects:
             severity="error" if on_v4 and case.has_model and case.view.load.missing else "note",
         )
     edits = edits_for_v4(config)
-    if on_v4 and case.has_model:
-        yield from _on_v4(case, edits)
-    elif unusual := {f: v for f, v in edits.items() if v not in (_USUAL_BASE, 1.0)}:
+    unusual = {field: value for field, value in edits.items() if value not in (_USUAL_BASE, 1.0)}
+    if unusual and not (on_v4 and case.has_model):
         yield VERSION.found(
             f"The config states {listing(list(unusual))} only as transformers 5 spells it. 4.x "
             "would load the model with its defaults, and no warning.",
@@ -44,8 +43,11 @@ def check(case: Case) -> Effects:
         )
 
 
-def _on_v4(case: Case, edits: dict[str, object]) -> Effects:
-    saved = case.side_files.reading
+def check_config(case: Case) -> Effects:
+    """Before the tensors are held against the config, which 4.x may have misread."""
+    if not (case.options.environment.has_transformers_4 and case.draft.config and case.has_model):
+        return
+    saved, edits = case.side_files.reading, edits_for_v4(case.draft.config)
     if edits and (meant := saved.for_this_release.fields) != saved.fields:
         facts = [
             f"{field} {shown(saved.fields.get(field))} for {shown(value)}"
