@@ -14,11 +14,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import ckptdiff
 from ckptdiff.judges import process
-from fixtures.writers import tiny, tokenizer
-from tests.support import ROOT, cli, edit_config, edit_json, finding, only_v5, problems, saved
+from fixtures.writers import TINY, tiny, tokenizer
+from tests.support import ROOT, cli, edit_config, finding, only_v5, problems, saved, true_load
 
 ENDLESS = '{"model_type": "albert", "inner_group_num": 1000000000}'
 V4 = ROOT / ".venv-v4"
@@ -144,14 +145,26 @@ def test_fused_experts_load_on_5_and_not_on_4():
 
 @only_v5
 @pytest.mark.skipif(not (V4 / "ready").exists() and "CI" not in os.environ, reason="needs test-v4")
-def test_a_tokenizer_is_repaired_for_4():
-    saved()
+@pytest.mark.parametrize("class_name", ["LlamaForCausalLM", "GPTNeoXForCausalLM"])
+def test_a_model_saved_by_5_is_repaired_for_4(class_name):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
+    rope |= {"partial_rotary_factor": 0.5} if "NeoX" in class_name else {}
+    saved(tiny(class_name, **TINY, rope_parameters=rope, initializer_range=0.3))
     tokenizer(size=99, extra_special_tokens=["<x>"]).save_pretrained("ckpt")
-    edit_json("ckpt/tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-    assert problems(ckptdiff.verify("ckpt", python=V4)) == ["version-dependent"]
-    assert ckptdiff.repair("ckpt", "out", python=V4).ok
-    load = (
-        "import transformers as t; print(t.AutoTokenizer.from_pretrained('out').all_special_tokens)"
+    use = (
+        "import json, sys, transformers as t\n"
+        "ids = t.AutoTokenizer.from_pretrained(sys.argv[1])('w5 <x> w9 w7', return_tensors='pt')\n"
+        "logits = t.AutoModelForCausalLM.from_pretrained(sys.argv[1])(ids.input_ids).logits\n"
+        "print(json.dumps([ids.input_ids.tolist(), logits.flatten().tolist()]))"
     )
-    assert b"<x>" in subprocess.check_output([V4 / "bin/python", "-c", load])
+    assert subprocess.run([V4 / "bin/python", "-c", use, "ckpt"], capture_output=True).returncode
+    assert problems(ckptdiff.verify("ckpt", python=V4)) == ["version-dependent"] * 2
+    result = ckptdiff.repair("ckpt", "out", python=V4)
+    assert result.ok and problems(result) == []
+    ids, logits = json.loads(subprocess.check_output([V4 / "bin/python", "-c", use, "out"]))
+    for folder in ("ckpt", "out"):
+        assert [AutoTokenizer.from_pretrained(folder)("w5 <x> w9 w7").input_ids] == ids
+        here = true_load(folder)(torch.tensor(ids)).logits.flatten()
+        assert torch.allclose(here, torch.tensor(logits), atol=1e-5)
+    assert ckptdiff.compare("ckpt", "out", strict=True).ok
     process.stop_workers()

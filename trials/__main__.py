@@ -16,6 +16,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--count", type=int, default=1200, help="trials; each scene gives two")
     parser.add_argument("--faults", type=int, default=480, help="trials of compare --run")
     parser.add_argument("--exports", type=int, default=280, help="merges, and as many exports")
+    parser.add_argument("--side-files", type=int, default=300, help="accidents to the small files")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument(
@@ -49,6 +50,7 @@ def main() -> int:
     from trials.plan import missing_packages, plans
     from trials.runner import run_scene
     from trials.saves import WORKFLOWS
+    from trials.side_files.judge import run_side_files
     from trials.summary import summary
 
     missing = missing_packages()
@@ -61,7 +63,12 @@ def main() -> int:
     ]
     fault_numbers = range(0 if arguments.only else arguments.faults)
     export_numbers = range(0 if arguments.only else arguments.exports)
-    if not (chosen or fault_numbers or export_numbers):
+    counted = {
+        merges.run_merge: export_numbers,
+        exports.run_export: export_numbers,
+        run_side_files: range(0 if arguments.only else arguments.side_files),
+    }
+    if not (chosen or fault_numbers or any(counted.values())):
         print("No trial to run; see --only and --count.", *left_out, sep="\n", file=sys.stderr)
         return 2
     replay = arguments.only and all(word.isdecimal() for word in arguments.only)
@@ -86,11 +93,9 @@ def main() -> int:
         )
         exported = [
             record
-            for trial in (merges.run_merge, exports.run_export)
+            for trial, numbers in counted.items()
             for record in tqdm(
-                each(partial(trial, arguments.seed), export_numbers),
-                total=len(export_numbers),
-                disable=None,
+                each(partial(trial, arguments.seed), numbers), total=len(numbers), disable=None
             )
         ]
     of_exports, all_right = exports.summary(exported)

@@ -124,7 +124,7 @@ def run_export(seed: int, number: int) -> Record:
 
 
 def summary(records: list[Record]) -> tuple[str, bool]:
-    """For merges too. The text, and whether all were right."""
+    """For merges and small files too. The text, and whether all were right."""
     lines = [
         f"MISSED  {r['number']} {r['kind']} on {r['subject']}: said {r['said']}"
         for r in records

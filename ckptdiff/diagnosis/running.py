@@ -25,6 +25,7 @@ from ckptdiff.judges import Environment, Unavailable
 from ckptdiff.judges.runner import Adapter, Runnable
 from ckptdiff.loaders.harmless import harmless_copies, has_tokenizer
 from ckptdiff.loaders.reference import Reference
+from ckptdiff.loaders.side_files import with_changes
 
 # On plain English healthy models score 1 to 4 nats, and broken ones above 8.
 _HEALTHY_LOSS, _HEALTHY_SHARE_OF_CHANCE = 6.0, 0.6
@@ -39,7 +40,9 @@ def runnable(case: Case, draft: Draft | None = None) -> Runnable:
     if draft.source.damage or any(t in case.known.unreadable for t in draft.tensors.values()):
         raise Unavailable("some of its weights cannot be read")
     draft.source.fetch()
-    own = case.side_files.folder if case.side_files.present else None
+    own = (
+        with_changes(case.checkpoint.folder, draft.side_files) if case.side_files.present else None
+    )
     if case.is_adapter:
         return _on_its_base(case, draft, own)
     environment = case.options.environment

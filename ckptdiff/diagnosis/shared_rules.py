@@ -113,10 +113,11 @@ FOREIGN_TOKENIZER = Rule(
     "error",
     "The tokenizer is another model's, or an older one that lacks added tokens.",
     "Ids stand for other tokens than in MODEL, tokens are absent that have rows, or generation "
-    "ends on an id that has no token. Spare rows that do not look like padding are a warning. "
+    "ends on an id that has no token, or a CTC model has another blank. "
+    "Spare rows that do not look like padding are a warning. "
     "Renamed reserved tokens, and a new vocabulary whose rows moved with it, are not reported.",
-    "repair takes MODEL's tokenizer if the embedding has its size, and the rows are still those "
-    "of its tokens.",
+    "repair takes MODEL's tokenizer if the embedding has its size, and that one only adds tokens, "
+    "or the embedding is unchanged, or `--run` shows that the model works with it.",
 )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ckptdiff.diagnosis.base_weights import original_weights, weights_of
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.tokens import token_tables
 from ckptdiff.judges import Blueprint, Unavailable
+
+_SAMPLED_ROWS = 48
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,26 @@ def _tables(
     return Tables(blueprint, rows, name, plain([name, *tied]), plain(tied if shares else heads))
 
 
-def model_embedding(case: Case, tables: Tables) -> Tensor | None:
+def kinship(
+    case: Case, tables: Tables, places: dict[int, int]
+) -> Literal["equal", "near", "unrelated"]:
+    """How these rows stand to those of MODEL's that they are mapped to. Unknown is unrelated."""
+    theirs = _model_embedding(case, tables)
+    if theirs is None or tables.embedding is None:
+        return "unrelated"
+    height = theirs.shape[0]
+    pairs = [pair for pair in places.items() if pair[1] < height]
+    if not (pairs := pairs[:: max(len(pairs) // _SAMPLED_ROWS, 1)]):
+        return "unrelated"
+    own, mapped = rows_at(tables.embedding, dict(pairs)), rows_at(theirs, (n for _, n in pairs))
+    others = rows_at(theirs, ((n + height // 3) % height for _, n in pairs))
+    if np.array_equal(own, mapped):
+        return "equal"
+    near, far = (np.median(np.linalg.norm(own - rows, axis=1)) for rows in (mapped, others))
+    return "near" if near < far / 2 else "unrelated"
+
+
+def _model_embedding(case: Case, tables: Tables) -> Tensor | None:
     """MODEL's, if it is on this machine."""
     weights = case.reference and tables.embedding and weights_of(case.reference, values=True)
     if not (weights and tables.embedding):

@@ -27,7 +27,7 @@ class Template:
     """What a chat template writes: going by its syntax tree, or by rendering it."""
 
     refusal: str | None = None
-    on_purpose: bool = False  # the refusal is the template's own raise_exception
+    on_purpose: bool = False  # it may only be meant for other input
     digest: str = ""  # of the tree, so that comments and layout do not count
     tokens: list[str] = field(default_factory=list)  # the added tokens that it writes
     in_turns: list[str] = field(default_factory=list)  # those that can follow an answer's start
@@ -67,6 +67,7 @@ class ProcessorMisfit:
     wanted: list[int]
     error: str
     section: str  # of the config, such as "vision_config."; empty for the whole model
+    interpolates: bool  # whether a caller can have the model take this size
 
 
 class Refused(Exception):

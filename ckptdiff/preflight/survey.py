@@ -160,8 +160,10 @@ class Survey:
         chats = {place: cell for place, cell in enumerate(cells) if isinstance(cell, Chat)}
         if not chats:
             return {}
-        if not (self.case.options.runner and self._encoder.has_template):
-            why = "the tokenizer has none" if self.case.options.runner else "--run counts them"
+        if not (self._encoder.has_template and self.case.options.runner):
+            why = "--run counts them"
+            if not self._encoder.has_template:
+                why = "the tokenizer has no template, and training on chats fails without one"
             self.case.skip(f"the chat template's tokens in the lengths of {column.label}", why)
             return {}
         rendered = {}

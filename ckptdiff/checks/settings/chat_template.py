@@ -3,6 +3,7 @@ from __future__ import annotations
 from ckptdiff.core.findings import Fix
 from ckptdiff.diagnosis import Case, Draft, Effects, Known, Rule, Skipped, advice, lossless
 from ckptdiff.diagnosis.shared_rules import START_DOUBLED
+from ckptdiff.diagnosis.token_values import kinship, tables_of
 from ckptdiff.loaders.harmless import chat_template
 from ckptdiff.loaders.side_files import CHAT_TEMPLATE
 from ckptdiff.storage.memory import MemoryFile
@@ -21,7 +22,8 @@ INVALID = Rule(
     "The chat template does not parse or, with `--run`, fails on a plain chat.",
     "apply_chat_template raises. It is a warning if the template itself turns the chat down, or "
     "leaves its text out: it may be meant for other input.",
-    "repair takes MODEL's on the same terms as for a lost one. Otherwise correct it by hand.",
+    "If it does not parse, repair takes MODEL's on the same terms as for a lost one. "
+    "Otherwise correct it by hand.",
 )
 
 
@@ -35,7 +37,7 @@ def check(case: Case) -> Effects:
         if each.refusal:
             which = "The chat template" + f" {kind}" * (kind != "default")
             fix, mended = advice("correct it by hand, or save the tokenizer again"), None
-            if each is template and not each.on_purpose:
+            if each is template and not each.digest:
                 fix, mended = _restored(case, fix)
             yield INVALID.found(
                 f"{which} {'fails on a plain chat' if each.digest else 'does not parse'}: "
@@ -71,14 +73,16 @@ def _restored(case: Case, otherwise: Fix) -> tuple[Fix, Draft | None]:
     if not (own and theirs and model and (wanted := theirs.templates.get("default"))):
         return otherwise, None
     text = chat_template(model.folder)
-    same = own.digest == theirs.digest and own.roles.get("eos_token") == theirs.roles.get(
-        "eos_token"
-    )
-    if wanted.refusal or not (same and isinstance(text, str)):
+    tables, witness = tables_of(case), "the same end token"
+    if own.roles.get("eos_token") != theirs.roles.get("eos_token"):
+        ids = {theirs.added[token]: theirs.added[token] for token in wanted.tokens}
+        unchanged = tables and kinship(case, tables, ids) == "equal"
+        witness = "the template's tokens have the same rows" if unchanged else ""
+    if wanted.refusal or not (witness and own.digest == theirs.digest and isinstance(text, str)):
         return otherwise, None
     fix = lossless(
         f"take the chat template of {model.name}",
-        "the two tokenizers have the same tokens and the same end token",
+        f"the two tokenizers have the same tokens, and {witness}",
         "if you trained with a template of your own, the model expects that one",
     )
     return fix, case.draft.with_files({CHAT_TEMPLATE: MemoryFile(CHAT_TEMPLATE, text.encode())})

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import numpy as np
+from statistics import fmean
 
 from ckptdiff.comparator.side_files.reading import Reading
 from ckptdiff.comparator.side_files.tokenizers import Ids, ids_of, split_otherwise
 from ckptdiff.core.names import count
-from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Rule, advice, undecided
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Known, Rule, advice, undecided
 from ckptdiff.diagnosis.restoring import restored_tokenizer
+from ckptdiff.diagnosis.running import healthy_loss, runnable
 from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER
-from ckptdiff.diagnosis.token_values import Tables, model_embedding, rows_at, tables_of
-from ckptdiff.diagnosis.tokens import MARKUP, fills, quoted, stop_ids
+from ckptdiff.diagnosis.token_values import Tables, kinship, tables_of
+from ckptdiff.diagnosis.tokens import MARKUP, fills, quoted, stop_ids, token_tables
+from ckptdiff.judges import Unavailable
 from ckptdiff.judges.readings import SAMPLE_TEXTS
+from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
 
 DIFFERS = Rule(
     "tokenizer-differs",
@@ -23,19 +26,36 @@ DIFFERS = Rule(
     "None, as it may have been trained so. Otherwise copy MODEL's tokenizer.",
 )
 
-_SAMPLED_ROWS = 48
 _TRAINED_WITH = "save the tokenizer that it was trained with beside it"
 
 
 def check(case: Case) -> Effects:
     tables = tables_of(case) if case.side_files.tokenizer else None
     if tables is None:  # a CTC model's vocabulary is its labels, and the fine-tune's own
+        yield from _blank(case) if case.has_model else ()
         return
     model = case.side_files.of_model
     if model and case.side_files.model_tokenizer and "other-model" not in case.known.rules:
         yield from _beside_model(case, model, tables)
     if case.side_files.tokenizer and not case.is_adapter:
         yield from _alone(case, tables)
+
+
+def _blank(case: Case) -> Effects:
+    vocabulary, blank = case.side_files.vocabulary, case.blueprint.fields.get("pad_token_id")
+    pad = vocabulary.id_of("pad_token") if vocabulary else None
+    if case.blueprint.class_name.endswith("ForCTC") and pad not in (None, blank):
+        yield FOREIGN_TOKENIZER.found(
+            f"The CTC loss takes pad_token_id {blank} for the blank, and the tokenizer drops its "
+            f"pad token, id {pad}. Transcripts then lose one letter, and are full of another.",
+            undecided(
+                {
+                    "it is yet to be trained": f"repair with --set pad_token_id={pad}",
+                    "not": _TRAINED_WITH,
+                }
+            ),
+            blank=blank,
+        )
 
 
 def _beside_model(case: Case, model: Reading, tables: Tables) -> Effects:
@@ -51,7 +71,7 @@ def _beside_model(case: Case, model: Reading, tables: Tables) -> Effects:
         yield from _other_meanings(case, model, tables, ids, changed)
     elif lost := {n: token for n, token in ids.only_b.items() if n < tables.rows}:
         yield _lost_tokens(case, model, ids, lost)
-    elif (sample := split_otherwise(own, model, ids)) is not None:
+    elif (sample := split_otherwise(own, model, ids)) is not None and not _for_words(case):
         yield DIFFERS.found(
             f"It cuts text into other tokens than the tokenizer of {model.name} does, such as "
             f"{SAMPLE_TEXTS[sample]!r}.",
@@ -62,33 +82,39 @@ def _beside_model(case: Case, model: Reading, tables: Tables) -> Effects:
         yield Known(notices=[said])
 
 
+def _for_words(case: Case) -> bool:
+    """A tagger takes its text as words, and byte-level tokenizers then need this setting."""
+    spaced = (case.side_files.json(TOKENIZER_CONFIG) or {}).get("add_prefix_space")
+    return bool(spaced) and case.has_model and "TokenClassif" in case.blueprint.class_name
+
+
 def _other_meanings(
     case: Case, model: Reading, tables: Tables, ids: Ids, changed: list[int]
 ) -> Effects:
-    (ours, theirs), stayed = (
-        ids.changed[changed[0]],
-        _rows_stayed(case, model, tables, ids, changed),
-    )
-    if stayed is False:
-        yield Known(
-            notices=[f"it has a vocabulary of its own, with the rows of {model.name} moved"]
-        )
+    ours, theirs = ids.changed[changed[0]]
+    moved = {
+        n: model.vocabulary[t] for n in changed if (t := ids.changed[n][0]) in model.vocabulary
+    }
+    works = _works(case, case.draft)
+    if works or kinship(case, tables, moved) != "unrelated":
+        yield Known(notices=[f"it has another vocabulary than {model.name}, and rows to match"])
         return
+    readings = {
+        f"it was trained with the tokenizer of {model.name}": "copy that one's files",
+        "it was trained on this one": f"give --ignore {FOREIGN_TOKENIZER.name}",
+    }
     fix, mended = (
-        undecided(
-            {
-                f"it was trained with the tokenizer of {model.name}": "copy that one's files",
-                "it was trained anew on this one": f"give --ignore {FOREIGN_TOKENIZER.name}",
-            }
-        ),
+        undecided(readings | {"in doubt": "--run tries both"} if works is None else readings),
         None,
     )
-    if stayed and not case.is_adapter:
-        fix, mended = restored_tokenizer(
-            case,
-            f"the embedding's rows are still those of the tokens of {model.name}",
-            "if it was fine-tuned with the wrong tokenizer too, that training does not carry over",
-        )
+    # Training on a new vocabulary also leaves the rows near MODEL's, so only equal ones prove it.
+    if kinship(case, tables, {n: n for n in changed}) == "equal":
+        restored = restored_tokenizer(case, f"the embedding is still that of {model.name}")
+    else:
+        restored = restored_tokenizer(case, "with that one it predicts text, and with its own not")
+        restored = restored if restored[1] and _works(case, restored[1]) else (fix, None)
+    if restored[1] and not case.is_adapter:
+        fix, mended = restored
     yield FOREIGN_TOKENIZER.found(
         f"The tokenizer is not that of {model.name}: {count(len(changed), 'id')} stand for other "
         f"tokens. The first, {changed[0]:,}, is {ours!r} in place of {theirs!r}. The model reads "
@@ -100,29 +126,15 @@ def _other_meanings(
     )
 
 
-def _rows_stayed(
-    case: Case, model: Reading, tables: Tables, ids: Ids, changed: list[int]
-) -> bool | None:
-    """Whether the rows kept MODEL's places (True) or moved with their tokens; None if neither."""
-    theirs = model_embedding(case, tables)
-    if theirs is None or tables.embedding is None:
+def _works(case: Case, draft: Draft) -> bool | None:
+    """Whether it predicts the sample text with that draft's tokenizer; None unless it is run."""
+    if case.options.runner is None or case.is_adapter:
         return None
-    height = theirs.shape[0]
-    shared = {n: model.vocabulary.get(ids.changed[n][0], height) for n in changed}
-    for stayed, places in ((True, {n: n for n in changed}), (False, shared)):
-        pairs = [pair for pair in places.items() if pair[1] < height]
-        if pairs := pairs[:: max(len(pairs) // _SAMPLED_ROWS, 1)]:
-            own = rows_at(tables.embedding, (n for n, _ in pairs))
-            near, far = (
-                np.median(np.linalg.norm(own - rows_at(theirs, places), axis=1))
-                for places in (
-                    [n for _, n in pairs],
-                    [(n + height // 3) % height for _, n in pairs],
-                )
-            )
-            if near < far / 2:
-                return stayed
-    return None
+    try:
+        (losses,) = case.options.runner.losses_under(runnable(case, draft), [{}])
+    except Unavailable:
+        return False
+    return bool(losses and fmean(losses) <= healthy_loss(case))
 
 
 def _lost_tokens(case: Case, model: Reading, ids: Ids, lost: dict[int, str]) -> Diagnosis:
@@ -135,7 +147,7 @@ def _lost_tokens(case: Case, model: Reading, ids: Ids, lost: dict[int, str]) -> 
         fix, mended = restored_tokenizer(case, "it has the same tokens, and one for each such row")
     return FOREIGN_TOKENIZER.found(
         f"The tokenizer lacks {count(len(lost), 'token')} that {model.name} has and the embedding "
-        f"has rows for: {quoted(needed or lost.values())}. It may be an older one, from before "
+        f"has rows for: {quoted(dict.fromkeys([*needed, *lost.values()]))}. It may be an older one, from before "
         "they were added. They are cut into pieces in a prompt, and dropped from the output.",
         fix,
         severity="error" if needed else "warning",
@@ -150,6 +162,9 @@ def _alone(case: Case, tables: Tables) -> Effects:
     theirs = case.side_files.model_tokenizer
     assert own
     fields = case.blueprint.fields
+    others = [n for _, n in token_tables(case.blueprint, case.view.found) if n != rows]
+    if any(own.size <= n and fills(own.size, n) for n in others):
+        return  # the encoder's, where the decoder has a vocabulary of its own
     sizes = f"The tokenizer has {own.size:,} tokens, and the embedding {rows:,} rows"
     if unknown := [n for n in stop_ids(case) if own.size <= n < rows]:
         yield FOREIGN_TOKENIZER.found(
@@ -163,6 +178,7 @@ def _alone(case: Case, tables: Tables) -> Effects:
     # Padding makes a round number. Published encoders and translators have a few rows to spare.
     strict = case.blueprint.generates and not fields.get("is_encoder_decoder")
     odd = rows % 8 and rows % 100 and (strict or own.size < 0.99 * rows)
+    odd = odd and own.size not in [v for f, v in fields.items() if f.endswith("bos_token_id")]
     as_published = theirs and theirs.digest == own.digest and _has_rows_of_model(case, tables)
     if own.size < rows and (odd or not fills(own.size, rows)) and not as_published:
         yield FOREIGN_TOKENIZER.found(

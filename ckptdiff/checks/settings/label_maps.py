@@ -20,7 +20,8 @@ INVALID = Rule(
     "id2label does not number the head's outputs from 0.",
     "The model loads, and a pipeline raises KeyError for the class that has no name. The others "
     "get their neighbour's.",
-    "repair renumbers names that count from 1. Otherwise give them with `--set id2label=...`.",
+    "repair renumbers a classifier's names that count from 1. Otherwise give them with "
+    "`--set id2label=...`.",
 )
 DISAGREE = Rule(
     "label-order",
@@ -28,8 +29,8 @@ DISAGREE = Rule(
     "id2label names the classes in another order than label2id, or than MODEL does.",
     "Pipelines go by id2label, and zero-shot classification and many training scripts by label2id. "
     "If the wrong one is used, the classes are swapped and nothing fails.",
-    "repair fills in a map that has only made-up names, and takes MODEL's word between two that "
-    "contradict each other. Otherwise choose with `--set id2label=...`; label2id follows.",
+    "repair fills in an id2label that has only made-up names. Otherwise choose with "
+    "`--set id2label=...`; label2id follows.",
 )
 
 
@@ -51,10 +52,14 @@ def _misnumbered(case: Case, stated: dict[str, Any], numbers: list[int]) -> Diag
     outputs = len(numbers)
     absent = next(n for n in range(outputs) if n not in numbers)
     message = (
-        f"id2label has the ids {ranges(numbers)}, and the head's outputs are "
+        f"id2label has the ids {ranges(numbers)}, and the head's classes are "
         f"{ranges(range(outputs))}. A pipeline raises KeyError {absent}, or gives a class the name "
         "of another."
     )
+    if "Classif" not in case.blueprint.class_name:
+        # Such a head has one more output, or an id that the loss ignores, so training ran.
+        message += f" If it was trained on these ids, class {outputs} was taken for the background."
+        return INVALID.found(message, advice("name every id from 0, as training used them"))
     if numbers != list(range(1, outputs + 1)):
         return INVALID.found(message, advice("number the names from 0, with --set id2label=..."))
     names = {str(int(number) - 1): stated[number] for number in sorted(stated, key=int)}
@@ -76,12 +81,9 @@ def _ordered(case: Case, names: list[str], inverse: Any) -> Effects:
         )
     elif swapped := reordered(names, other):
         message = f"id2label and label2id contradict each other: {swapped} in label2id."
-        if model and theirs in (names, other):
-            fix = lossless("make them agree", f"{model.name} has the order {listing(theirs, 4)}")
-            yield DISAGREE.found(message, fix, mended=case.draft.with_config(as_edit(theirs)))
-        else:
-            readings = {"training went by id2label": names, "by label2id": other}
-            yield DISAGREE.found(message, undecided({k: naming(v) for k, v in readings.items()}))
+        # The map that is as in MODEL may be the stale one, so MODEL is no witness.
+        readings = {"training went by id2label": names, "by label2id": other}
+        yield DISAGREE.found(message, undecided({k: naming(v) for k, v in readings.items()}))
     elif model and (swapped := reordered(names, theirs)):
         yield DISAGREE.found(
             f"It has the classes of {model.name} in another order: {swapped} there.",

@@ -20,13 +20,16 @@ NO_GENERATION = Rule(
     "warning",
     "MODEL has generation settings that the folder has lost.",
     "The file is absent, or lacks what is particular to the model, such as Whisper's languages. "
-    "generate() then falls back to its defaults, or refuses arguments that used to work.",
+    "generate() then falls back to its defaults, or refuses arguments that used to work. "
+    "It is an error if a decoder is left without its start token.",
     "repair takes them from MODEL, and keeps the checkpoint's own token ids.",
 )
 
 
 def check(case: Case) -> Effects:
     checkpoint, model = case.checkpoint, case.side_files.of_model
+    if checkpoint.owns_folder and case.has_model and case.blueprint.generates:
+        yield from _start_token(case)
     if not (model and checkpoint.owns_folder and checkpoint.config) or case.is_adapter:
         return
     if not case.reference_fields or case.part_name != "model":
@@ -36,6 +39,24 @@ def check(case: Case) -> Effects:
         yield from _tokenizer(case, model.name)
     if case.blueprint.generates and GENERATION_CONFIG not in case.known.faulty_files:
         yield from _generation(case)
+
+
+def _start_token(case: Case) -> Effects:
+    own, fields = case.side_files.json(GENERATION_CONFIG), case.blueprint.fields
+    starts = ("decoder_start_token_id", "bos_token_id")
+    if own is None or not fields.get("is_encoder_decoder") or fields.get(starts[0]) is None:
+        return
+    if all(own.get(field) is None for field in starts):
+        ids = {f: fields[f] for f in (*starts, "eos_token_id", "pad_token_id") if f in fields}
+        yield NO_GENERATION.found(
+            f"{GENERATION_CONFIG} has no {starts[0]}, so generate() raises.",
+            lossless("take the token ids from the config", "training started the decoder so"),
+            severity="error",
+            mended=case.draft.with_files(
+                {GENERATION_CONFIG: ids | {f: v for f, v in own.items() if v is not None}}
+            ),
+            about_files=[GENERATION_CONFIG],
+        )
 
 
 def _tokenizer(case: Case, name: str) -> Effects:

@@ -50,7 +50,7 @@ def check_config(case: Case) -> Effects:
     saved, edits = case.side_files.reading, edits_for_v4(case.draft.config)
     if edits and (meant := saved.for_this_release.fields) != saved.fields:
         facts = [
-            f"{field} {shown(saved.fields.get(field))} for {shown(value)}"
+            f"{field} {shown(saved.fields.get(field))} in place of {shown(value)}"
             for field, value in meant.items()
             if saved.fields.get(field) != value
         ]

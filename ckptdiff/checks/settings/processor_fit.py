@@ -24,7 +24,8 @@ MISMATCH = Rule(
     "tried on a narrow copy of the model, so models that take any size are not reported. It is a "
     "warning for the number of frames, which a caller can choose, and for the vision part of a "
     "larger model, which may adapt the size.",
-    "repair takes MODEL's processor if that one fits. Otherwise save the one you trained with.",
+    "repair takes MODEL's processor if that one fits, and the model cannot have been trained on "
+    "the other's output. Otherwise save the one that you trained with.",
 )
 DIFFERS = Rule(
     "processor-differs",
@@ -41,7 +42,11 @@ _OF_THE_CONFIG = ("image_size", "num_mel_bins", "max_source_positions")
 
 def check(case: Case) -> Effects:
     own = case.side_files.reading
-    if not (case.checkpoint.owns_folder and own.has_processor and case.has_model):
+    if not (case.checkpoint.owns_folder and case.has_model):
+        return
+    if not own.has_processor:
+        if case.blueprint.main_input in ("pixel_values", "input_features", "input_values"):
+            yield Skipped("processor checks", "no processor in the folder, which a pipeline needs")
         return
     if any(name in case.known.faulty_files for name in PROCESSOR_FILES):
         return
@@ -66,15 +71,25 @@ def check(case: Case) -> Effects:
         if leaf(field) in _OF_THE_CONFIG and field == misfit.section + leaf(field)
     }
     fix, mended = _restored(case)
+    if misfit.interpolates:
+        readings = {
+            "it was trained with interpolate_pos_encoding=True": "pass that in every call",
+            "not": "save the processor that you trained with",
+        }
+        fix, mended = undecided(readings), None
     only_frames = len(misfit.made) == 2 and misfit.made[0] == misfit.wanted[0]
+    mended, fix = (
+        (None, advice("have the processor pad to that length")) if only_frames else (mended, fix)
+    )
     adaptable = only_frames or misfit.section == "vision_config."
     yield MISMATCH.found(
         f"The processor ({_said(stated)}) makes input of shape {misfit.made}, and the config "
-        f"({_said(wanted)}) takes {misfit.wanted}. The first input raises: {misfit.error}",
+        f"({_said(wanted)}) takes {misfit.wanted}. The first input raises an error.",
         fix,
         severity="warning" if adaptable else "error",
         mended=mended,
         about_files=files,
+        error=misfit.error,
     )
 
 
@@ -118,6 +133,7 @@ def _beside_model(case: Case, own: Reading) -> Effects:
     facts = [
         f"{each.field} is {shown(each.a)}, not {shown(each.b)}"
         for each in found
+        if each.field != "return_attention_mask"
         if not (resized and _OF_THE_PROCESSOR.search(each.field))
     ]
     if facts:

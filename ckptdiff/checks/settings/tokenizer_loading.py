@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ckptdiff.comparator.side_files.reading import Reading
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice, lossless
-from ckptdiff.diagnosis.shared_rules import TOKENIZER_INVALID, VERSION
+from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER, TOKENIZER_INVALID, VERSION
+from ckptdiff.diagnosis.tokens import quoted
 from ckptdiff.judges import Environment, Unavailable
 from ckptdiff.judges.readings import SAMPLE_TEXTS, Encoding, Refused
 from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
@@ -49,6 +50,8 @@ def _loading(case: Case, reading: Reading) -> Effects:
             advice("upgrade tokenizers, or copy the file again from where it was saved"),
             about_files=[_WHOLE],
         )
+    elif dropped := _dropped(case, reading):
+        yield dropped
     elif _by_another_release(case, reading) and (
         how := _apart(tokenizer.encoding, tokenizer.as_saved)
     ):
@@ -70,6 +73,26 @@ def _loading(case: Case, reading: Reading) -> Effects:
             "read.",
             advice("for 4.x, repair with --python and that environment"),
         )
+
+
+def _dropped(case: Case, reading: Reading) -> Diagnosis | None:
+    """An older tokenizer_config.json has its own list of added tokens, and that one wins."""
+    stated, settings = case.side_files.vocabulary, dict(reading.json(TOKENIZER_CONFIG) or {})
+    lost = stated.tokens_from(reading.tokenizer.size) if stated else {}
+    if not lost or settings.pop("added_tokens_decoder", None) is None:
+        return None
+    if reading.with_files({TOKENIZER_CONFIG: settings}).tokenizer.size <= max(lost):
+        return None
+    return FOREIGN_TOKENIZER.found(
+        f"{TOKENIZER_CONFIG} is from before {quoted(lost.values())} were added, and transformers "
+        "goes by it: the loaded tokenizer lacks them, and cuts them into pieces.",
+        lossless(
+            f"drop the old list of added tokens from {TOKENIZER_CONFIG}",
+            "the tokenizer's other files have them all",
+            f"if training gave tokens other roles, {TOKENIZER_CONFIG} does not know of it",
+        ),
+        mended=case.draft.with_files({TOKENIZER_CONFIG: settings}),
+    )
 
 
 def _by_another_release(case: Case, reading: Reading) -> bool:

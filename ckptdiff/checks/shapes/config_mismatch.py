@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from ckptdiff.core.names import brief, count, flag, listing
@@ -150,9 +151,10 @@ def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Effects:
     kept = (mended.config or {}).get("id2label")
     if isinstance(names, dict) and isinstance(kept, dict) and not names.items() <= kept.items():
         given = [str(name) for number, name in names.items() if name != f"LABEL_{number}"]
-        message += f" The label names ({listing(given)}) cannot be right, and are reset." * bool(
-            given
-        )
+        if given:
+            message += f" The label names ({listing(given)}) cannot be right, and are reset."
+            caveat = "the classes lose their names; give the right ones with --set id2label=..."
+            fix = replace(fix, caveat=fix.caveat or caveat)
     yield MISMATCH.found(message, fix, tensors=stored, mended=mended, edits=options[0])
 
 

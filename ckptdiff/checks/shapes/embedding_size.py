@@ -5,7 +5,7 @@ from typing import Any
 from ckptdiff.core.config_edits import flat_fields
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import brief, count, listing
-from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, lossy
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, advice, lossy
 from ckptdiff.diagnosis.config_fix import config_fix, own_config_agrees
 from ckptdiff.diagnosis.resize import resized_for, stored_sizes
 from ckptdiff.diagnosis.tokens import (
@@ -13,6 +13,7 @@ from ckptdiff.diagnosis.tokens import (
     fills,
     ids_beyond,
     quoted,
+    stop_ids,
     token_table,
     vocabulary_fields,
 )
@@ -86,6 +87,9 @@ def _diagnose(case: Case, field: str, sizes: dict[str, int]) -> Diagnosis | None
             mended=case.draft.with_config({field: largest}),
             **evidence,
         )
+    elif own_config_agrees(case, {field: largest}) and max(stop_ids(case), default=0) >= configured:
+        message += "Generation ends on one of those rows, so training used them."
+        fix = advice("load it with its own config.json, and the tokenizer that it was trained with")
     elif own_config_agrees(case, {field: largest}):
         message += "The checkpoint's own config.json agrees with its rows, and loads as it is."
         fix = _resize_fix(case, smallest, largest, configured)[0]

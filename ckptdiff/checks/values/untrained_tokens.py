@@ -24,11 +24,11 @@ UNTRAINED = Rule(
     "None. Train again with `modules_to_save` or `trainable_token_indices`.",
 )
 
-_MOST_TOKENS = 2048
+_MOST_TOKENS = 512
 _SAMPLED_ROWS = 256
 _COLUMNS = 64
 # Of a typical value. Resizing leaves noise of 3e-5, and one step of Adam moves every value more.
-_ALIKE = 1.5e-4
+_ALIKE = 2.5e-4
 _OF_MEDIA = re.compile("image|img|video|vision|audio", re.IGNORECASE)  # replaced before the lookup
 
 
@@ -51,10 +51,10 @@ def check(case: Case) -> Effects:
     chosen = sorted(added, key=lambda t: (t not in written | ends, -added[t]))[:_MOST_TOKENS]
     ids = {token: added[token] for token in sorted(chosen, key=added.__getitem__)}
     # A token that ends an answer is only ever predicted, and one of a prompt only ever read.
-    read = _untrained(tables.embedding, ids, own)
+    read = _untrained(tables.embedding, ids, own, tables.head is tables.embedding)
     predicted = read if tables.head is tables.embedding else {}
     if ends and tables.head and tables.head is not tables.embedding:
-        predicted = _untrained(tables.head, ids, own)
+        predicted = _untrained(tables.head, ids, own, True)
     states = {t: how for t in ids if (how := (predicted if t in ends else read).get(t))}
     # torch keeps the padding row of an embedding at zero.
     padding = [v for f, v in tables.blueprint.fields.items() if f.endswith("pad_token_id")]
@@ -100,7 +100,9 @@ def _reported(
     )
 
 
-def _untrained(table: Tensor, ids: dict[str, int], own: TokenizerReading) -> dict[str, str]:
+def _untrained(
+    table: Tensor, ids: dict[str, int], own: TokenizerReading, is_head: bool
+) -> dict[str, str]:
     """How each such token's row shows it."""
     height, added = table.shape[0], set(own.added.values())
     spread = range(0, min(own.size, height), max(min(own.size, height) // _SAMPLED_ROWS, 1))
@@ -114,22 +116,24 @@ def _untrained(table: Tensor, ids: dict[str, int], own: TokenizerReading) -> dic
     columns = rows[:, :: max(rows.shape[1] // _COLUMNS, 1)]
     means: list[Array] = []
     for place, (token, number) in enumerate(ids.items()):
-        near_mean = _apart(rows[place], usual.mean(0)) < 3 * size / len(ordinary) ** 0.5
+        near_mean = _alike(rows[place], usual.mean(0), 6 * size / len(ordinary) ** 0.5)
         # The first such row is where the table ended when it was resized.
         if near_mean and number and not means:
             means.append(_mean_below(table, number))
-        if _apart(rows[place], 0) <= limit:
+        if _alike(rows[place], 0, limit):
             states[token] = "zero"
-        elif any(_apart(rows[place], mean) <= limit for mean in means):
+        elif any(_alike(rows[place], mean, limit) for mean in means):
             states[token] = "identical to the mean of the others"
-        elif (_apart(columns, columns[place]) <= limit).sum() > 1:
+        elif is_head and near_mean:
+            continue  # the first steps of Adam move a head's new rows alike, though they train
+        elif _alike(columns, columns[place], limit).sum() > 1:
             states[token] = "identical to other added tokens'"
     return states
 
 
-def _apart(rows: Array, row: Array | float) -> Array:
-    """By the median, as rounding to bfloat16 moves a few values far."""
-    return np.asarray(np.median(np.abs(rows - row), axis=-1))
+def _alike(rows: Array, row: Array | float, limit: float) -> Array:
+    """In nearly all their values, as rounding to bfloat16 moves a few far."""
+    return np.asarray((np.abs(rows - row) <= limit).mean(axis=-1) >= 0.9)
 
 
 def _mean_below(table: Tensor, rows: int) -> Array:

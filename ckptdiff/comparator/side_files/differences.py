@@ -58,6 +58,7 @@ _INERT_IN_ADAPTER = re.compile(
     # The tensors show which modules it has.
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|modules_to_save"
 )
+_CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq")  # as the adapter loads
 
 
 def of_configs(a: Reading, b: Reading) -> Found:
@@ -75,10 +76,16 @@ def of_generation(a: Reading, b: Reading) -> Found:
 
 def of_adapters(a: Reading, b: Reading, settings: list[Fields]) -> Found:
     def read(each: Fields) -> Fields:
-        return {f: v or None for f, v in each.items() if not _INERT_IN_ADAPTER.search(f)}
+        fields = {f: v or None for f, v in each.items() if not _INERT_IN_ADAPTER.search(f)}
+        start = str(each.get("init_lora_weights"))
+        return fields | ({"init_lora_weights": start} if _CHANGES_THE_BASE.match(start) else {})
 
     def asked() -> list[Fields]:
-        return [read(a.environment.ask("adapter.fields", each)) for each in settings]
+        defaults = (a.environment.ask("adapter.fields", each) for each in settings)
+        return [
+            read(usual | {"init_lora_weights": each.get("init_lora_weights")})
+            for usual, each in zip(defaults, settings, strict=True)
+        ]
 
     if (stated := list(map(read, settings)))[0] != stated[1]:
         yield from _of_fields(ADAPTER_CONFIG, stated, asked)

@@ -68,6 +68,7 @@ def tokenizer_differences(a: Reading, b: Reading) -> Iterator[SettingDiff]:
         ("add_eos_token", "ends", ours.encoding.after, theirs.encoding.after),
     ):
         if first != second:
+            field = "post_processor" if first and second else field
             yield SettingDiff(TOKENIZER, field, first, second, f"every text {where} otherwise")
     if (sample := split_otherwise(a, b, ids)) is not None:
         effect = f"the same text is cut into other tokens, such as {SAMPLE_TEXTS[sample]!r}"
@@ -93,7 +94,10 @@ def _of_special_tokens(a: Reading, b: Reading, ids: Ids) -> Iterator[SettingDiff
     for role in sorted({*ours.roles, *theirs.roles}):
         if (x := ours.roles.get(role)) != (y := theirs.roles.get(role)):
             named |= {x, y}
-            yield SettingDiff(file, role, x, y, _ROLES.get(role, "another token has this role"))
+            effect = _ROLES.get(role, "another token has this role")
+            yield SettingDiff(
+                file, role, x, y, effect if x and y else "only one side has this role"
+            )
     named |= {*ids.only_a.values(), *ids.only_b.values()}
     named |= {token for pair in ids.changed.values() for token in pair}
     only_a, only_b = (

@@ -17,7 +17,7 @@ from ckptdiff.core.errors import one_line
 from ckptdiff.judges.answers import Unavailable
 from ckptdiff.judges.readings import ProcessorMisfit, Refused
 from ckptdiff.judges.worker import build
-from ckptdiff.judges.worker.small_copy import inputs_for, narrow_model
+from ckptdiff.judges.worker.small_copy import accepts, inputs_for, narrow_model
 
 _OF_IMAGES = re.compile(r"image_processor|image_mean|do_resize|\"size\"")
 _INERT = re.compile(
@@ -88,7 +88,9 @@ def _tried(
     except MemoryError:
         raise
     except Exception as error:
-        return ProcessorMisfit(list(made.shape[1:]), list(wanted[1:]), one_line(error), section)
+        shapes = list(made.shape[1:]), list(wanted[1:])
+        interpolates = accepts(narrow, "interpolate_pos_encoding")
+        return ProcessorMisfit(*shapes, one_line(error), section, interpolates)
     return None
 
 

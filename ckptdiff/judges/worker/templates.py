@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -56,11 +57,10 @@ def parsed(source: Any, marks: Marks) -> Template:
         tree = environment.parse(source)
         flow = _Flow(marks)
         flow.through(tree.body, False, 0)
-        loops = tree.find_all((nodes.For, nodes.Macro))
         return Template(
             digest=hashlib.sha256(repr(tree).encode(errors="replace")).hexdigest(),
-            tokens=_written([tree], marks),
-            in_turns=_written(loops, marks),
+            tokens=_written(tree, marks),
+            in_turns=list(dict.fromkeys(flow.in_turns)),
             ends_turn=_likeliest(flow.after_answer, marks),
             start_tokens=_start_tokens(tree, marks),
         )
@@ -78,14 +78,14 @@ def _text_of(node: nodes.Node, marks: Marks) -> str | None:
     return marks.roles.get(node.name) if isinstance(node, nodes.Name) else None
 
 
-def _written(trees: Iterable[nodes.Node], marks: Marks) -> list[str]:
-    leaves = (n for t in trees for n in t.find_all((nodes.TemplateData, nodes.Const, nodes.Name)))
+def _written(tree: nodes.Node, marks: Marks) -> list[str]:
+    leaves = tree.find_all((nodes.TemplateData, nodes.Const, nodes.Name))
     return marks.among("\0".join({_text_of(leaf, marks) or "": None for leaf in leaves}))
 
 
 def _likeliest(tokens: Iterable[str], marks: Marks) -> list[str]:
-    """Tags around a tool call may follow an answer too; they are seldom special tokens."""
-    every = list(dict.fromkeys(tokens))
+    """Tags around a tool call or a thought may follow an answer too, and do not end it."""
+    every = [token for token in dict.fromkeys(tokens) if not re.search("tool|think", token)]
     return [token for token in every if token in marks.special] or every
 
 
@@ -97,7 +97,8 @@ def _start_tokens(tree: nodes.Template, marks: Marks) -> int:
             opening += "".join(_text_of(piece, marks) or "\0" for piece in pieces)
         elif not isinstance(statement, (nodes.Assign, nodes.Macro)):
             break
-    return max(marks.start_tokens(opening), marks.roles.get("bos_token") in _written([tree], marks))
+    anywhere = marks.roles.get("bos_token") in _written(tree, marks)
+    return max(marks.start_tokens(opening), int(anywhere))
 
 
 def _pieces(node: nodes.Node) -> list[nodes.Node]:
@@ -118,6 +119,7 @@ class _Flow:
     def __init__(self, marks: Marks) -> None:
         self._marks = marks
         self.after_answer: list[str] = []
+        self.in_turns: list[str] = []
 
     def through(self, body: Iterable[nodes.Node], answered: bool, depth: int) -> bool:
         """`answered`, and the result, say whether the text may be the last thing written."""
@@ -132,7 +134,7 @@ class _Flow:
                 # What follows the loop over the messages belongs to no turn.
                 answered = (self.through(node.body, answered, depth + 1) or answered) and depth > 0
             elif isinstance(node, (nodes.Macro, nodes.AssignBlock)):
-                self.through(node.body, False, depth)
+                self.through(node.body, False, depth + isinstance(node, nodes.Macro))
             else:
                 answered = self.through(getattr(node, "body", []), answered, depth)
         return answered
@@ -148,6 +150,8 @@ class _Flow:
                 answered = depth > 0 and _mentions(piece, "content|^text$")
             elif text.strip():
                 self.after_answer += self._marks.opening(text) * answered
+                if depth and getattr(piece, "name", None) != "bos_token":
+                    self.in_turns += self._marks.among(text)
                 answered = False
         return answered
 
@@ -194,7 +198,9 @@ def rendered(tokenizer: Any, source: str, marks: Marks) -> Template:
         short, long = (render(tokenizer, _chat(turns), source) for turns in (2, 4))
     except Exception as error:
         refusal = f"{type(error).__name__}: {one_line(error, 160).rstrip('.')}"
-        return replace(template, refusal=refusal, on_purpose=type(error) is jinja2.TemplateError)
+        # It may want tools, or messages with other keys.
+        wants_more = type(error) in (jinja2.TemplateError, jinja2.UndefinedError, TypeError)
+        return replace(template, refusal=refusal, on_purpose=wants_more)
     short, long = short[:MAX_CHARACTERS], long[:MAX_CHARACTERS]
     if not all(text in short for text in _CHAT[:2]):
         return replace(template, refusal="it leaves the messages' text out", on_purpose=True)
@@ -222,7 +228,11 @@ def render(tokenizer: Any, chat: list[dict[str, Any]], source: str | None, **mor
         options = {"chat_template": source, "tokenize": False, **more}
         return str(tokenizer.apply_chat_template(messages, **options))
 
-    text, contents = attempt(chat), [message.get("content") for message in chat]
-    if any(not isinstance(each, str) or each.strip()[-8:] in text for each in contents):
-        return text
+    contents = [message.get("content") for message in chat]
+    if not all(isinstance(content, str) for content in contents):
+        return attempt(chat)
+    with suppress(jinja2.UndefinedError):
+        text = attempt(chat)
+        if any(str(content).strip()[-8:] in text for content in contents):
+            return text
     return attempt([m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat])

@@ -1,0 +1,1 @@
+"""Accidents to the small files, judged by real tokenizers, processors, pipelines and generate."""

@@ -1,0 +1,74 @@
+"""One accident to one fine-tune, and the promises that ckptdiff must keep about it."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from random import Random
+from shutil import copytree
+from typing import Any
+
+import ckptdiff
+from fixtures import small_files
+from trials.library import brief
+from trials.runner import Record, inside, quietly
+from trials.side_files.accidents import ACCIDENTS, CKPT, Accident
+
+CASES = [(name, model) for name, accident in ACCIDENTS.items() for model in accident.models]
+_DECODERS = ("LlamaForCausalLM", "MixtralForCausalLM")
+
+
+def _model(kind: str, random: Random) -> tuple[Callable[[Path, Path], None], Callable[..., Any]]:
+    if not kind.startswith("chat"):
+        return getattr(small_files, f"write_{kind}"), getattr(small_files, f"use_{kind}")
+    write = partial(
+        small_files.write_chat,
+        class_name=random.choice(_DECODERS),
+        template=random.choice(list(small_files.TEMPLATES)),
+        adds_tokens="added" in kind,
+    )
+    return write, small_files.use_chat
+
+
+def run_side_files(seed: int, number: int) -> Record:
+    name, kind = CASES[number % len(CASES)]
+    write, use = _model(kind, Random(f"side files {seed} {number}"))
+
+    def outcome(folder: Path | str) -> Any:
+        try:
+            return use(folder)
+        except Exception as error:
+            return brief(error)
+
+    with quietly(), tempfile.TemporaryDirectory() as scratch, inside(Path(scratch)):
+        write(Path("base"), Path("trained"))
+        copytree("trained", CKPT)
+        ACCIDENTS[name].happen()
+        broken = list(_broken_promises(ACCIDENTS[name], use("trained"), outcome))
+    kind_of_trial = f"small files: {name}"
+    facts = {"number": number, "kind": kind_of_trial, "subject": kind}
+    return facts | {"right": not broken, "said": broken}
+
+
+def _broken_promises(
+    accident: Accident, trained: Any, outcome: Callable[[Any], Any]
+) -> Iterator[str]:
+    harmed = outcome(CKPT) != trained
+    if harmed != bool(accident.rule):
+        yield f"the libraries show {'' if harmed else 'no '}harm, against expectation"
+    if (compared := ckptdiff.compare(CKPT, "trained", strict=True)).ok == harmed:
+        yield f"compare --strict: {compared}"
+    for against in (None, "base"):
+        result = ckptdiff.verify(CKPT, against)
+        rules = [finding.rule for finding in result.findings if finding.severity != "note"]
+        if rules and not harmed:
+            yield f"a false alarm: {rules}"
+        if harmed and (against or accident.shows_alone) and accident.rule not in rules:
+            yield f"against {against}: {rules}"
+        repair = ckptdiff.repair(CKPT, f"out-{against}", against)
+        left = [f for f in repair.findings if f.severity != "note"]
+        claims = repair.applied and all(f.rule == "repair-unconfirmed" for f in left)
+        if repair.ok and (claims or not harmed) and outcome(repair.output) != trained:
+            yield f"a wrong repair, against {against}: {[f.rule for f in repair.applied]}"
+        elif claims and not ckptdiff.verify(repair.output, against).ok:
+            yield f"verify disagrees with the repair, against {against}"
