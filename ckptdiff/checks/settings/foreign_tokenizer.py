@@ -142,12 +142,13 @@ def _lost_tokens(case: Case, model: Reading, ids: Ids, lost: dict[int, str]) -> 
     written = {token for template in theirs.templates.values() for token in template.tokens}
     stops = [] if case.is_adapter else stop_ids(case)
     needed = [t for n, t in lost.items() if n in stops or t in written or t not in theirs.added]
+    names = quoted(dict.fromkeys([*needed, *lost.values()]))
     fix, mended = advice(_TRAINED_WITH), None
     if not (ids.only_a or ids.changed or case.is_adapter):
         fix, mended = restored_tokenizer(case, "it has the same tokens, and one for each such row")
     return FOREIGN_TOKENIZER.found(
         f"The tokenizer lacks {count(len(lost), 'token')} that {model.name} has and the embedding "
-        f"has rows for: {quoted(dict.fromkeys([*needed, *lost.values()]))}. It may be an older one, from before "
+        f"has rows for: {names}. It may be an older one, from before "
         "they were added. They are cut into pieces in a prompt, and dropped from the output.",
         fix,
         severity="error" if needed else "warning",
