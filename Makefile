@@ -5,7 +5,7 @@ BIN_V4 := .venv-v4/bin
 # Packages are installed without compiling them, so what is imported must be compiled once and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-v4 test-wheel trials lint docs sweep bench fuzz chromium
+.PHONY: demo test test-v4 test-timm test-wheel trials lint docs sweep bench fuzz chromium
 
 demo: .venv/ready
 	$(BIN)/ckptdiff verify fixtures/gpt2-run || test $$? -eq 1
@@ -19,8 +19,14 @@ test: .venv/ready chromium
 
 test-v4: .venv-v4/ready
 	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 -m core \
-		--ignore-glob 'tests/test_adapter*' --ignore tests/test_remote.py --ignore tests/test_trials.py \
+		--ignore-glob 'tests/test_adapter*' --ignore tests/test_remote.py --ignore-glob 'tests/test_*trials.py' \
 		--ignore tests/test_python_api.py --ignore tests/test_rules_training.py
+
+# timm needs a torchvision that was built with its torch, so both come from conda-forge.
+test-timm:
+	@if command -v micromamba >/dev/null; then $(MAKE) .venv-timm/ready && \
+		.venv-timm/bin/python -m pytest -q -k timm tests/test_folder_trials.py tests/test_timm.py; \
+	else echo "Not run: the tests of timm need micromamba" >&2; fi
 
 test-wheel: .venv/ready
 	$(BIN)/python -m tests.wheel
@@ -62,4 +68,10 @@ chromium:
 	$(PYTHON) -m venv .venv-v4
 	$(BIN_V4)/pip install -q --no-compile transformers==4.57.6 -e . \
 		$$(grep -E '^(torch|accelerate|safetensors|hypothesis|pytest)' requirements-dev.txt)
+	touch $@
+
+.venv-timm/ready: pyproject.toml requirements-dev.txt
+	micromamba create -y -q -p $(CURDIR)/.venv-timm -c conda-forge python=3.11 pip 'torchvision=0.28.0=cpu*'
+	.venv-timm/bin/pip install -q --no-compile timm==1.0.32 transformers==5.27.1 -e . \
+		$$(grep -E '^(accelerate|peft|hypothesis|pytest=)' requirements-dev.txt)
 	touch $@

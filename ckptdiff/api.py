@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptdiff.catalogue import every_rule, rule_names
+from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.dtypes import BY_NAME
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.results import (
@@ -19,7 +19,6 @@ from ckptdiff.core.results import (
     RepairResult,
     RuleInfo,
     RulesResult,
-    TensorInfo,
     VerifyResult,
 )
 from ckptdiff.inputs import (
@@ -34,7 +33,7 @@ from ckptdiff.inputs import (
     open_weights,
 )
 from ckptdiff.loaders import open_checkpoint
-from ckptdiff.loaders.reference import open_reference
+from ckptdiff.loaders.reference import Reference, open_reference
 from ckptdiff.loaders.shards import is_index
 from ckptdiff.storage import Location, locate
 
@@ -48,34 +47,9 @@ if TYPE_CHECKING:
 @naming_stand_ins
 def inspect(checkpoint: Weights, *, part: str | None = None) -> InspectResult:
     """List what a checkpoint holds, without reading its values."""
-    opened = open_weights(checkpoint)
-    chosen = opened.part(part)
-    damage = chosen.damage
-    if damage and not chosen.tensors:
-        raise CkptdiffError(damage[0].message)
-    distinct = {tensor.identity(): tensor for tensor in chosen.tensors.values()}.values()
-    by_dtype: Counter[str] = Counter()
-    for tensor in distinct:
-        by_dtype[tensor.stored_as] += tensor.numel
-    settings = opened.gguf_metadata or opened.config or {}
-    model_type = settings.get("general.architecture" if opened.format.converted else "model_type")
-    return InspectResult(
-        ok=True,
-        notices=[*opened.notices, *(f"damaged: {each.message}" for each in damage)],
-        checkpoint=opened.location,
-        layout=opened.format.name,
-        parts=opened.parts,
-        part=part or opened.parts[0],
-        step=opened.step,
-        model_type=model_type if isinstance(model_type, str) else None,
-        files=[file.source.name for file in chosen.files],
-        parameters=sum(by_dtype.values()),
-        bytes=sum(tensor.stored_bytes for tensor in distinct),
-        parameters_by_dtype=dict(by_dtype.most_common()),
-        tensors=[
-            TensorInfo(n, t.shape, t.stored_as, t.stored_bytes) for n, t in chosen.tensors.items()
-        ],
-    )
+    from ckptdiff.several import inspecting
+
+    return inspecting.inspect(open_weights(checkpoint), part)
 
 
 @naming_stand_ins
@@ -102,6 +76,7 @@ def compare(
     from ckptdiff import comparing
     from ckptdiff.comparator import Settings
     from ckptdiff.judges import Environment
+    from ckptdiff.several.comparing import compare as compare_parts
     from ckptdiff.stats import Tolerance
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
@@ -121,9 +96,16 @@ def compare(
     second = (
         (open_reference if is_config else open_checkpoint)(place_b) if place_b else open_weights(b)
     )
-    return comparing.compare(
-        first, second, part, settings, ignore_dtype or is_config, runner, strict
-    )
+
+    def one(
+        a: Checkpoint, b: Checkpoint | Reference, part: str | None, chosen: Settings, runs: bool
+    ) -> CompareResult:
+        ignored = ignore_dtype or is_config
+        return comparing.compare(a, b, part, chosen, ignored, runner if runs else None, strict)
+
+    if runner and first.only_members and part is None:
+        raise CkptdiffError("--run needs one model, of transformers; choose it with --part")
+    return compare_parts(first, second, part, settings, strict, one)
 
 
 @naming_stand_ins
@@ -151,8 +133,8 @@ def verify(
     adapter: Weights | None = None,
 ) -> VerifyResult:
     """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
-    from ckptdiff import verifier
     from ckptdiff.preflight import Data
+    from ckptdiff.several import verifying
 
     reference, judge = open_judge(against)
     options = _options(
@@ -176,7 +158,7 @@ def verify(
     opened = open_weights(checkpoint)
     if source is not None or adapter is not None:
         options = replace(options, source=open_source(source, adapter, reference, options))
-    return verifier.verify(opened, reference, options, strict=strict, data=rows)
+    return verifying.verify(opened, reference, options, strict, rows)
 
 
 @naming_stand_ins
@@ -256,6 +238,7 @@ def repair(
     """Write a mended copy of a checkpoint to `output`, which must not exist."""
     from ckptdiff import repairer
     from ckptdiff.core.units import parse_size
+    from ckptdiff.several import repairing
 
     if output is None and not dry_run:
         raise CkptdiffError("repair needs an output (-o OUT), or --dry-run")
@@ -285,7 +268,7 @@ def repair(
     )
     options = replace(options, runner=open_runner(options.environment, run, text, device, False))
     shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
-    return repairer.repair(
+    return repairing.repair(
         open_weights(checkpoint),
         None if output is None else os.fspath(output),
         reference,

@@ -13,7 +13,7 @@ from ckptdiff.comparator.implied import against_config
 from ckptdiff.comparator.integrity import check_few_changes
 from ckptdiff.comparator.side_files.sides import settings_apart
 from ckptdiff.core.checkpoint import Checkpoint, Part, is_optimizer
-from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.errors import CkptdiffError, NothingToCompare
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.names import listing
 from ckptdiff.core.results import Behaviour, CompareResult, SettingDiff, TensorDiff
@@ -57,7 +57,7 @@ def compare(
     rows, pairing = compare_sides(a, b, settings)
     if not rows:
         filtered = a.tensors or b.tensors
-        raise CkptdiffError(
+        raise NothingToCompare(
             "--include and --exclude leave no tensor" if filtered else "neither side has a tensor"
         )
     changed = [row for row in rows if row.status == "changed"]

@@ -24,7 +24,6 @@ from trials.promises import PROMISES, Judge, Verdicts, check_callback
 from trials.runner import ACCIDENTS
 from trials.saves import WORKFLOWS, save_of
 from trials.scene import Scene
-from trials.side_files.judge import CASES, run_side_files
 
 CKPT = Path("ckpt")
 ERROR = Finding("made-up", "error", "a false alarm")
@@ -177,11 +176,6 @@ def test_a_next_command_that_fails_or_harms_is_caught(save, flags, complaint):
 def test_a_sample_of_the_injected_faults():
     report, enough = faults.summary([faults.run_fault(0, number) for number in range(24)])
     assert enough, report
-
-
-@pytest.mark.parametrize("number", range(len(CASES)), ids=[" / ".join(case) for case in CASES])
-def test_each_accident_to_the_small_files(number):
-    assert run_side_files(0, number)["said"] == []
 
 
 def test_a_sample_of_the_merges_and_exports():

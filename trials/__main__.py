@@ -16,7 +16,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--count", type=int, default=1200, help="trials; each scene gives two")
     parser.add_argument("--faults", type=int, default=480, help="trials of compare --run")
     parser.add_argument("--exports", type=int, default=280, help="merges, and as many exports")
-    parser.add_argument("--side-files", type=int, default=300, help="accidents to the small files")
+    parser.add_argument(
+        "--folders", type=int, default=400, help="accidents to small files and other libraries"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument(
@@ -47,10 +49,10 @@ def main() -> int:
 
     import ckptdiff
     from trials import exports, faults, merges
+    from trials.folders.judge import can_run, run_folder
     from trials.plan import missing_packages, plans
     from trials.runner import run_scene
     from trials.saves import WORKFLOWS
-    from trials.side_files.judge import run_side_files
     from trials.summary import summary
 
     missing = missing_packages()
@@ -66,7 +68,7 @@ def main() -> int:
     counted = {
         merges.run_merge: export_numbers,
         exports.run_export: export_numbers,
-        run_side_files: range(0 if arguments.only else arguments.side_files),
+        run_folder: list(filter(can_run, range(0 if arguments.only else arguments.folders))),
     }
     if not (chosen or fault_numbers or any(counted.values())):
         print("No trial to run; see --only and --count.", *left_out, sep="\n", file=sys.stderr)

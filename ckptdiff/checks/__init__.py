@@ -44,6 +44,7 @@ from ckptdiff.checks.files import (
     unread_tensors,
     wrong_container,
 )
+from ckptdiff.checks.libraries import diffusion_lora, other_copies, pipeline_parts, sentence_modules
 from ckptdiff.checks.names import (
     duplicate_keys,
     leftover_misfits,
@@ -126,6 +127,7 @@ FILES: tuple[Check, ...] = (
     requested_changes.check,
     adapter_scale.check,
     adapter_names.check,
+    diffusion_lora.check,
     adapter_contents.check,
     adapter_saved_as_model.check,
     older_versions.check_config,
@@ -167,6 +169,8 @@ SIDE_FILES: tuple[Check, ...] = (
     end_token.check,
     processor_files.check,
     processor_fit.check,
+    sentence_modules.check,
+    pipeline_parts.check,
     resume_files.check,
     strict_resume.check,
     optimizer_shapes.check,
@@ -196,21 +200,24 @@ VALUES: tuple[Check, ...] = (
     step_counters.check,
     optimizer_values.check,
     non_finite.check_other_parts,
+    other_copies.check,
     pickled_calls.check_embedded,  # by now every tensor's own pickle has been read
 )
 BEHAVIOUR: tuple[Check, ...] = (own_output.check, against_model.check)
 SOURCE_BEHAVIOUR: tuple[Check, ...] = (source_behaviour.check,)
-# Their causes lie in a transformers config or in from_pretrained, so no other judge has them.
+# Their causes lie in a config, so a module of the user's own has none of them.
 OF_A_CONFIG = {
+    each.check for each in (misnamed_weights, quantization, config_mismatch, config_differs)
+}
+OF_TRANSFORMERS = {
     each.check
     for each in (
-        misnamed_weights, model_class, quantization, sinusoidal_tables, old_buffers, embedding_size,
-        short_position_table, config_mismatch, tied_weights, ungathered_pattern, config_differs,
-        token_rows, end_token, processor_files, older_versions, refused_settings,
-        quantization_scheme, label_maps, lost_files, foreign_tokenizer, start_and_end,
-        processor_fit, untrained_tokens,
+        model_class, sinusoidal_tables, old_buffers, embedding_size, short_position_table,
+        tied_weights, ungathered_pattern, token_rows, end_token, processor_files, older_versions,
+        refused_settings, quantization_scheme, label_maps, lost_files, foreign_tokenizer,
+        start_and_end, processor_fit, untrained_tokens, format_metadata,
     )
-}  # fmt: skip
+} | {older_versions.check_config}  # fmt: skip
 CHECKS = (*FILES, *FIT, *SIDE_FILES, *SOURCE, *VALUES, *BEHAVIOUR, *SOURCE_BEHAVIOUR)
 
 

@@ -112,11 +112,19 @@ class Checkpoint:
     damage: list[Damage] = field(default_factory=list)  # to files that belong to no part
     state_files: dict[str, WeightFile] = field(default_factory=dict)  # those parsed so far
     given: Folder | None = None  # the folder that the user named, such as a whole run
+    # Further models, each in a subfolder with a config of its own.
+    members: dict[str, Callable[[], Checkpoint]] = field(default_factory=dict)
+    only_members: bool = False  # its own `model` is then empty
     _opened: dict[str, Part] = field(default_factory=dict)
 
     @property
     def parts(self) -> list[str]:
         return list(self.openers)
+
+    @property
+    def every_part(self) -> list[str]:
+        first, *rest = self.parts
+        return [*[first] * (not self.only_members), *self.members, *rest]
 
     @property
     def opened_parts(self) -> list[Part]:

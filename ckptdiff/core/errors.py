@@ -22,6 +22,10 @@ class NotACheckpoint(CkptdiffError):
     """The location exists, but is not one set of weights in a known layout."""
 
 
+class NothingToCompare(CkptdiffError):
+    """No tensor is left on either side."""
+
+
 class Unsupported(CkptdiffError):
     """The files may be sound, but are of a kind that ckptdiff does not read."""
 

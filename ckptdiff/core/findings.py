@@ -33,6 +33,8 @@ class Finding:
     tensors: tuple[str, ...] = ()
     evidence: dict[str, Any] = field(default_factory=dict)
     fix: Fix | None = None
+    part: str | None = None
+    """The model that it concerns, in a folder or a file of several."""
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ DCP = Format("dcp", "distributed checkpoint", partitioned=True, in_pieces=True)
 DTENSOR = Format(
     "dtensor", "per-rank DTensors", partitioned=True, optimizer_files="optimizer_0_rank*.bin"
 )
+PIPELINE = Format("pipeline", "diffusers pipeline", copyable=True)
 GGUF = Format("gguf", "GGUF", converted=True)
 MEMORY = Format("memory", "in memory", in_memory=True)
 

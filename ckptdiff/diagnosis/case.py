@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ckptdiff.core.checkpoint import Checkpoint, Config
 from ckptdiff.core.config_edits import edited, flat_fields
 from ckptdiff.core.findings import Skipped
+from ckptdiff.core.libraries import TRANSFORMERS, kind_of, library_of
 from ckptdiff.core.releases import edits_for_v4
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.effects import Known
@@ -19,7 +20,7 @@ from ckptdiff.diagnosis.training import Training
 from ckptdiff.diagnosis.values import Values
 from ckptdiff.diagnosis.view import View
 from ckptdiff.judges import Blueprint, Environment, Judge, Unavailable
-from ckptdiff.loaders.adapters import is_adapter
+from ckptdiff.loaders.adapters import in_adapter_file, is_adapter, is_diffusion_lora
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.state_dicts import holder_of
 from ckptdiff.stats import Workers
@@ -68,12 +69,17 @@ class Case:
         self.options = options
         self.part_name = options.part or checkpoint.parts[0]
         # An adapter is held against its base by rules of its own; the others see no model.
-        self.is_adapter = is_adapter(checkpoint, self.part_name)
+        part = checkpoint.part(self.part_name)
+        # Unless PEFT saved it as its own, diffusers loads it.
+        by_peft = in_adapter_file(part) or "base" in checkpoint.parts
+        self.is_diffusion_lora = is_diffusion_lora(part) and not by_peft
+        self.is_adapter = is_adapter(checkpoint, self.part_name) and not self.is_diffusion_lora
         # True when the checkpoint has a config of its own, and is being held against another.
         self.foreign_config = foreign_config and not self.is_adapter
         judged_by_config = not (self.is_adapter or options.judge or checkpoint.format.converted)
-        part = checkpoint.part(self.part_name)
-        self.draft = Draft.of(part, config if judged_by_config else None)
+        self.draft = Draft.of(
+            part, config if judged_by_config and not self.is_diffusion_lora else None
+        )
         lost = {part.tensors[n] for d in part.damage for n in d.lost if n in part.tensors}
         self.known = Known(unreadable=lost)
         self.skipped: list[Skipped] = []
@@ -110,6 +116,11 @@ class Case:
     @property
     def blueprint(self) -> Blueprint:
         return self.view.blueprint
+
+    @property
+    def by_transformers(self) -> bool:
+        """Whether its causes may lie in a transformers config, or in from_pretrained."""
+        return self.options.judge is None and library_of(self.draft.config) is TRANSFORMERS
 
     @property
     def has_model(self) -> bool:
@@ -185,7 +196,7 @@ class Case:
 
     def fields_of(self, config: Config) -> dict[str, Any]:
         """Another config with its defaults, if it is of the same model type."""
-        if not config or config.get("model_type") != (self.draft.config or {}).get("model_type"):
+        if not config or kind_of(config) != kind_of(self.draft.config):
             return {}
         if self.options.environment.has_transformers_4:
             config = edited(config, edits_for_v4(config))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ckptdiff.core.checkpoint import Damage
 from ckptdiff.core.errors import DamagedFile, DamageForm, DamageKind
 from ckptdiff.core.findings import Severity
@@ -95,7 +97,9 @@ _REMEDIES: dict[DamageForm | None, str] = {
 }
 
 
-def report(damages: list[Damage], effect: str = "", severity: Severity = "error") -> Diagnosis:
+def report(
+    damages: list[Damage], effect: str = "", severity: Severity = "error", **evidence: Any
+) -> Diagnosis:
     rule, remedy = _RULES[damages[0].kind]
     remedy = _REMEDIES.get(damages[0].form, remedy)
     files = [damage.file for damage in damages]
@@ -109,6 +113,7 @@ def report(damages: list[Damage], effect: str = "", severity: Severity = "error"
         # Nothing may replace settings that cannot be read.
         blocks_repair=files[0] in (CONFIG, ADAPTER_CONFIG) or damages[0].form == "suspect-weights",
         damage=damages[0].form or damages[0].kind,
+        **evidence,
     )
 
 

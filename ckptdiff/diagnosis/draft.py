@@ -22,6 +22,7 @@ class Draft:
     side_files: dict[str, dict[str, Any] | Source | None] = field(default_factory=dict)
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)  # by part name
     rewritten: tuple[str, ...] = ()  # weight files to write anew, though no tensor has changed
+    metadata: dict[str, str] = field(default_factory=dict)  # entries to change in their headers
     new_index: bool = False
     # A fix has shown the config to be wrong, in a way that another model's config would be.
     config_in_doubt: bool = False

@@ -133,6 +133,9 @@ def _parameters(case: Case) -> tuple[dict[str, Shape], set[str] | None]:
         for name in blueprint.parameters:
             stored = (found[n] for n in blueprint.tie_of.get(name, [name]) if n in found)
             shapes[name] = tuple(next(stored, blueprint.shapes[name]))
+        for part, member in case.checkpoint.members.items():  # a dense layer's weight comes first
+            held = sorted(member().part().tensors.items(), reverse=True)
+            shapes |= {f"{part}/{name}": tensor.shape for name, tensor in held}
         return shapes, set(blueprint.layer_norms)
     order = _adapter_order(case) if case.is_adapter else None
     return {name: tensors[name].shape for name in order or tensors}, set() if order else None

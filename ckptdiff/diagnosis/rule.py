@@ -53,7 +53,15 @@ class Rule:
         files = tuple(about_files)
         evidence |= {"files": files} if files else {}
         evidence |= {"blocks_repair": True} if blocks_repair and not mended else {}
-        finding = Finding(self.name, severity or self.severity, message, names, evidence, fix)
+        finding = Finding(
+            self.name,
+            severity or self.severity,
+            message,
+            names,
+            evidence,
+            fix,
+            evidence.get("part"),
+        )
         return Diagnosis(finding, mended, tuple(settles), files, blocks_repair)
 
 

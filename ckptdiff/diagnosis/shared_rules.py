@@ -145,6 +145,29 @@ VERSION = Rule(
 )
 
 
+CONFIG_DIFFERS = Rule(
+    "config-differs",
+    "warning",
+    "A config field that changes no shape has another value than in MODEL.",
+    "Such as `rope_theta`, the activation or BERT's head count. The model loads without a word, "
+    "and computes something else unless it was trained that way. If the config also contradicts "
+    "the weights, it is probably another model's: that is an error, and the run's other "
+    "checkpoints are asked before MODEL.",
+    "None by default. Say which value is right with `--set FIELD=VALUE`.",
+)
+
+
+PARTS_MISMATCH = Rule(
+    "parts-mismatch",
+    "error",
+    "A pipeline's parts, or a sentence-transformers model's modules, do not fit together.",
+    "Such as a text encoder of another width than the UNet attends to, a tokenizer with more "
+    "tokens than its encoder has rows, or a dense layer made for another pooling. Each part loads, "
+    "and the first call raises.",
+    "None. Take the parts from the same save.",
+)
+
+
 def export_again(case: Case) -> Fix:
     if case.checkpoint.format.converted:
         return advice(

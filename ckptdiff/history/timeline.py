@@ -18,9 +18,10 @@ from ckptdiff.history.logs import Logs, number_in
 from ckptdiff.history.movement import JUMPED, Movement
 from ckptdiff.history.presence import Stamp, stamp, upheaval
 from ckptdiff.history.series import Member, members
-from ckptdiff.loaders.reference import Reference
+from ckptdiff.loaders.reference import Reference, reference_for
 from ckptdiff.storage import Location
 from ckptdiff.verifier import Examination, by_severity, open_case
+from ckptdiff.verifier.members import member_cases
 
 _State = TypeVar("_State")
 
@@ -125,10 +126,14 @@ class _Walk:
         checkpoint = case.checkpoint
         self.layout = checkpoint.format.name
         step = row.step if checkpoint.step is None else checkpoint.step
-        distance = None
+        distance, members = None, member_cases(case)
         with suppress(DamagedFile):  # the rules report it
-            distance = self.movement.advance(member.name, step, case)
+            distance = self.movement.advance(member.name, step, _trained(case, members))
         findings = Examination(case).check_structure().check_values().findings
+        for name, inner in members.items():
+            found = Examination(inner).check_structure().check_values().findings
+            findings += [replace(finding, part=name) for finding in found]
+            self.skipped |= dict.fromkeys(inner.skipped)
         self.skipped |= dict.fromkeys(case.skipped)
         logged = self.logs.advance(member.name, step, case.training)
         rates = [
@@ -177,11 +182,13 @@ class _Walk:
         effects = () if unwanted else check_weights(case)
         if found := [each.finding for each in effects if isinstance(each, Diagnosis)]:
             return found, ""
-        movement.finish(case)
+        movement.finish(_trained(case, member_cases(case)))
         return [], _resume_call(case, member.location.text)
 
     def _case_of(self, member: Member) -> Case:
-        return open_case(member.open(), self.reference, self.options)
+        checkpoint = member.open()
+        model = self.reference if checkpoint.members else reference_for(checkpoint, self.reference)
+        return open_case(checkpoint, model, self.options)
 
     def _judged(self, row: TimelineRow, findings: list[Finding]) -> TimelineRow:
         serious = [finding for finding in findings if finding.severity != "note"]
@@ -200,6 +207,11 @@ class _Walk:
             )
             for finding, names in self._seen.values()
         ]
+
+
+def _trained(case: Case, members: dict[str, Case]) -> Case:
+    """The model whose movement is followed."""
+    return next(iter(members.values())) if members and case.checkpoint.only_members else case
 
 
 def _copied(state: _State) -> _State:

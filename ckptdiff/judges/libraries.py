@@ -9,7 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-_JUDGING = ("transformers", "torch", "peft", "tokenizers")
+from ckptdiff.core.libraries import LIBRARIES
+
+_JUDGING = ("torch", "peft", "tokenizers", *(library.module for library in LIBRARIES))
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from ckptdiff.judges.answers import Blueprint, Headers, Prediction
 
@@ -10,10 +10,13 @@ from ckptdiff.judges.answers import Blueprint, Headers, Prediction
 class Judge(Protocol):
     """One model in one library. Both questions raise Unavailable if it cannot be built."""
 
-    call: ClassVar[str]
-    """The library's name for loading, such as from_pretrained."""
-    strict: ClassVar[bool]
-    """Whether that call raises over a missing or an unexpected name."""
+    @property
+    def call(self) -> str:
+        """The library's name for loading, such as from_pretrained."""
+
+    @property
+    def strict(self) -> bool:
+        """Whether that call raises over a missing or an unexpected name."""
 
     @property
     def library(self) -> str:

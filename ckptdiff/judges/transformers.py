@@ -1,14 +1,15 @@
-"""transformers as the judge of one config and model class."""
+"""A config's own library as its judge. Questions beyond sizes are for transformers alone."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import Edits, edited, without
+from ckptdiff.core.libraries import library_of
 from ckptdiff.judges.answers import (
     Blueprint,
     Headers,
@@ -31,16 +32,22 @@ _VOLATILE = ("_name_or_path", "_commit_hash")
 class TransformersJudge:
     """Besides a Judge's two questions, it answers those that only a config makes possible."""
 
-    call: ClassVar[str] = "from_pretrained"
-    strict: ClassVar[bool] = False
-
     config: Config
     class_name: str | None  # None: the config's own `architectures`, else the base model
     environment: Environment
 
     @property
     def library(self) -> str:
-        return f"transformers {self.environment.version('transformers')}"
+        library = library_of(self.config)
+        return f"{library.package} {self.environment.version(library.module)}"
+
+    @property
+    def call(self) -> str:
+        return library_of(self.config).call
+
+    @property
+    def strict(self) -> bool:
+        return library_of(self.config).strict
 
     def __eq__(self, other: object) -> bool:
         # By identity, as 1, 1.0 and True are equal to Python and not to transformers.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import NotACheckpoint
@@ -18,8 +18,10 @@ from ckptdiff.loaders.layouts import (
     partitioned,
     pretrained,
     run,
+    several,
     weightless,
 )
+from ckptdiff.loaders.members import is_sentence_model, members_of
 from ckptdiff.loaders.single_file import open_file
 from ckptdiff.storage import Location, locate
 
@@ -42,8 +44,20 @@ def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:
 def open_folder(folder: Folder) -> Checkpoint | None:
     for recognise in _LAYOUTS:
         if checkpoint := recognise(folder):
+            if checkpoint.only_members or (
+                checkpoint.folder is folder and is_sentence_model(folder)
+            ):
+                found = members_of(folder).items()
+                checkpoint.members = {n: cache(partial(_open_member, each)) for n, each in found}
             return split_off_base(checkpoint)
     return None
+
+
+def _open_member(folder: Folder) -> Checkpoint:
+    for layout in (pretrained, adapter, loose_files):
+        if checkpoint := layout.open_folder(folder):
+            return split_off_base(checkpoint)
+    return weightless.without_weights(folder)
 
 
 # The first that knows the folder opens it.
@@ -51,6 +65,7 @@ _LAYOUTS: tuple[Callable[[Folder], Checkpoint | None], ...] = (
     partitioned.open_folder,
     pretrained.open_folder,
     adapter.open_folder,
+    several.open_folder,
     partial(run.open_folder, open_child=open_folder),
     loose_files.open_folder,
     gguf.open_folder,

@@ -52,6 +52,8 @@ def adapter_names(names: Iterable[str]) -> set[str]:
 
 def is_diffusion_lora(part: Part) -> bool:
     """diffusers and kohya have spellings of their own, and their loaders go by them."""
+    if 2 * sum("lora" in name for name in part.tensors) <= len(part.tensors):
+        return False
     factors = [name for name in part.tensors if "lora" in name and _DIFFUSION_FACTOR.search(name)]
     named_so = any(file.source.name.startswith("pytorch_lora_weights") for file in part.files)
     return bool(factors) and (named_so or any(map(_DIFFUSION.search, factors)))

@@ -14,6 +14,7 @@ from ckptdiff.containers import SNIFF_BYTES, placeholder
 from ckptdiff.core.checkpoint import Config, Damage
 from ckptdiff.core.errors import DamagedFile, DamageForm
 from ckptdiff.core.files import Folder, Source
+from ckptdiff.core.libraries import kind_of
 from ckptdiff.storage.memory import ChangedFolder, MemoryFile
 
 CONFIG = "config.json"
@@ -119,7 +120,7 @@ def json_object(source: Source | None) -> dict[str, Any]:
 
 
 def is_model_config(content: Config | None) -> bool:
-    return content is not None and ("model_type" in content or "architectures" in content)
+    return content is not None and (kind_of(content) is not None or "architectures" in content)
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from ckptdiff.containers import read_file
+from ckptdiff.containers.records import Record
 from ckptdiff.core import formats
-from ckptdiff.core.checkpoint import Checkpoint, Part, WeightFile
+from ckptdiff.core.checkpoint import Checkpoint, Config, Part, WeightFile
 from ckptdiff.core.errors import CkptdiffError, NotACheckpoint
 from ckptdiff.core.files import Folder, Source
 from ckptdiff.loaders.layouts import gguf
@@ -59,12 +61,35 @@ def file_checkpoint(location: str, folder: Folder, parts: dict[str, Part]) -> Ch
         folder,
         {name: ready(part) for name, part in parts.items()},
         owns_folder=False,
-        config=config if is_model_config(config) else None,
+        config=config if is_model_config(config) else _config_by_timm(root),
     )
     checkpoint.find_step = lambda: (
         step if (step := step_in(root)) is not None else optimizer_step(checkpoint)
     )
     return checkpoint
+
+
+def _config_by_timm(root: Any) -> Config | None:
+    """Its training script saves the architecture's name, and its own arguments."""
+    saved = root.get("args") if isinstance(root, dict) else None
+    given = saved.attributes if isinstance(saved, Record) else {}
+    if type(given.get("num_classes")) is not int or not isinstance(given.get("model"), str):
+        return None
+    if root.get("arch") != given["model"]:
+        return None
+    size, more = given.get("input_size"), given.get("model_kwargs")
+    channels = given.get("in_chans") or (size[0] if isinstance(size, (list, tuple)) and size else 3)
+    stated = {"in_chans": channels, "global_pool": given.get("gp")} | (
+        more if type(more) is dict else {}
+    )
+    arguments = {str(k): v for k, v in stated.items() if type(v) in (int, float, str, bool)}
+    if len(arguments) < sum(value is not None for value in stated.values()):
+        return None  # it was built with more than a config can hold
+    return {
+        "architecture": given["model"],
+        "num_classes": given["num_classes"],
+        "model_args": arguments,
+    }
 
 
 def ready(part: Part) -> Callable[[], Part]:

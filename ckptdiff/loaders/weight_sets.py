@@ -9,6 +9,7 @@ from ckptdiff.containers import read_among_others
 from ckptdiff.core.checkpoint import Config, Damage, Part
 from ckptdiff.core.errors import NotACheckpoint
 from ckptdiff.core.files import Folder
+from ckptdiff.core.libraries import DIFFUSERS, library_of
 from ckptdiff.core.names import count, natural_sorted
 from ckptdiff.loaders.shards import (
     INDEX,
@@ -24,9 +25,15 @@ from ckptdiff.loaders.state_dicts import model_of
 
 SAFE_WEIGHTS = "model.safetensors"
 LOAD_ORDER = (SAFE_WEIGHTS, SAFE_WEIGHTS + INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX)
+# diffusers looks for an index first.
+_OF_DIFFUSERS = tuple(
+    DIFFUSERS.weights + end for end in (f".safetensors{INDEX}", ".safetensors", ".bin")
+)
+WEIGHT_NAMES = (*LOAD_ORDER, *_OF_DIFFUSERS)
 FSDP_WEIGHTS = "pytorch_model_fsdp.bin"  # only a resume reads it
 VARIANT = re.compile(
-    r"(?:pytorch_)?model\.(?:([\w-]+)\.(?:safetensors|bin)|(?:safetensors|bin)\.index\.([\w-]+)\.json)"
+    r"(?:(?:diffusion_)?pytorch_)?model\."
+    r"(?:([\w-]+)\.(?:safetensors|bin)|(?:safetensors|bin)\.index\.([\w-]+)\.json)"
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -36,10 +43,19 @@ def weight_sets(folder: Folder, config: Config | None) -> list[str]:
     named = (config or {}).get("transformers_weights")
     if isinstance(named, str):
         return [named]
-    present = [name for name in LOAD_ORDER if name in folder.files]
-    orphans = [n for n in LOAD_ORDER[1::2] if n not in present and shard_series(folder, n)]
-    links = [name for name in LOAD_ORDER[::2] if name in folder.broken_links]
+    diffusing = any(
+        name.startswith(DIFFUSERS.weights) for name in (*folder.files, *folder.broken_links)
+    )
+    order = _OF_DIFFUSERS if diffusing else LOAD_ORDER
+    present = [name for name in order if name in folder.files]
+    orphans = [n for n in order if is_index(n) and n not in present and shard_series(folder, n)]
+    links = [name for name in order if not is_index(name) and name in folder.broken_links]
     return present + orphans or links or variants(folder)[:1]
+
+
+def safe_weights(config: Config | None) -> str:
+    """The file that this config's library looks for."""
+    return f"{library_of(config).weights}.safetensors"
 
 
 def variants(folder: Folder) -> list[str]:

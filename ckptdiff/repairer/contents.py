@@ -18,11 +18,12 @@ from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.files import Folder, Source
 from ckptdiff.core.tensors import InMemory, Stored, Tensor, file_bytes
 from ckptdiff.diagnosis import Case
+from ckptdiff.loaders.members import companions
 from ckptdiff.loaders.runs import is_numbered
 from ckptdiff.loaders.shards import INDEX
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, MODEL_FILE, json_bytes, read_json
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, json_bytes, model_files, read_json
 from ckptdiff.loaders.state_dicts import holder_of, model_of, replacing
-from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, SAFE_WEIGHTS
+from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, safe_weights
 
 TORCH_ENDINGS = (".pt", ".bin", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 BARE_ENDINGS = (".safetensors", *TORCH_ENDINGS)
@@ -55,7 +56,10 @@ class Weights:
 
 
 def weights_in_file(case: Case, name: str) -> Weights:
-    content = _container(case, name, case.draft.tensors)
+    # A LoRA's alpha, and what trainers note about a run, are in the header.
+    files = case.draft.source.files
+    kept = files[0].metadata if len(files) == 1 and files[0].container == "safetensors" else None
+    content = _container(case, name, case.draft.tensors, kept)
     if case.keeps_file_form:
         content = Pickled(_with_other_entries(case))
     return Weights({name: content}, _source_files(case))
@@ -130,11 +134,13 @@ def _sharded(case: Case, limit: int) -> dict[str, Content]:
             size = 0
         shards[-1][name] = tensor
         size += tensor.nbytes
+    whole = safe_weights(case.draft.config)
     if len(shards) == 1:
-        return {SAFE_WEIGHTS: _container(case, SAFE_WEIGHTS, shards[0])}
-    members = {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
+        return {whole: _container(case, whole, shards[0])}
+    stem = whole.removesuffix(".safetensors")
+    members = {f"{stem}-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
     files = {name: _container(case, name, tensors) for name, tensors in members.items()}
-    return {**files, SAFE_WEIGHTS + INDEX: _index(members, None)}
+    return {**files, whole + INDEX: _index(members, None)}
 
 
 def _container(
@@ -148,7 +154,7 @@ def _container(
             )
     if not name.endswith(".safetensors"):
         return Pickled(OrderedDict(tensors))
-    header, ordered = lay_out(tensors, {"format": "pt", **(metadata or {})})
+    header, ordered = lay_out(tensors, {"format": "pt", **(metadata or {}), **case.draft.metadata})
     return [_literal(header), *ordered]
 
 
@@ -227,6 +233,12 @@ def other_files(case: Case, weights: Weights) -> dict[str, Content]:
 
 
 def carried(case: Case) -> Iterator[tuple[str, Source]]:
+    """A folder's further models are repaired on their own."""
+    members = case.checkpoint.members
+    return ((n, source) for n, source in _every_file(case) if n.partition("/")[0] not in members)
+
+
+def _every_file(case: Case) -> Iterator[tuple[str, Source]]:
     folder = case.checkpoint.folder
     if case.checkpoint.keeps_layout:
         for prefix, inner in _walk(folder):
@@ -235,9 +247,8 @@ def carried(case: Case) -> Iterator[tuple[str, Source]]:
     elif case.side_files.present:
         # Either config would make from_pretrained take the folder for the other kind.
         other = CONFIG if case.is_adapter else ADAPTER_CONFIG
-        for name, source in folder.files.items():
-            if MODEL_FILE.fullmatch(name) and name != other:
-                yield name, source
+        files = model_files(folder) | (companions(folder) if case.checkpoint.owns_folder else {})
+        yield from ((name, source) for name, source in files.items() if name != other)
 
 
 def _walk(folder: Folder, prefix: str = "") -> Iterator[tuple[str, Folder]]:

@@ -17,6 +17,7 @@ from ckptdiff.diagnosis import Case, Known, Options, lossless
 from ckptdiff.diagnosis.merging import Merge, merge_of, original_of
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.harmless import has_tokenizer
+from ckptdiff.loaders.members import companions
 from ckptdiff.loaders.side_files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -99,6 +100,7 @@ def _side_files(folders: list[Folder]) -> dict[str, Source]:
     files: dict[str, Source] = {}
     for folder in reversed(folders):
         own = {n: s for n, s in model_files(folder).items() if n not in (CONFIG, ADAPTER_CONFIG)}
+        own |= companions(folder)
         stale = [name for name in files if TOKENIZER_FILE.match(name)] * has_tokenizer(folder)
         stale += ["chat_template.json"] * any("processor" in name for name in own)
         files = {name: source for name, source in files.items() if name not in stale} | own
@@ -106,7 +108,7 @@ def _side_files(folders: list[Folder]) -> dict[str, Source]:
 
 
 def _left_behind(base: Folder | None, taken: dict[str, Source]) -> list[str]:
-    """Such as the modules of a sentence-transformers model."""
+    """Such as code of the model's own."""
     settings = (name for name in (base.files if base else ()) if name.endswith((".json", ".py")))
     return [
         name

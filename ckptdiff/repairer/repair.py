@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any
 import safetensors
 
 from ckptdiff.checks import BEHAVIOUR, rules_of, source_rules
-from ckptdiff.checks.settings.config_differs import DIFFERS
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
 from ckptdiff.core.errors import CkptdiffError, DamagedFile
 from ckptdiff.core.findings import Finding, errors_in
@@ -20,7 +19,7 @@ from ckptdiff.core.results import RepairResult
 from ckptdiff.diagnosis import Case, Options
 from ckptdiff.diagnosis.adapter import adapter_config
 from ckptdiff.diagnosis.running import runnable
-from ckptdiff.diagnosis.shared_rules import UNCONFIRMED
+from ckptdiff.diagnosis.shared_rules import CONFIG_DIFFERS, UNCONFIRMED
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.reference import Reference
@@ -41,6 +40,9 @@ from ckptdiff.verifier import (
     with_sound_copy,
 )
 
+# Repairs the further models of a folder into this one.
+MendMembers = Callable[[Path], list[RepairResult]]
+
 
 def repair(
     checkpoint: Checkpoint,
@@ -50,6 +52,7 @@ def repair(
     storing: Storing,
     dry_run: bool,
     merge_adapter: bool,
+    mend_members: MendMembers = lambda _: [],
 ) -> RepairResult:
     output = checked_output(where, checkpoint) if where is not None else None
     if is_optimizer(options.part or checkpoint.parts[0]):
@@ -89,7 +92,7 @@ def repair(
             else:
                 job.prepare()
                 announce([found.fix.summary for found in job.examination.mended if found.fix])
-                written = job.write(output)
+                written = job.write(output, mend_members)
         except DamagedFile:
             job.give_up()
             if not job.blocked:
@@ -143,8 +146,13 @@ class _Repair:
 
     @property
     def has_config(self) -> bool:
-        return self.case.draft.config is not None or (
-            self.case.is_adapter and "peft_type" in adapter_config(self.case)
+        # timm's training file names its model, and not how images are prepared for it.
+        if self.case.checkpoint.config and CONFIG not in self.case.checkpoint.folder.files:
+            return False
+        return (
+            self.case.draft.config is not None
+            or self.case.checkpoint.only_members
+            or (self.case.is_adapter and "peft_type" in adapter_config(self.case))
         )
 
     @property
@@ -186,7 +194,9 @@ class _Repair:
         if self.storing.dtype:
             cast_weights(case, self.storing.dtype)
             self.notices.append(f"the weights are stored as {self.storing.dtype}")
-        if self.bare:
+        if case.checkpoint.only_members:
+            self.weights = contents.Weights()
+        elif self.bare:
             self.weights = contents.weights_in_file(case, self.name)
         else:
             self.weights = contents.weights_in_folder(case, self.storing)
@@ -196,7 +206,7 @@ class _Repair:
         self.examination.check_values().check_behaviour()
         self.applied = self.examination.mended
         others = {} if self.bare else contents.other_files(case, self.weights)
-        self.written = {*others, *self.weights.files}
+        self.written = {*others, *self.weights.files, *case.checkpoint.members}
         self.not_carried = contents.not_carried(
             case.checkpoint,
             case.part_name,
@@ -229,7 +239,7 @@ class _Repair:
         self.remaining = self._inherited()
         self._hold_against_reference()
 
-    def write(self, output: Path) -> bool:
+    def write(self, output: Path, mend_members: MendMembers) -> bool:
         case = self.case
         target = self._stack.enter_context(staged(output))
         folder = target.parent if self.bare else target
@@ -237,10 +247,18 @@ class _Repair:
         _take_over(case, scans)
         write_files(folder, self._finish_plan(), {})
         _open_with_safetensors(folder, self.weights.files)
+        members = mend_members(target)
+        if not all(member.output for member in members):
+            self.give_up()
+            return False
         self._verify(target, scans)
         errors = {finding.rule for finding in errors_in(self.remaining)}
         unfaithful = errors & source_rules()
-        if self.blocked or unfaithful or (errors and not self.applied):
+        if (
+            self.blocked
+            or unfaithful
+            or (errors and not (self.applied or any(m.applied for m in members)))
+        ):
             self.applied, self.not_carried = [], []
             return False
         read = [file.source for file in case.draft.source.files]
@@ -265,7 +283,7 @@ class _Repair:
         self.loss_after = _loss(check) if self.applied or self.storing.dtype else self.loss_before
         # What the user has just settled with --set is no news.
         said = {diagnosis.finding.rule for diagnosis in self.examination.found}
-        self.remaining = [f for f in found if f.rule != DIFFERS.name or f.rule in said]
+        self.remaining = [f for f in found if f.rule != CONFIG_DIFFERS.name or f.rule in said]
         # Copying can remove the evidence of a fault, but not the fault.
         seen = {finding.rule for finding in errors_in(self.remaining)}
         self.remaining += [f for f in errors_in(self._inherited()) if f.rule not in seen]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from ckptdiff.core import formats
-from ckptdiff.core.findings import errors_in
+from ckptdiff.core.findings import Finding, errors_in
 from ckptdiff.core.names import count, listing, shell_word
 from ckptdiff.core.results import RepairResult, Result, VerifyResult
 from ckptdiff.report.behaviour import on_its_own
@@ -105,7 +105,8 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
     match = _WEIGHT_ENDING.search(name)
     name = name[: match.start()] if match else name
     ending = ""
-    if not (result.model_class or os.path.isdir(result.checkpoint)):
+    has_config = result.model_class and not (result.judged_by or "").startswith("timm")
+    if not (has_config or os.path.isdir(result.checkpoint)):
         ending = match[0] if match else ".safetensors"
     words = ["ckptdiff", "repair", _argument(result.checkpoint)]
     words += ["--against", _argument(result.against)] if result.against else []
@@ -159,7 +160,7 @@ def repairs(page: Page, result: RepairResult) -> None:
             verdict, style = ("MERGED, WITH WARNINGS", "warning") if warned else ("MERGED", style)
         page.heading(verdict, f"{target} ({checked})", style)
     for finding in result.applied:
-        page.heading("would fix" if result.dry_run else "fixed", finding.rule, "good")
+        page.heading("would fix" if result.dry_run else "fixed", _title(finding), "good")
         page.paragraph(finding.message)
         if finding.fix:
             page.paragraph(f"{'To do' if result.dry_run else 'Done'}: {finding.fix.summary}.")
@@ -179,7 +180,7 @@ def repairs(page: Page, result: RepairResult) -> None:
 def findings(page: Page, result: Result) -> None:
     for finding in result.findings:
         if finding.severity != "note":
-            page.heading(finding.severity, finding.rule, finding.severity)
+            page.heading(finding.severity, _title(finding), finding.severity)
             page.paragraph(finding.message)
             if fix := finding.fix:
                 label = f"Fix with {' '.join(fix.flags)}" if fix.flags else "Fix"
@@ -189,10 +190,17 @@ def findings(page: Page, result: Result) -> None:
     page.gap()
 
 
+def _title(finding: Finding) -> str:
+    return f"{finding.rule}, in {finding.part}" if finding.part else finding.rule
+
+
 def footer(page: Page, result: Result) -> None:
     notes = [finding for finding in result.findings if finding.severity == "note"]
     page.labelled("Asked", [f.message for f in notes if f.rule == "requested-change"])
-    page.labelled("Harmless", [f.message for f in notes if f.rule != "requested-change"])
+    page.labelled(
+        "Harmless",
+        [f"{f.part}: " * bool(f.part) + f.message for f in notes if f.rule != "requested-change"],
+    )
     remarks(page, result)
 
 

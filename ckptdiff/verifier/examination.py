@@ -10,6 +10,7 @@ from ckptdiff.checks import (
     FILES,
     FIT,
     OF_A_CONFIG,
+    OF_TRANSFORMERS,
     SIDE_FILES,
     SOURCE,
     SOURCE_BEHAVIOUR,
@@ -73,7 +74,9 @@ class Examination:
 
     def check_behaviour(self) -> Examination:
         """A fault that the files show has its finding; running the model would only repeat it."""
-        if self.case.options.runner is None:
+        if self.case.options.runner and self.case.checkpoint.only_members:
+            self.case.skip("behaviour", "ckptdiff runs one transformers model at a time")
+        if self.case.options.runner is None or self.case.checkpoint.only_members:
             return self
         if not any(d.finding.severity == "error" and not d.about_files for d in self.unmended):
             return self._run(BEHAVIOUR)
@@ -87,6 +90,8 @@ class Examination:
     def _run(self, checks: Iterable[Check]) -> Examination:
         for check in checks:
             if self.case.options.judge and check in OF_A_CONFIG:
+                continue
+            if check in OF_TRANSFORMERS and not self.case.by_transformers:
                 continue
             while not self._attempt(check):
                 pass
@@ -115,7 +120,13 @@ class Examination:
     @property
     def _said_unchecked(self) -> bool:
         said = any(rule.name in self.case.known.rules for rule in (UNCHECKED, INVALID))
-        return said or self.case.checkpoint.format.converted
+        checkpoint = self.case.checkpoint
+        return (
+            said
+            or checkpoint.format.converted
+            or checkpoint.only_members
+            or self.case.is_diffusion_lora
+        )
 
     def apply(self, effects: Effects) -> None:
         for effect in effects:
@@ -167,7 +178,9 @@ def open_case(checkpoint: Checkpoint, reference: Reference | None, options: Opti
         raise NotACheckpoint(f"{checkpoint.location} holds no tensors")
     if is_optimizer(options.part or checkpoint.parts[0]):
         return Case(checkpoint, None, None, options, foreign_config=False)
-    config = own or (reference.config if reference else None)
+    config = own or (
+        reference.config or None if reference and not checkpoint.only_members else None
+    )
     if config is None and options.source and not unpack(part.tensors, {}, ()).packed:
         config = without(options.source.side.config, ("quantization_config",))
     case = Case(checkpoint, config, reference, options, foreign_config=False)

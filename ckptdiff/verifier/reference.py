@@ -7,6 +7,7 @@ from dataclasses import replace
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import Edits, edited, without
 from ckptdiff.core.findings import Finding, errors_in
+from ckptdiff.core.libraries import kind_of
 from ckptdiff.core.releases import edits_for_v4
 from ckptdiff.diagnosis import Case, Known, advice
 from ckptdiff.diagnosis.tokens import token_tables
@@ -18,12 +19,13 @@ _INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 
 def reference_config(case: Case, own: Config | None, edits: Edits) -> Config | None:
     """MODEL's config, with the fine-tune's own head and the edits that were asked for."""
-    if case.reference is None or case.is_adapter or own is None:
+    if case.reference is None or case.is_adapter or own is None or not case.reference.config:
         return None
     base = case.reference.config
     if case.options.environment.has_transformers_4:
         base = edited(base, edits_for_v4(base))
-    if own.get("model_type") == base.get("model_type"):
+    if kind_of(own) == kind_of(base):
+        base = base | {k: own[k] for k in own.keys() & {"num_classes"}}  # timm's head
         new_head = own.get("architectures") not in (None, [], base.get("architectures"))
         if _vocabulary_is_the_heads(case, own, new_head):
             base = base | {k: v for k, v in own.items() if k.endswith(("vocab_size", "token_id"))}

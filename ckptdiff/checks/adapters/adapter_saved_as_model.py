@@ -4,7 +4,7 @@ from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
 from ckptdiff.diagnosis.adapter import adapter_config
 from ckptdiff.diagnosis.base_weights import frozen_caveat
 from ckptdiff.loaders.adapters import PREFIX
-from ckptdiff.loaders.weight_sets import LOAD_ORDER
+from ckptdiff.loaders.weight_sets import WEIGHT_NAMES
 
 WRAPPED = Rule(
     "adapter-saved-as-model",
@@ -25,7 +25,7 @@ def check(case: Case) -> Effects:
     split = case.is_adapter and "base" in checkpoint.parts
     part = checkpoint.part()
     read_as = part.index_name or (part.files[0].path if part.files else None)
-    if not (checkpoint.owns_folder and checkpoint.config and read_as in LOAD_ORDER):
+    if not (checkpoint.owns_folder and checkpoint.config and read_as in WEIGHT_NAMES):
         return
     wrapped = [n for n in part.tensors if n.startswith(PREFIX) and ".base_layer." in n]
     prefixed = any(PREFIX in name for name in part.tensors)

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import re
+
 from ckptdiff.core.names import brief, count
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
 from ckptdiff.diagnosis.adapter import layers_of
@@ -14,13 +16,22 @@ DEAD = Rule(
     "None: they have to be trained.",
 )
 
+_SPELLINGS = re.compile(r"[._]lora(?:_linear_layer)?[._](down|up)\.")  # kohya's, and diffusers' own
+
 
 def check(case: Case) -> Effects:
-    if not case.is_adapter:
+    if not (case.is_adapter or case.is_diffusion_lora):
         return
-    layers = layers_of(case.draft.tensors)
+    tensors = case.draft.tensors
+    layers = layers_of({_SPELLINGS.sub(_as_peft, name): t for name, t in tensors.items()})
+    stored = {_SPELLINGS.sub(_as_peft, name): name for name in tensors}
     zeros = {name for name, scan in case.values.scans().items() if scan.constant == 0}
-    dead = {m: name for m, layer in layers.items() for name in (layer.a, layer.b) if name in zeros}
+    dead = {
+        module: stored[name]
+        for module, layer in layers.items()
+        for name in (layer.a, layer.b)
+        if name and stored[name] in zeros
+    }
     everything = len(dead) == len(layers)
     if dead and everything and case.checkpoint.step == 1 and _warming_up(case):
         message = "The adapter is still at zero: its one step was at the start of the warm-up."
@@ -38,6 +49,10 @@ def check(case: Case) -> Effects:
             severity="error" if everything else "warning",
             modules=list(dead),
         )
+
+
+def _as_peft(factor: re.Match[str]) -> str:
+    return ".lora_A." if factor[1] == "down" else ".lora_B."
 
 
 def _warming_up(case: Case) -> bool:

@@ -17,6 +17,8 @@ def check(case: Case) -> Effects:
     folder, files = checkpoint.folder, checkpoint.folder.files
     if not checkpoint.owns_folder or folder.published or case.part_name != "model":
         return
+    if checkpoint.only_members:
+        return
     # Trainer around a module of your own writes no config; with no MODEL, shapes-unchecked says it.
     model_folder = not checkpoint.format.resumed_by or GENERATION_CONFIG in files
     plain = checkpoint.keeps_layout and model_folder and not case.is_adapter

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
 from ckptdiff.loaders.layouts.loose_files import weight_files
-from ckptdiff.loaders.weight_sets import SAFE_WEIGHTS
+from ckptdiff.loaders.side_files import CONFIG
+from ckptdiff.loaders.weight_sets import safe_weights
 
 MISNAMED = Rule(
     "weights-misnamed",
@@ -20,12 +21,16 @@ def check(case: Case) -> Effects:
     checkpoint, part = case.checkpoint, case.draft.source
     if not (checkpoint.picked and checkpoint.config and part.files) or case.is_adapter:
         return
+    if CONFIG not in checkpoint.folder.files:
+        return
     name = part.index_name or part.files[0].source.name
     message = f"The weights are in {name}, so from_pretrained on the folder finds none."
     alone = weight_files(checkpoint.folder) == [name]
     yield MISNAMED.found(
         message,
-        lossless(f"store them as {SAFE_WEIGHTS}", "the folder has no other weights")
+        lossless(
+            f"store them as {safe_weights(checkpoint.config)}", "the folder has no other weights"
+        )
         if alone
         else advice("repair the file that you mean; that writes a model folder"),
         severity="error" if alone and part.files[0].container == "safetensors" else "warning",

@@ -2,21 +2,11 @@ from __future__ import annotations
 
 from ckptdiff.core.config_edits import differing_settings, flat_fields
 from ckptdiff.core.names import listing
-from ckptdiff.diagnosis import Case, Effects, Rule, undecided
+from ckptdiff.diagnosis import Case, Effects, undecided
 from ckptdiff.diagnosis.config_fix import as_flags, shown
+from ckptdiff.diagnosis.shared_rules import CONFIG_DIFFERS
 from ckptdiff.diagnosis.witnesses import other_configs
 from ckptdiff.judges import Unavailable
-
-DIFFERS = Rule(
-    "config-differs",
-    "warning",
-    "A config field that changes no shape has another value than in MODEL.",
-    "Such as `rope_theta`, the activation or BERT's head count. The model loads without a word, "
-    "and computes something else unless it was trained that way. If the config also contradicts "
-    "the weights, it is probably another model's: that is an error, and the run's other "
-    "checkpoints are asked before MODEL.",
-    "None by default. Say which value is right with `--set FIELD=VALUE`.",
-)
 
 
 def check(case: Case) -> Effects:
@@ -41,7 +31,7 @@ def check(case: Case) -> Effects:
         return
     facts = listing([f"{f} is {shown(ours[f])}, not {shown(v)}" for f, v in differing.items()], 6)
     kept = as_flags({field: ours[field] for field in differing})
-    yield DIFFERS.found(
+    yield CONFIG_DIFFERS.found(
         f"Unlike in {name}, {facts}. No shape shows which is right, and the model loads either way."
         + " As the config also contradicts the weights, it may be another model's." * doubted,
         undecided(

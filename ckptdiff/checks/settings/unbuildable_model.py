@@ -26,6 +26,8 @@ _MOST_TRIALS = 24
 def check(case: Case) -> Effects:
     if is_optimizer(case.part_name) or case.is_adapter or case.checkpoint.format.converted:
         return
+    if case.is_diffusion_lora:
+        return
     try:
         _ = case.view.load
     except InvalidConfig as reason:

@@ -5,7 +5,9 @@ from collections import Counter
 from ckptdiff.core.checkpoint import is_optimizer
 from ckptdiff.core.names import count, listing
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
+from ckptdiff.diagnosis.damage import FILE_MISSING
 from ckptdiff.diagnosis.optimizers import parameter_shape
+from ckptdiff.loaders.members import is_sentence_model
 
 MISMATCH = Rule(
     "optimizer-mismatch",
@@ -31,12 +33,18 @@ def check(case: Case) -> Effects:
         or (case.has_model and (case.view.load.missing or case.view.load.mismatched))
     ):
         return
-    if not (case.has_model or case.is_adapter) or case.quantization or not case.draft.tensors:
+    members = [member().part() for member in checkpoint.members.values()]
+    judged = (case.has_model or case.is_adapter) and case.draft.tensors
+    if not (judged or checkpoint.only_members) or case.quantization:
+        return
+    lacks_a_module = is_sentence_model(checkpoint.folder) and FILE_MISSING.name in case.known.rules
+    if lacks_a_module or any(part.damage for part in members):
         return
     state = case.draft.optimizers.get("optimizer") or checkpoint.part("optimizer").state or {}
     shapes = Counter(tensor.shape for tensor in case.draft.tensors.values())
     if case.has_model:  # some tables are trained but not stored
         shapes |= Counter(map(tuple, (case.blueprint.shapes | case.view.found).values()))
+    shapes += Counter(tensor.shape for part in members for tensor in part.tensors.values())
     entries = state.get("state", {}).values()
     known = ("exp_avg", "exp_avg_sq", "exp_avg_sq_row", "row_var", "momentum_buffer")
     # Low-rank and flattened optimizers keep moments in shapes of their own.

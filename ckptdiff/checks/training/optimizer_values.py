@@ -9,6 +9,7 @@ from ckptdiff.core.names import count, ranges
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
 from ckptdiff.diagnosis.damage import RANKS_DISAGREE
 from ckptdiff.diagnosis.optimizers import Entries
+from ckptdiff.loaders.members import is_sentence_model
 from ckptdiff.stats import Scan, scans
 
 NON_FINITE = Rule(
@@ -129,6 +130,11 @@ def _gradients(
 
 
 def _severity(case: Case, entries: Entries, keys: list[Any]) -> Severity:
+    # sentence-transformers pools by itself, and its trainer allows for the unused pooler.
+    pooler = all(any("pooler" in name for name in entries.candidates.get(k, ())) for k in keys)
+    if pooler and is_sentence_model(case.checkpoint.folder):
+        return "note"
+
     def tables(names: list[str]) -> bool:
         positional = [name for name in names if "pos" in name]
         return bool(

@@ -28,7 +28,7 @@ def check(case: Case) -> Effects:
     }
     if not constant:
         return
-    confirmed = case.has_model and case.view.has_config  # which tells how it is initialised
+    confirmed = case.has_model and case.by_transformers  # which tells how it is initialised
     names = (
         _learned_matrices(case, list(constant)) if confirmed else _plausible(case, list(constant))
     )
@@ -49,7 +49,7 @@ def _plausible(case: Case, names: list[str]) -> list[str]:
         name
         for name in names
         if name.endswith(".weight")
-        and "lora_" not in name
+        and "lora" not in name
         and case.draft.tensors[name].shape[0] >= _LEAST_TABLE_ROWS
     ]
 

@@ -10,9 +10,12 @@ from ckptdiff.comparator.side_files.reading import Reading
 from ckptdiff.comparator.side_files.tokenizers import TOKENIZER, tokenizer_differences
 from ckptdiff.core.config_edits import flat_fields, is_inert, leaf
 from ckptdiff.core.findings import Skipped
+from ckptdiff.core.libraries import TRANSFORMERS, kind_of, library_of
 from ckptdiff.core.results import SettingDiff
 from ckptdiff.judges import Unavailable
 from ckptdiff.judges.readings import Refused
+from ckptdiff.loaders.members import MODULES
+from ckptdiff.loaders.sentence_settings import sentence_settings
 from ckptdiff.loaders.side_files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -50,6 +53,11 @@ _EFFECTS = {
         ("alpha|rslora", "equal weights act with different strengths"),
         ("", "the adapter is applied otherwise"),
     ),
+    MODULES: (
+        ("similarity", "the same vectors get other scores"),
+        ("max_seq_length", "long texts are cut at another length"),
+        ("", "the same text gives another vector"),
+    ),
     PROCESSOR_FILES[0]: (("", "the same image or sound turns into other input"),),
 }
 _INERT_IN_ADAPTER = re.compile(
@@ -61,13 +69,18 @@ _INERT_IN_ADAPTER = re.compile(
 _CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq")  # as the adapter loads
 
 
-def of_configs(a: Reading, b: Reading) -> Found:
+def of_configs(a: Reading, b: Reading, any_kind: bool = False) -> Found:
+    """With `any_kind`, fields are compared even if the configs are for two classes."""
     stated = [_stated(each.config or {}) for each in (a, b)]
     if stated[0] != stated[1]:
-        yield from _of_fields(CONFIG, stated, lambda: [e.for_this_release.fields for e in (a, b)])
+        yield from _of_fields(
+            CONFIG, stated, lambda: [each.for_this_release.fields for each in (a, b)], any_kind
+        )
 
 
 def of_generation(a: Reading, b: Reading) -> Found:
+    if any(library_of(each.config) is not TRANSFORMERS for each in (a, b)):
+        return
     stated = [_stated(each.json(GENERATION_CONFIG) or each.config or {}) for each in (a, b)]
     if stated[0] != stated[1]:
         files = [_stated(each.json(GENERATION_CONFIG) or {}) for each in (a, b)]
@@ -115,6 +128,13 @@ def of_processors(a: Reading, b: Reading) -> Found:
         yield from _of_loaded(PROCESSOR_FILES[0], "processor", a, b, differences)
 
 
+def of_sentence_models(a: Reading, b: Reading) -> Found:
+    ours, theirs = sentence_settings(a.folder), sentence_settings(b.folder)
+    if bool(ours) != bool(theirs):
+        ours, theirs = ({"modules": each.get("modules")} for each in (ours, theirs))
+    yield from between(MODULES, ours, theirs)
+
+
 def damage_to(side: Reading) -> Iterator[Skipped]:
     for name, source in side.folder.files.items():
         # A tokenizer's own file is large, and is read by the library if it matters.
@@ -133,16 +153,20 @@ def between(file: str, a: Fields, b: Fields) -> Iterator[SettingDiff]:
 
 def _stated(content: Fields) -> Fields:
     fields = {f: v for f, v in flat_fields(content).items() if not any(map(is_inert, f.split(".")))}
-    return fields | {field: content.get(field) for field in ("id2label", "problem_type")}
+    kept = {field: content.get(field) for field in ("id2label", "label_names", "problem_type")}
+    return fields | kept | {"model_type": kind_of(content)}
 
 
-def _of_fields(file: str, stated: list[Fields], asked: Callable[[], list[Fields]]) -> Found:
+def _of_fields(
+    file: str, stated: list[Fields], asked: Callable[[], list[Fields]], any_kind: bool = False
+) -> Found:
     try:
         a, b = asked()
     except Unavailable as reason:
         yield Skipped(f"the defaults of {file}", f"it was compared as it is written: {reason}")
         a, b = stated
-    if a.get("model_type") != b.get("model_type"):  # then the other fields are not comparable
+    # Two architectures' other fields are not comparable.
+    if a.get("model_type") != b.get("model_type") and not any_kind:
         a, b = ({f: v for f, v in each.items() if leaf(f) == "model_type"} for each in (a, b))
     if file == GENERATION_CONFIG and not (a and b) and stated != [a, b]:
         return  # only one of them generates

@@ -14,6 +14,7 @@ from ckptdiff.core.findings import Skipped
 from ckptdiff.core.results import SettingDiff
 from ckptdiff.judges import Environment
 from ckptdiff.loaders.adapters import is_adapter
+from ckptdiff.loaders.members import MODULES
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, json_object
 from ckptdiff.storage.memory import MemoryFolder
@@ -63,9 +64,14 @@ def settings_apart(
         yield from () if any(adapters) else differences.of_generation(a, b)
     if first.format.in_memory or second.format.in_memory:
         return
+    of_sentences = first.owns_folder and second.owns_folder and not any(adapters)
+    yield from differences.of_sentence_models(a, b) if of_sentences else ()
     # An adapter with none of its own uses its base's.
     if not any(adapters) or (a.has_tokenizer and b.has_tokenizer):
-        yield from differences.of_tokenizers(a, b)
+        # sentence-transformers has kept its length in either of two files.
+        said = "model_max_length" if all(MODULES in r.folder.files for r in (a, b)) else None
+        found = differences.of_tokenizers(a, b)
+        yield from (each for each in found if getattr(each, "field", "") != said)
     elif a.has_tokenizer or b.has_tokenizer:
         yield Skipped("the tokenizers", f"{(b if a.has_tokenizer else a).name} has none")
     if not any(adapters) or (a.has_processor and b.has_processor):

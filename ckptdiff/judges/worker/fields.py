@@ -13,7 +13,9 @@ import transformers
 
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import flat_fields, is_inert, leaf
+from ckptdiff.core.libraries import kind_of
 from ckptdiff.judges.worker import build
+from ckptdiff.judges.worker.libraries import other_library
 
 _SHARED_CODE = ("masking_utils.py", "modeling_rope_utils.py", "cache_utils.py")
 _SPECIAL_ID = re.compile(r"(pad|bos|eos|sep|decoder_start)_token_id")
@@ -25,6 +27,10 @@ _INERT_IN_GENERATION = re.compile(
 
 
 def of_config(config: Config) -> dict[str, Any]:
+    if other_library(config):
+        stated = build.config_fields(config).items()
+        read = {f: value for f, value in stated if value is not None and not is_inert(leaf(f))}
+        return read | {"model_type": kind_of(config), "id2label": config.get("label_names")}
     built = build.make_config(config)
     fields = _read_fields(built, _generates(config))
     fields["model_type"] = config.get("model_type")
@@ -67,7 +73,7 @@ def _words(config_module: str) -> tuple[set[str], set[str]]:
 
 
 def _generates(config: Config) -> bool:
-    return bool(build.model_class(config, None).can_generate())
+    return not other_library(config) and bool(build.model_class(config, None).can_generate())
 
 
 def of_generation(config: Config, settings: dict[str, Any] | None) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import JudgeBroke, one_line
 from ckptdiff.judges.answers import Headers, Prediction, Unavailable
 from ckptdiff.judges.blueprints import meta_state_dict
-from ckptdiff.judges.worker import build
+from ckptdiff.judges.worker import build, libraries
 from ckptdiff.judges.worker.hooks import IS_V4, changed_library, hooked
 
 
@@ -35,6 +35,8 @@ class _Enough(BaseException):
 
 
 def predict(config: Config, class_name: str | None, headers: Headers) -> Prediction:
+    if library := libraries.other_library(config):
+        return libraries.predict(library, build.build(config, class_name)[0], headers)
     seen = observe_load(config, class_name, meta_state_dict(headers))
     assert seen.report is not None and seen.unfiltered is not None
     missing, unexpected = set(seen.report["missing"]), set(seen.report["unexpected"])

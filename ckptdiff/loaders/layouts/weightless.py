@@ -5,15 +5,23 @@ from __future__ import annotations
 from ckptdiff.core import formats
 from ckptdiff.core.checkpoint import Checkpoint, Damage, Part
 from ckptdiff.core.files import Folder
+from ckptdiff.loaders.members import MODULES
+from ckptdiff.loaders.side_files import CONFIG, json_object
 from ckptdiff.loaders.single_file import ready
 from ckptdiff.loaders.training_files import folder_checkpoint, format_of, writer_of
-from ckptdiff.loaders.weight_sets import SAFE_WEIGHTS
+from ckptdiff.loaders.weight_sets import safe_weights
 
 
 def open_folder(folder: Folder) -> Checkpoint | None:
     by_hand = "optimizer.pt" in folder.files or "scheduler.pt" in folder.files
-    if not (by_hand or writer_of(folder)):
-        return None
-    message = f"the folder has training state but no {SAFE_WEIGHTS} or other weights"
-    model = Part(damage=[Damage("missing", SAFE_WEIGHTS, message)])
+    return (
+        without_weights(folder) if by_hand or writer_of(folder) or MODULES in folder.files else None
+    )
+
+
+def without_weights(folder: Folder) -> Checkpoint:
+    name = safe_weights(json_object(folder.files.get(CONFIG)))
+    has = "a config" if CONFIG in folder.files and not writer_of(folder) else "training state"
+    message = f"the folder has {has} but no {name} or other weights"
+    model = Part(damage=[Damage("missing", name, message)])
     return folder_checkpoint(folder, format_of(folder, formats.TORCH), {"model": ready(model)})

@@ -1,0 +1,131 @@
+"""A diffusion LoRA, in any spelling, held against the pipeline that it is to load into."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from ckptdiff.core.names import brief, count
+from ckptdiff.core.tensors import Tensor
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, Skipped, advice, lossless
+from ckptdiff.judges import Unavailable
+from ckptdiff.loaders.adapters import PREFIX, saved_spelling
+from ckptdiff.loaders.members import PIPELINE_INDEX, members_of
+from ckptdiff.loaders.side_files import CONFIG, json_object
+
+IGNORED = Rule(
+    "lora-keys-ignored",
+    "error",
+    "load_lora_weights passes over keys of a diffusion LoRA.",
+    "They lack the component's name, carry PEFT's prefix, or are for modules that the pipeline "
+    "lacks. The images are then those of the base, or of half the LoRA. Without a pipeline as "
+    "MODEL, names that no pipeline looks for are a warning.",
+    "repair renames them, if the pipeline's own load then takes every one.",
+)
+OTHER_BASE = Rule(
+    "lora-other-base",
+    "error",
+    "A diffusion LoRA was made for another base than MODEL.",
+    "load_lora_weights raises, over a shape or over names that it cannot convert.",
+    "None. Load it into the pipeline that it was trained on.",
+)
+
+_SETTINGS = "lora_adapter_metadata"
+_BARE = re.compile(
+    rf"{re.escape(PREFIX)}|(down|up|(single_)?transformer)_blocks\.|mid_block\.|text_model\."
+)
+_WRAPPERS = re.compile(rf"{re.escape(PREFIX)}|_orig_mod\.|(?<![^.])module\.")
+
+
+def check(case: Case) -> Effects:
+    if not case.is_diffusion_lora or case.incomplete:
+        return
+    folder = case.reference.folder if case.reference else None
+    if folder is None or PIPELINE_INDEX not in folder.files:
+        yield Skipped("the LoRA's names and shapes", "give its pipeline with --against")
+        if bare := [name for name in case.draft.tensors if _BARE.match(name)]:
+            yield IGNORED.found(
+                f"{count(len(bare), 'name')} do not say which component they are for, such as "
+                f"{bare[0]}. A pipeline's load_lora_weights passes over them without an error.",
+                advice("repair it with its pipeline as --against, or load it into the component"),
+                tensors=bare,
+                severity="warning",
+            )
+        return
+    index = json_object(folder.files[PIPELINE_INDEX])
+    configs = {
+        name: json_object(each.files.get(CONFIG)) for name, each in members_of(folder).items()
+    }
+    adaptable = {n: c for n, c in configs.items() if re.match("unet$|transformer|text_encoder", n)}
+
+    def load(tensors: dict[str, Tensor]) -> dict[str, Any]:
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        question = "diffusion_lora.load", index.get("_class_name"), adaptable, shapes
+        return dict(case.options.environment.ask(*question))
+
+    try:
+        loaded = load(case.draft.tensors)
+        if loaded["refusal"] or loaded["ignored"]:
+            yield _misfit(case, loaded, load, list(adaptable))
+    except Unavailable as reason:
+        yield Skipped("the LoRA's names and shapes", str(reason))
+
+
+def _misfit(case: Case, loaded: dict[str, Any], load: Any, parts: list[str]) -> Diagnosis:
+    assert case.reference
+    name, ignored = case.reference.name, loaded["ignored"]
+    if loaded["mismatched"]:
+        key, found, wanted = loaded["mismatched"][0]
+        return OTHER_BASE.found(
+            f"It does not fit {name} in {count(len(loaded['mismatched']), 'shape')}: {key} is "
+            f"{found}, and would have to be {wanted}. load_lora_weights raises.",
+            advice("load it into the pipeline that it was trained on"),
+        )
+    fitting: list[Draft] = []
+    for part in parts:
+        plain = {
+            key: saved_spelling(_WRAPPERS.sub("", key)) for key in ignored or case.draft.tensors
+        }
+        names = {k: n if n.partition(".")[0] in parts else f"{part}.{n}" for k, n in plain.items()}
+        renamed = case.draft.renamed(case.draft.free_renames(names))
+        if not any(load(renamed.tensors).values()) and all(
+            renamed.tensors != d.tensors for d in fitting
+        ):
+            fitting.append(_with_settings_for(renamed, part, parts))
+    if loaded["refusal"] and not fitting:
+        return OTHER_BASE.found(
+            f"load_lora_weights of {name} raises: {loaded['refusal']}",
+            advice("load it into the pipeline that it was trained on"),
+        )
+    every = len(ignored) == sum(not key.endswith(".alpha") for key in case.draft.tensors)
+    effect = "The images are those of the base" if every else "That part of the training is unused"
+    message = (
+        f"load_lora_weights of {name} passes over {count(len(ignored), 'tensor')}: "
+        f"{brief(ignored, 2)}. {effect}."
+        if ignored
+        else f"load_lora_weights of {name} raises over its names: {loaded['refusal']}"
+    )
+    if len(fitting) != 1:
+        fix = advice("check that this is the pipeline that it was trained on")
+        return IGNORED.found(message, fix, tensors=ignored)
+    fix = lossless(
+        "give them their component's name", "the pipeline's own load then takes every one"
+    )
+    return IGNORED.found(message, fix, tensors=ignored, mended=fitting[0])
+
+
+def _with_settings_for(draft: Draft, part: str, parts: list[str]) -> Draft:
+    """The header's settings, such as alpha, are looked up by the component's name too."""
+    stated = next(
+        (text for f in draft.source.files if (text := (f.metadata or {}).get(_SETTINGS))), ""
+    )
+    try:
+        settings = dict(json.loads(stated))
+    except (ValueError, TypeError, RecursionError):
+        return draft
+    named = {
+        k if str(k).partition(".")[0] in parts else f"{part}.{k}": v for k, v in settings.items()
+    }
+    return replace(draft, metadata={_SETTINGS: json.dumps(named)})

@@ -1,0 +1,76 @@
+"""Second copies of the weights that some loaders take in their place: variants, and an EMA."""
+
+from __future__ import annotations
+
+import re
+
+from ckptdiff.core.checkpoint import is_optimizer
+from ckptdiff.core.names import brief, unwrapped
+from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice
+from ckptdiff.diagnosis.damage import report
+from ckptdiff.diagnosis.shared_rules import COMPETING
+from ckptdiff.loaders.weight_sets import VARIANT, read_weight_set, variants
+from ckptdiff.stats import equal_values
+
+EMA = Rule(
+    "ema-mismatch",
+    "warning",
+    "A file's EMA has other shapes than its model.",
+    "The model was resized, or given a new head, after the average was started. timm loads the EMA "
+    "by default, and then raises.",
+    "None. Load the model itself, as timm does with `use_ema=False`.",
+)
+
+_OF_A_DTYPE = re.compile(r"(fp|bf|float)(16|32)")
+
+
+def check(case: Case) -> Effects:
+    if case.part_name == "model" and not case.draft.source.damage:
+        yield from _averages(case)
+        yield from (
+            _variants(case)
+            if case.checkpoint.owns_folder and "non-finite" not in case.known.rules
+            else ()
+        )
+
+
+def _averages(case: Case) -> Effects:
+    own = {unwrapped(name): tensor for name, tensor in case.checkpoint.part().tensors.items()}
+    for name in case.checkpoint.parts[1:]:
+        if "ema" in name.lower() and not is_optimizer(name):
+            average = {unwrapped(n): t for n, t in case.checkpoint.part(name).tensors.items()}
+            if apart := [n for n, t in average.items() if n in own and t.shape != own[n].shape]:
+                yield EMA.found(
+                    f"{name} does not load: it has other shapes than the model in {brief(apart)}.",
+                    advice("load the model itself, and not its average"),
+                    part=name,
+                )
+
+
+def _variants(case: Case) -> Effects:
+    folder, part = case.checkpoint.folder, case.draft.source
+    taken = {part.index_name, *(file.path for file in part.files)}
+    for name in variants(folder):
+        match = VARIANT.fullmatch(name)
+        label = match and (match[1] or match[2])
+        if name in taken or not (label and _OF_A_DTYPE.fullmatch(label)):
+            continue
+        other = read_weight_set(folder, name)
+        if not all(file.source.at_hand for file in other.files):
+            yield Skipped(f"the variant {label}", "it would have to be downloaded")
+            continue
+        yield Known(compared_copies=[other])
+        effect = f" from_pretrained reads it with variant={label!r}."
+        if other.damage:
+            if other.damage[0].kind != "lfs-pointer":  # a clone need not fetch every variant
+                yield report(other.damage[:1], effect, "warning")
+            continue
+        own = {unwrapped(n): t for n, t in case.checkpoint.part().tensors.items()}
+        theirs = {unwrapped(n): t for n, t in other.tensors.items() if unwrapped(n) in own}
+        if stale := [n for n, t in theirs.items() if not equal_values(t, own[n], rounded=True)]:
+            yield COMPETING.found(
+                f"{name} is not the same weights in another dtype: it differs in {brief(stale)}."
+                f"{effect} It may be from before the last training.",
+                advice(f"save the model again with variant={label!r}, or delete that file"),
+                severity="warning",
+            )

@@ -1,0 +1,139 @@
+"""Whether a diffusers pipeline has all its components, and they fit each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckptdiff.comparator.side_files import differences
+from ckptdiff.comparator.side_files.reading import Reading
+from ckptdiff.core.files import Folder
+from ckptdiff.core.names import listing
+from ckptdiff.core.results import SettingDiff
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice, lossless, undecided
+from ckptdiff.diagnosis.config_fix import shown
+from ckptdiff.diagnosis.damage import FILE_MISSING, report
+from ckptdiff.diagnosis.shared_rules import CONFIG_DIFFERS, PARTS_MISMATCH
+from ckptdiff.loaders.members import PIPELINE_INDEX, components, members_of
+from ckptdiff.loaders.side_files import read_json
+from ckptdiff.loaders.tokenizer import read_vocabulary
+
+_SCHEDULER = "scheduler/scheduler_config.json"
+# Samplers are swapped freely; these say what the model was trained to predict.
+_OF_TRAINING = ("prediction_type", "beta_start", "beta_end", "beta_schedule", "num_train_timesteps")
+
+
+def check(case: Case) -> Effects:
+    checkpoint = case.checkpoint
+    folder, model = checkpoint.folder, case.reference.folder if case.reference else None
+    if not checkpoint.only_members:
+        return
+    if PIPELINE_INDEX not in folder.files:
+        if "scheduler" in folder.folders:
+            yield _no_index(case, model)
+        return
+    if damage := read_json(folder.files[PIPELINE_INDEX])[1]:
+        yield report([damage])
+    for name, kind in components(folder).items():
+        if name in checkpoint.members:
+            continue
+        files = folder.folders[name].files if name in folder.folders else {}
+        if not files or (name == "scheduler" and not folder.find(_SCHEDULER)):
+            yield _absent(case, name, kind, model)
+        for source in files.values():
+            if source.name.endswith(".json") and (damage := read_json(source)[1]):
+                yield report([damage], f" It is that of {name}.", part=name)
+    yield from _fit(case)
+    if model and case.reference and folder.find(_SCHEDULER) and model.find(_SCHEDULER):
+        yield from _scheduler(case, case.reference.name, model)
+
+
+def _no_index(case: Case, model: Folder | None) -> Diagnosis:
+    fix, mended = advice("copy it from where the pipeline was saved"), None
+    own = {name for name in case.checkpoint.folder.folders if not name.startswith(".")}
+    if case.reference and model and components(model).keys() == own:
+        witness = "it lists just the components that the folder has"
+        fix = lossless(f"take {PIPELINE_INDEX} from {case.reference.name}", witness)
+        mended = case.draft.with_files({PIPELINE_INDEX: model.files[PIPELINE_INDEX]})
+    message = f"The folder has no {PIPELINE_INDEX}, so DiffusionPipeline.from_pretrained raises."
+    return FILE_MISSING.found(message, fix, mended=mended)
+
+
+def _absent(case: Case, name: str, kind: str, model: Folder | None) -> Diagnosis:
+    fix, mended = advice("copy that folder from where the pipeline was saved"), None
+    # A component with weights may have been trained.
+    weightless = model and name in model.folders and name not in members_of(model)
+    if case.reference and model and weightless and components(model).get(name) == kind:
+        fix = lossless(
+            f"take {name} from {case.reference.name}",
+            "it has no weights, and is of the same class there",
+            f"if training changed the {name}, that is lost",
+        )
+        files = model.folders[name].files
+        mended = case.draft.with_files({f"{name}/{n}": source for n, source in files.items()})
+    return FILE_MISSING.found(
+        f"{PIPELINE_INDEX} lists {name} ({kind}), and its files are missing. from_pretrained fails "
+        f"unless it is given a {name}.",
+        fix,
+        severity="warning" if name == "safety_checker" else "error",
+        mended=mended,
+        part=name,
+    )
+
+
+def _fit(case: Case) -> Effects:
+    """By the weights, as a config that contradicts them has its own finding."""
+    members = case.checkpoint.members
+
+    def size(part: str, ending: str, axis: int) -> int | None:
+        tensors = members[part]().part().tensors if part in members else {}
+        shapes = (t.shape for name, t in tensors.items() if name.endswith(ending) and t.shape[1:])
+        return next((shape[axis] for shape in shapes), None)
+
+    config: dict[str, Any] = (members["unet"]().config or {}) if "unet" in members else {}
+    widths = [size(name, "token_embedding.weight", 1) for name in members if "text_encoder" in name]
+    taken = size("unet", "attn2.to_k.weight", 1)
+    plain = type(config.get("cross_attention_dim")) is int and not config.get("encoder_hid_dim")
+    if plain and taken and widths and all(widths) and taken != sum(filter(None, widths)):
+        said = f"unet attends to vectors of {taken}, and the text encoders give {widths}"
+        yield _misfit(said, "unet")
+    made, wanted = size("unet", "conv_out.weight", 0), size("vae", "decoder.conv_in.weight", 1)
+    if made and wanted and made not in (wanted, 2 * wanted):  # some predict a variance too
+        yield _misfit(f"unet makes latents of {made} channels, and vae takes {wanted}", "vae")
+    for name, folder in case.checkpoint.folder.folders.items():
+        encoder = name.replace("tokenizer", "text_encoder")
+        rows = size(encoder, "token_embedding.weight", 0) if encoder != name else None
+        if rows and (vocabulary := read_vocabulary(folder)) and vocabulary.size > rows:
+            tokens = listing(list(map(repr, vocabulary.tokens_from(rows).values())))
+            yield _misfit(f"{encoder} has {rows:,} rows, and none for {tokens} of {name}", name)
+
+
+def _misfit(said: str, part: str) -> Diagnosis:
+    return PARTS_MISMATCH.found(
+        f"{said}. The pipeline loads, and raises when it is called.",
+        advice("one of them is another pipeline's; take both from the same one"),
+        part=part,
+    )
+
+
+def _scheduler(case: Case, name: str, model: Folder) -> Effects:
+    own, theirs = (
+        Reading(each.path, each, read_json(each.find(_SCHEDULER))[0], case.options.environment)
+        for each in (case.checkpoint.folder, model)
+    )
+    if not (own.config and theirs.config):
+        return
+    found = list(differences.of_configs(own, theirs, any_kind=True))
+    yield from (each for each in found if isinstance(each, Skipped))
+    facts = [
+        f"{each.field} is {shown(each.a)}, not {shown(each.b)}"
+        for each in found
+        if isinstance(each, SettingDiff) and each.field in _OF_TRAINING
+        if None not in (each.a, each.b)
+    ]
+    if facts:
+        yield CONFIG_DIFFERS.found(
+            f"Unlike in the scheduler of {name}, {listing(facts, 5)}. Unless the model was trained "
+            "so, its images are noise or washed out.",
+            undecided({"it was trained so": "all is well", "not": f"copy that one's {_SCHEDULER}"}),
+            part="scheduler",
+        )

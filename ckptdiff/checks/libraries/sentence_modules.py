@@ -1,0 +1,217 @@
+from __future__ import annotations
+
+from typing import Any
+
+from ckptdiff.core.files import Folder
+from ckptdiff.core.findings import Fix
+from ckptdiff.core.names import listing
+from ckptdiff.diagnosis import (
+    Case,
+    Diagnosis,
+    Draft,
+    Effects,
+    Rule,
+    Skipped,
+    advice,
+    lossless,
+    undecided,
+)
+from ckptdiff.diagnosis.config_fix import shown
+from ckptdiff.diagnosis.damage import FILE_MISSING, INVALID_JSON, report
+from ckptdiff.diagnosis.shared_rules import PARTS_MISMATCH
+from ckptdiff.loaders.members import (
+    MODULES,
+    SENTENCE_SETTINGS,
+    Module,
+    companions,
+    is_sentence_model,
+    members_of,
+    module_folders,
+    modules,
+)
+from ckptdiff.loaders.sentence_settings import pooling_modes, pooling_width, sentence_settings
+from ckptdiff.loaders.side_files import CONFIG, json_object, read_json, with_changes
+
+LOST = Rule(
+    "modules-missing",
+    "warning",
+    "A sentence-transformers model has lost modules.json.",
+    "SentenceTransformer then takes the mean of the token vectors, and leaves out the model's own "
+    "pooling, dense layers, normalisation and prompts. Nothing fails; the vectors are other ones.",
+    "repair takes MODEL's list if the folder has the same modules, or if none of them has weights.",
+)
+DIFFER = Rule(
+    "modules-differ",
+    "warning",
+    "A sentence-transformers model pools, normalises or prompts otherwise than MODEL.",
+    "The same text then gives another vector. Added dense layers and prompts, and another length, "
+    "are what fine-tuning brings, and are not reported.",
+    "None, as it may have been trained so. Otherwise copy MODEL's files.",
+)
+
+_NEED_NO_FILES = ("Normalize", "Dropout")
+
+
+def check(case: Case) -> Effects:
+    if not case.checkpoint.owns_folder:
+        return
+    own, model = case.checkpoint.folder, case.reference.folder if case.reference else None
+    model = model if model and modules(model) else None
+    embeds = not case.has_model or case.blueprint.class_name.endswith("Model")
+    if MODULES not in own.files and (is_sentence_model(own) or (model and embeds)):
+        if not case.is_adapter or is_sentence_model(own):
+            yield _lost(case, own, model)
+    elif MODULES in own.files and modules(own) is None:
+        fix, mended = _list_of_model(case, own, model)
+        message = f"{MODULES} is not the list that sentence-transformers writes, so loading raises."
+        yield INVALID_JSON.found(message, fix, mended=mended, about_files=[MODULES])
+    if listed := modules(case.side_files.folder):
+        yield from _files(case, listed, model)
+        yield from _widths(case, listed)
+        yield from _settings(case, model)
+
+
+def _lost(case: Case, own: Folder, model: Folder | None) -> Diagnosis:
+    left_out = [name.partition("_")[2] for name in module_folders(own)]
+    left_out = left_out or [module.kind for module in (model and modules(model)) or ()][1:]
+    fix, mended = _list_of_model(case, own, model)
+    return LOST.found(
+        f"There is no {MODULES}. SentenceTransformer loads the folder without a word, takes the "
+        f"mean of the token vectors in place of {listing(left_out) or 'its own modules'}, and "
+        "drops any prompts: the vectors are other ones.",
+        fix,
+        mended=mended,
+    )
+
+
+def _list_of_model(case: Case, own: Folder, model: Folder | None) -> tuple[Fix, Draft | None]:
+    otherwise = advice(f"copy {MODULES} from where the model was saved")
+    if not (model and case.reference and (listed := modules(model))):
+        return otherwise, None
+    present, wanted = set(module_folders(own)), {module.path: module for module in listed}
+    absent = [path for path in wanted.keys() - present if path]
+    if not present <= wanted.keys() or members_of(model).keys() & absent:
+        return otherwise, None
+    taken = {n: s for n, s in companions(model).items() if n == MODULES or not own.find(n)}
+    taken = {n: s for n, s in taken.items() if n.partition("/")[0] not in present}
+    guessed = [wanted[path].kind for path in sorted(absent)]
+    fix = lossless(
+        f"take {MODULES} from {case.reference.name}",
+        "the folder has no other modules than that one lists",
+        f"if it was trained without the {listing(guessed)} of {case.reference.name}, that is wrong"
+        if guessed
+        else None,
+    )
+    return fix, case.draft.with_files(taken)
+
+
+def _config_of(case: Case, module: Module) -> dict[str, Any]:
+    path = f"{module.path}/{CONFIG}".lstrip("/")
+    taken = case.draft.side_files.get(path)
+    source = case.checkpoint.folder.find(path) if taken is None else taken
+    return source if isinstance(source, dict) else json_object(source)
+
+
+def _files(case: Case, listed: list[Module], model: Folder | None) -> Effects:
+    folder = case.checkpoint.folder
+    for module in listed:
+        path = f"{module.path}/{CONFIG}"
+        if not module.built_in:
+            yield Skipped(f"the module {module.kind}", "it is code of the model's own")
+        if not (module.path and module.built_in) or _config_of(case, module):
+            continue
+        damage = read_json(folder.find(path))[1]
+        if damage and module.path not in case.checkpoint.members:
+            yield report([damage], f" It is that of {module.path}.", part=module.path)
+            continue
+        if module.kind in _NEED_NO_FILES or (
+            folder.find(path) and module.path in case.checkpoint.members
+        ):
+            continue
+        if module.path in folder.folders and module.kind not in ("Pooling", "Dense", "Transformer"):
+            continue  # others have names of their own for their files
+        fix, mended = advice("copy that folder from where the model was saved"), None
+        if module.kind == "Pooling" and case.reference and model and (source := model.find(path)):
+            fix = lossless(
+                f"take {path} from {case.reference.name}",
+                "pooling has no weights, and that model has it in the same place",
+                f"if it was trained with another pooling than {case.reference.name}, that is wrong",
+            )
+            mended = case.draft.with_files({path: source})
+        yield FILE_MISSING.found(
+            f"{MODULES} lists {module.kind} in {module.path}, but {path} is missing. "
+            "SentenceTransformer raises.",
+            fix,
+            mended=mended,
+            part=module.path,
+        )
+
+
+def _widths(case: Case, listed: list[Module]) -> Effects:
+    """Each module must take what the one before it gives."""
+    width, giver = None, ""
+    for module in listed:
+        config = _config_of(case, module) if module.path else case.draft.config or {}
+        if module.kind == "Transformer":
+            known = case.blueprint.fields if not module.path and case.has_model else config
+            width = next((known[f] for f in ("hidden_size", "d_model", "dim") if f in known), None)
+        elif module.kind == "Pooling" and config:
+            stated = pooling_width(config)
+            if width and stated != width:
+                yield _misfit(module, f"states a width of {stated}", giver, width, raises=False)
+            width = width and width * len(pooling_modes(config))
+        elif module.kind == "Dense" and module.path not in case.known.faulty_files:
+            stated = config.get("in_features")
+            stored = _stored_width(case, module)
+            if width and stated and stored[1:] == [stated] and stated != width:
+                yield _misfit(module, f"takes vectors of {stated}", giver, width, raises=True)
+            width = stored[0] if stored else None
+        elif module.kind not in _NEED_NO_FILES:
+            width = None
+        giver = module.path or "the transformer"
+
+
+def _stored_width(case: Case, module: Module) -> list[int]:
+    """By the weights, as a config that contradicts them has its own finding."""
+    member = case.checkpoint.members.get(module.path)
+    weight = member and member().part().tensors.get("linear.weight")
+    return list(weight.shape) if weight else []
+
+
+def _misfit(module: Module, says: str, giver: str, width: int, raises: bool) -> Diagnosis:
+    effect = "encode() raises." if raises else "The model then misreports its dimension."
+    return PARTS_MISMATCH.found(
+        f"{module.path} {says}, and {giver} gives {width}. {effect}",
+        advice("one of them is another model's; copy it again from where it was saved"),
+        severity="error" if raises else "warning",
+        part=module.path,
+    )
+
+
+def _settings(case: Case, model: Folder | None) -> Effects:
+    own = sentence_settings(with_changes(case.checkpoint.folder, case.draft.side_files))
+    prompts = (case.side_files.json(SENTENCE_SETTINGS) or {}).get("prompts") or {}
+    default = own["default_prompt_name"]
+    if default is not None and default not in (*prompts, "query", "document"):
+        yield PARTS_MISMATCH.found(
+            f"{SENTENCE_SETTINGS} has the default prompt {shown(default)}, and no such prompt. "
+            "SentenceTransformer raises.",
+            advice("add the prompt that it was trained with, or remove default_prompt_name"),
+        )
+    if not (model and case.reference):
+        return
+    theirs = sentence_settings(model)
+    facts = [
+        f"{field} is {shown(own[field])}, not {shown(theirs[field])}"
+        for field in ("pooling_mode", "include_prompt", "similarity_fn_name")
+        if field in own and field in theirs and own[field] != theirs[field]
+    ]
+    facts += [f"it has no {kind}" for kind in theirs["modules"] if kind not in own["modules"]]
+    if lost := [name for name in theirs["prompts"] if name not in own["prompts"]]:
+        facts.append(f"it has no prompt for {listing(lost)}")
+    if facts:
+        yield DIFFER.found(
+            f"Unlike in {case.reference.name}, {listing(facts, 5)}. The same text gives another "
+            "vector, or another score.",
+            undecided({"it was trained so": "all is well", "not": "copy that model's files"}),
+        )

@@ -1,0 +1,169 @@
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from ckptdiff.comparator import Settings
+from ckptdiff.comparator.side_files import differences
+from ckptdiff.comparator.side_files.differences import Found
+from ckptdiff.comparator.side_files.reading import Reading
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import CkptdiffError, NothingToCompare
+from ckptdiff.core.findings import Skipped
+from ckptdiff.core.names import listing
+from ckptdiff.core.results import CompareResult, SettingDiff, TensorDiff
+from ckptdiff.loaders.members import PIPELINE_INDEX, components
+from ckptdiff.loaders.reference import Reference
+from ckptdiff.loaders.side_files import CONFIG
+from ckptdiff.several.parts import summed_up
+
+# Compares two single models. The last argument says whether they may be run.
+CompareOne = Callable[
+    [Checkpoint, Checkpoint | Reference, str | None, Settings, bool], CompareResult
+]
+
+_SCHEDULER = "scheduler_config.json"
+
+
+def compare(
+    first: Checkpoint,
+    second: Checkpoint | Reference,
+    part: str | None,
+    settings: Settings,
+    strict: bool,
+    one: CompareOne,
+) -> CompareResult:
+    """The tensors of a further model have its name and a slash before their own."""
+    if isinstance(second, Reference) or part is not None:
+        a, b = (_member(each, part) for each in (first, second))
+        assert isinstance(a, Checkpoint)
+        _needs_a_part(a, b)
+        return one(a, b, part if a is first and b is second else None, settings, True)
+    if not (first.members or second.members):
+        return one(first, second, None, settings, True)
+    if first.only_members != second.only_members:
+        _needs_a_part(first, second)
+    whole = CompareResult(
+        ok=True,
+        same_weights=True,
+        a=first.location,
+        b=second.location,
+        shapes_only=settings.shapes_only,
+        counts={},
+        tensors=[],
+        notices=[*first.notices, *second.notices],
+    )
+    if not first.only_members:
+        whole = _attempt(one, first, second, settings, True) or whole
+    found = list(_of_components(first, second, settings))
+    rows, parts = list(whole.tensors), {}
+    for name in {**first.members, **second.members}:
+        inner = _within(settings, name)
+        if inner is None:
+            continue
+        if name not in first.members or name not in second.members:
+            rows += _one_sided(name, first if name in first.members else second, first, inner)
+        elif result := _attempt(one, first.members[name](), second.members[name](), inner, False):
+            parts[name] = result
+            rows += [_named(name, row) for row in result.tensors]
+            found += [replace(each, file=f"{name}/{each.file}") for each in result.settings]
+    if not rows:
+        raise CkptdiffError("--include and --exclude leave no tensor")
+    apart = [*whole.settings, *(each for each in found if isinstance(each, SettingDiff))]
+    lone = any(row.status.startswith("only_") for row in rows[len(whole.tensors) :])
+    same = not lone and all(each.same_weights for each in (whole, *parts.values()))
+    result = summed_up(whole, parts, None)
+    return replace(
+        result,
+        ok=result.ok and same and not (strict and apart),
+        same_weights=same,
+        settings=apart,
+        skipped=[*result.skipped, *(each for each in found if isinstance(each, Skipped))],
+        counts=dict(Counter(row.status for row in rows)),
+        tensors=rows,
+    )
+
+
+def _member(side: Checkpoint | Reference, part: str | None) -> Checkpoint | Reference:
+    return side.members[part]() if isinstance(side, Checkpoint) and part in side.members else side
+
+
+def _needs_a_part(*sides: Checkpoint | Reference) -> None:
+    for side in sides:
+        if isinstance(side, Checkpoint) and side.only_members:
+            choices = listing(list(side.members), 8)
+            raise CkptdiffError(
+                f"{side.location} holds several models; choose with --part among {choices}"
+            )
+
+
+def _attempt(
+    one: CompareOne, a: Checkpoint, b: Checkpoint, settings: Settings, runs: bool
+) -> CompareResult | None:
+    try:
+        return one(a, b, None, settings, runs)
+    except NothingToCompare:
+        return None
+
+
+def _within(settings: Settings, name: str) -> Settings | None:
+    """A pattern with a slash is for the parts that match what stands before it."""
+
+    def inner(patterns: list[str]) -> list[str]:
+        split = (pattern.rpartition("/") for pattern in patterns)
+        return [rest for part, slash, rest in split if not slash or fnmatchcase(name, part)]
+
+    include, exclude = inner(list(settings.include)), inner(list(settings.exclude))
+    return (
+        None
+        if settings.include and not include
+        else replace(settings, include=include, exclude=exclude)
+    )
+
+
+def _named(part: str, row: TensorDiff) -> TensorDiff:
+    return replace(row, name=f"{part}/{row.name}", name_b=row.name_b and f"{part}/{row.name_b}")
+
+
+def _one_sided(
+    name: str, side: Checkpoint, first: Checkpoint, settings: Settings
+) -> list[TensorDiff]:
+    part = side.members[name]().part()
+    if part.damage:
+        raise CkptdiffError(f"{side.location}/{name} is damaged: {part.damage[0].message}")
+    rows = [
+        TensorDiff(key, None, "only_a", t.shape, None, t.stored_as, None)
+        if side is first
+        else TensorDiff(key, key, "only_b", None, t.shape, None, t.stored_as)
+        for key, t in part.tensors.items()
+        if settings.selects(key)
+    ]
+    return [_named(name, row) for row in rows]
+
+
+def _of_components(first: Checkpoint, second: Checkpoint, settings: Settings) -> Found:
+    """Those without weights: schedulers, tokenizers and processors."""
+    ours, theirs = components(first.folder), components(second.folder)
+    if bool(ours) != bool(theirs):
+        x, y = (list(each) or None for each in (ours, theirs))
+        yield SettingDiff(PIPELINE_INDEX, "components", x, y, "only one side loads as a pipeline")
+    for name in {**ours, **theirs} if ours and theirs else ():
+        folders = [each.folder.folders.get(name) for each in (first, second)]
+        classes = [(listed.get(name) or "").removesuffix("Fast") for listed in (ours, theirs)]
+        if not (all(classes) and folders[0] and folders[1]):
+            x, y = (kind if kind and f else None for kind, f in zip(classes, folders, strict=True))
+            if x != y:
+                yield SettingDiff(PIPELINE_INDEX, name, x, y, "only one side has this component")
+        elif name not in first.members:
+            a, b = (Reading(f.path, f, None, settings.environment) for f in filter(None, folders))
+            a, b = (replace(each, config=each.json(_SCHEDULER)) for each in (a, b))
+            found = [*differences.of_tokenizers(a, b), *differences.of_processors(a, b)]
+            found += differences.of_configs(a, b, any_kind=True) if a.config and b.config else ()
+            for each in found:
+                if isinstance(each, SettingDiff):
+                    file = _SCHEDULER if each.file == CONFIG else each.file
+                    effect = "the images are sampled otherwise" if a.config else each.effect
+                    each = replace(each, file=f"{name}/{file}", effect=effect)
+                yield each

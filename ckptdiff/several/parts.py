@@ -1,0 +1,54 @@
+"""Choosing a folder's part, and saying which part a result concerns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import SEVERITIES, Finding, Skipped
+from ckptdiff.core.results import Result
+
+_Result = TypeVar("_Result", bound=Result)
+
+
+def chosen(checkpoint: Checkpoint, part: str | None) -> tuple[Checkpoint, str | None]:
+    """A part that is a model of its own stands for the folder; any other leaves those out."""
+    if part in checkpoint.members:
+        return checkpoint.members[part](), None
+    if part is not None and checkpoint.members:
+        if part not in checkpoint.every_part:
+            have = ", ".join(checkpoint.every_part)
+            raise CkptdiffError(f"{checkpoint.location} has no part named {part}; it has: {have}")
+        return replace(checkpoint, members={}), part
+    return checkpoint, part
+
+
+def in_part(findings: list[Finding], part: str) -> list[Finding]:
+    return [replace(finding, part=finding.part or part) for finding in findings]
+
+
+def summed_up(whole: _Result, parts: Mapping[str, Result], own_part: str | None) -> _Result:
+    """`own_part` is the name of the folder's own model, if it has one."""
+    findings = in_part(whole.findings, own_part) if own_part else list(whole.findings)
+    skipped, notices = list(whole.skipped), list(whole.notices)
+    shared: dict[Skipped, list[str]] = {}
+    for name, result in parts.items():
+        findings += [replace(finding, part=name) for finding in result.findings]
+        notices += [f"{name}: {notice}" for notice in result.notices]
+        for each in result.skipped:
+            shared.setdefault(each, []).append(name)
+    skipped += [
+        Skipped(f"{each.check} ({', '.join(names)})", each.reason)
+        for each, names in shared.items()
+        if each.check not in {own.check for own in whole.skipped}
+    ]
+    return replace(
+        whole,
+        ok=whole.ok and all(result.ok for result in parts.values()),
+        findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
+        skipped=skipped,
+        notices=notices,
+    )

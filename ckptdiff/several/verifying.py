@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptdiff import verifier
+from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import Skipped, errors_in
+from ckptdiff.core.results import VerifyResult
+from ckptdiff.diagnosis import Options
+from ckptdiff.loaders.reference import Reference, reference_for
+from ckptdiff.preflight import Data
+from ckptdiff.several.parts import chosen, summed_up
+from ckptdiff.verifier.members import options_for_member, refuse_edits
+
+
+def verify(
+    checkpoint: Checkpoint,
+    reference: Reference | None,
+    options: Options,
+    strict: bool,
+    data: Data | None,
+) -> VerifyResult:
+    asked = options.part
+    checkpoint, part = chosen(checkpoint, asked)
+    options = replace(options, part=part)
+    if not checkpoint.members:
+        reference = reference_for(checkpoint, reference)
+        return verifier.verify(checkpoint, reference, options, strict=strict, data=data)
+    refuse_edits(checkpoint, options)
+    if data and checkpoint.only_members:
+        raise CkptdiffError(
+            f"--data needs one model; choose it with --part {min(checkpoint.members)}"
+        )
+    whole = verifier.verify(checkpoint, reference, options, strict=strict, data=data)
+    parts = {}
+    for name, opener in checkpoint.members.items():
+        member = opener()
+        own = reference_for(member, reference, inside=True)
+        parts[name] = verifier.verify(member, own, options_for_member(options), strict=strict)
+    result = summed_up(whole, parts, None if checkpoint.only_members else "model")
+    results = [each for each in (whole, *parts.values()) if each.model_class]
+    unsourced = [Skipped(f"whether {', '.join(parts)} are the source's", "compare does that")]
+    return replace(
+        result,
+        parts=checkpoint.every_part,
+        model_class=", ".join(dict.fromkeys(str(each.model_class) for each in results)) or None,
+        judged_by=", ".join(dict.fromkeys(str(each.judged_by) for each in results)) or None,
+        resume="no" if result.resume and errors_in(result.findings) else result.resume,
+        skipped=result.skipped + unsourced * bool(options.source),
+    )

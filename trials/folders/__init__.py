@@ -1,0 +1,1 @@
+"""Accidents to a model folder, judged by what the real libraries then do with it."""

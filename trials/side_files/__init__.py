@@ -1,1 +1,0 @@
-"""Accidents to the small files, judged by real tokenizers, processors, pipelines and generate."""
