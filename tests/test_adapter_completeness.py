@@ -112,9 +112,15 @@ def test_a_ctc_head_has_a_vocabulary_of_its_own(letters):
     )
     Path("v.json").write_text(json.dumps({w: i for i, w in enumerate([*letters, "|", "<pad>"])}))
     words = transformers.Wav2Vec2CTCTokenizer("v.json")
-    saved(transformers.Wav2Vec2ForCTC.from_pretrained("base", vocab_size=len(words)))
+    saved(
+        transformers.Wav2Vec2ForCTC.from_pretrained(
+            "base", vocab_size=len(words), pad_token_id=words.pad_token_id
+        )
+    )
     words.save_pretrained("ckpt")
     assert_healthy(against="base")
+    edit_json("ckpt/config.json", pad_token_id=0)
+    assert "for the blank" in finding(ckptdiff.verify("ckpt"), "tokenizer-mismatch").message
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True, "modules_to_save": ["lm_head"]}])

@@ -124,6 +124,7 @@ def test_a_lora_saved_from_its_component_keeps_its_alpha():
 
 def test_a_checkpoint_of_the_sentence_trainer():
     import datasets
+    from sentence_transformers.losses import MultipleNegativesRankingLoss
 
     libraries.write_embedder(Path("base"), Path("ckpt"))
     model = sentence_transformers.SentenceTransformer("base")
@@ -131,7 +132,7 @@ def test_a_checkpoint_of_the_sentence_trainer():
         "run", use_cpu=True, max_steps=2, per_device_train_batch_size=2, report_to=[]
     )
     rows = datasets.Dataset.from_dict({"anchor": ["a b", "c d"], "positive": ["b a", "d c"]})
-    loss = sentence_transformers.losses.MultipleNegativesRankingLoss(model)
+    loss = MultipleNegativesRankingLoss(model)
     sentence_transformers.SentenceTransformerTrainer(model, arguments, rows, loss=loss).train()
     assert assert_healthy("run", against="base").resume == "yes"
     shutil.rmtree("run/checkpoint-2/2_Dense")

@@ -54,6 +54,10 @@ def edited(config: Config, edits: Edits) -> Config:
             continue
         if key.endswith("layers") and type(value) is int:
             _resize_layer_lists(section, section.get(key), value)
+        if key == "num_classes":  # timm repeats it
+            for inner in (section.get(name) for name in ("model_args", "pretrained_cfg")):
+                if isinstance(inner, dict) and key in inner:
+                    inner[key] = value
         if key == "id2label" and isinstance(value, dict):
             section["label2id"] = inverse_labels(value)
             section |= dict.fromkeys(section.keys() & _LABEL_COUNTS, len(value))
@@ -110,7 +114,7 @@ _INERT = re.compile(
 _INCIDENTAL = re.compile(
     r"token|vocab|version|^output_|^mask_|tie_word|positions$|^max_position_embeddings$|^n_ctx$"
     r"|forced_|beam|penalty|ngram|_length$|^top_[kp]$|^temperature$|do_sample|early_stopping"
-    rf"|^model_type$|{_INERT.pattern}"
+    rf"|^model_type$|^num_classes$|{_INERT.pattern}"
 )
 _OF_POSITIONS = re.compile(r"positions$|^max_position_embeddings$|^pad_token_id$")
 

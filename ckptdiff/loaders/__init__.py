@@ -44,9 +44,8 @@ def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:
 def open_folder(folder: Folder) -> Checkpoint | None:
     for recognise in _LAYOUTS:
         if checkpoint := recognise(folder):
-            if checkpoint.only_members or (
-                checkpoint.folder is folder and is_sentence_model(folder)
-            ):
+            several_models = checkpoint.only_members or is_sentence_model(folder)
+            if several_models and checkpoint.folder is folder:  # and not a checkpoint of its run
                 found = members_of(folder).items()
                 checkpoint.members = {n: cache(partial(_open_member, each)) for n, each in found}
             return split_off_base(checkpoint)

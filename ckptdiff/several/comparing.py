@@ -147,8 +147,13 @@ def _of_components(first: Checkpoint, second: Checkpoint, settings: Settings) ->
     """Those without weights: schedulers, tokenizers and processors."""
     ours, theirs = components(first.folder), components(second.folder)
     if bool(ours) != bool(theirs):
-        x, y = (list(each) or None for each in (ours, theirs))
-        yield SettingDiff(PIPELINE_INDEX, "components", x, y, "only one side loads as a pipeline")
+        yield SettingDiff(
+            PIPELINE_INDEX,
+            "components",
+            list(ours) or None,
+            list(theirs) or None,
+            "only one side loads as a pipeline",
+        )
     for name in {**ours, **theirs} if ours and theirs else ():
         folders = [each.folder.folders.get(name) for each in (first, second)]
         classes = [(listed.get(name) or "").removesuffix("Fast") for listed in (ours, theirs)]

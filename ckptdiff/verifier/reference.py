@@ -25,7 +25,7 @@ def reference_config(case: Case, own: Config | None, edits: Edits) -> Config | N
     if case.options.environment.has_transformers_4:
         base = edited(base, edits_for_v4(base))
     if kind_of(own) == kind_of(base):
-        base = base | {k: own[k] for k in own.keys() & {"num_classes"}}  # timm's head
+        base = edited(base, {k: own[k] for k in own.keys() & {"num_classes"}})  # timm's head
         new_head = own.get("architectures") not in (None, [], base.get("architectures"))
         if _vocabulary_is_the_heads(case, own, new_head):
             base = base | {k: v for k, v in own.items() if k.endswith(("vocab_size", "token_id"))}

@@ -194,7 +194,12 @@ ACCIDENTS = {
         "timm",
         {
             "saved under DDP": (_renaming("model.safetensors", "^", "module."),),
-            "class count": (setting("config.json", num_classes=10), "config-mismatch", True),
+            "class count": (setting("config.json", num_classes=10), "config-invalid", True),
+            "the base's config": (
+                lambda: shutil.copy("base/config.json", CKPT),
+                "config-mismatch",
+                True,
+            ),
             "input size": (_nested("model_args", img_size=64), "config-mismatch", True),
             "normalisation": (_nested("pretrained_cfg", mean=[0.1] * 3), "config-differs"),
             "head lost": (_without("model.safetensors", "head."), "tensor-missing", True),

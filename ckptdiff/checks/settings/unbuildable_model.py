@@ -48,6 +48,8 @@ def _own_config(case: Case) -> Parsed:
 
 def _invalid(case: Case, reason: str) -> Diagnosis:
     message = f"{case.view.judge.library} refuses {case.config_name}: {reason}"
+    if "ckptdiff's limit" in reason:
+        message = f"The model of {case.config_name} was not built: {reason}"
     fields = flat_fields(case.draft.config or {})
     lengths = {len(v) for f, v in fields.items() if isinstance(v, list) and "layer" in leaf(f)}
     trials = [
@@ -59,6 +61,7 @@ def _invalid(case: Case, reason: str) -> Diagnosis:
     trials += [
         {f: v} for f, v in case.reference_fields.items() if type(v) is int and fields.get(f, v) != v
     ]
+    trials += [{"num_classes": v} for f, v in fields.items() if leaf(f) == "num_classes"]
     fitting = [e for e in trials[:_MOST_TRIALS] if _fits(case, case.draft.with_config(e))]
     fitting = [edits for n, edits in enumerate(fitting) if edits not in fitting[:n]]
     if len(fitting) != 1:

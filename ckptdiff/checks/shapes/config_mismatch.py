@@ -144,7 +144,7 @@ def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Effects:
         case,
         edits,
         witness or "no other edit gives the stored shapes",
-        casts_doubt=set(edits) != {"num_labels"},
+        casts_doubt=set(edits) not in ({"num_labels"}, {"num_classes"}),
     )
     message = f"{_described(case, edits)}: that explains {what}."
     names = (case.draft.config or {}).get("id2label")

@@ -6,7 +6,7 @@ from typing import Any
 import timm
 
 from ckptdiff.core.checkpoint import Config
-from ckptdiff.judges.answers import Unavailable
+from ckptdiff.judges.answers import InvalidConfig, Unavailable
 
 # These would have timm fetch or read weights, or change more than the model.
 _NEVER_OBEYED = re.compile(r"pretrained|checkpoint|cache|path|file|url|device|dtype")
@@ -22,10 +22,19 @@ def _settings(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
     described = (usual.to_dict() if usual else {}) | (config.get("pretrained_cfg") or {})
     stated = (config.get("model_args") or {}).items()
     channels, *size = described.get("input_size") or (3, 224, 224)
-    arguments = {"in_chans": channels}
+    arguments: dict[str, Any] = {"in_chans": channels}
     if described.get("fixed_input_size"):
-        arguments["img_size"] = size[0] if size[0] == size[1] else size
-    return arguments | {key: v for key, v in stated if not _NEVER_OBEYED.search(key)}, described
+        arguments["img_size"] = size
+    arguments |= {key: value for key, value in stated if not _NEVER_OBEYED.search(key)}
+    size = arguments.get("img_size")
+    if isinstance(size, (list, tuple)) and len(set(size)) == 1:
+        arguments["img_size"] = size[0]
+    if (classes := arguments.pop("num_classes", config["num_classes"])) != config["num_classes"]:
+        raise InvalidConfig(
+            f"num_classes is {config['num_classes']}, and {classes} in model_args, so it drops the "
+            "stored head for a random one"
+        )
+    return arguments, described
 
 
 def build(config: Config) -> Any:
