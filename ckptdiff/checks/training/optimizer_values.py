@@ -132,7 +132,8 @@ def _gradients(
 def _severity(case: Case, entries: Entries, keys: list[Any]) -> Severity:
     # sentence-transformers pools by itself, and its trainer allows for the unused pooler.
     pooler = all(any("pooler" in name for name in entries.candidates.get(k, ())) for k in keys)
-    if pooler and is_sentence_model(case.checkpoint.folder):
+    unnamed = "file-missing" in case.known.rules  # without a module, no entry has a name
+    if (pooler or unnamed) and is_sentence_model(case.checkpoint.folder):
         return "note"
 
     def tables(names: list[str]) -> bool:
