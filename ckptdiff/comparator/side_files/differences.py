@@ -14,7 +14,7 @@ from ckptdiff.core.libraries import TRANSFORMERS, kind_of, library_of
 from ckptdiff.core.results import SettingDiff
 from ckptdiff.judges import Unavailable
 from ckptdiff.judges.readings import Refused
-from ckptdiff.loaders.members import MODULES
+from ckptdiff.loaders.members import MODULES, is_sentence_model
 from ckptdiff.loaders.sentence_settings import sentence_settings
 from ckptdiff.loaders.side_files import (
     ADAPTER_CONFIG,
@@ -130,6 +130,10 @@ def of_processors(a: Reading, b: Reading) -> Found:
 
 def of_sentence_models(a: Reading, b: Reading) -> Found:
     ours, theirs = sentence_settings(a.folder), sentence_settings(b.folder)
+    if bool(ours) != bool(theirs) and not is_sentence_model((plain := b if ours else a).folder):
+        why = f"{plain.name} is a plain transformers model; SentenceTransformer would mean-pool it"
+        yield Skipped("pooling, normalisation and prompts", why)
+        return
     if bool(ours) != bool(theirs):
         ours, theirs = ({"modules": each.get("modules")} for each in (ours, theirs))
     yield from between(MODULES, ours, theirs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from typing import Any
 
 from ckptdiff.core.checkpoint import Config
@@ -11,13 +10,14 @@ from ckptdiff.core.errors import one_line
 from ckptdiff.core.libraries import TRANSFORMERS, library_of
 from ckptdiff.judges.answers import Headers, Prediction, Unavailable
 from ckptdiff.judges.blueprints import meta_state_dict
+from ckptdiff.judges.libraries import installed
 
 
 def other_library(config: Config) -> Any:
     """This package's module for the config's library; None for transformers."""
     if (library := library_of(config)) is TRANSFORMERS:
         return None
-    if importlib.util.find_spec(library.module) is None:
+    if library.module not in installed()["versions"]:
         raise Unavailable(f"it needs the package {library.package}, which is not installed")
     try:
         return importlib.import_module(f"{__name__}.for_{library.module}")
