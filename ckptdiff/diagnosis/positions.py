@@ -22,6 +22,13 @@ class PositionTable:
     longest: int  # the longest input that it takes as it is
     kind: Literal["learned", "fixed", "growing"]
     side: Literal["encoder", "decoder"] | None  # None in a model that has only one
+    unit: str = "token"  # of the sequence that meets it
+    step: int = 1  # how many of those share a row
+
+    @property
+    def limit(self) -> str:
+        reduced = f" ({self.longest:,} x reduction_factor {self.step})" * (self.step > 1)
+        return f"{self.longest * self.step:,} {self.unit}s{reduced}"
 
     def __str__(self) -> str:
         kind = "learned" if self.kind == "learned" else "fixed"
@@ -29,7 +36,7 @@ class PositionTable:
 
     @property
     def remedy(self) -> str:
-        cut = f"drop or cut what is longer than {self.longest:,} tokens"
+        cut = f"drop or cut what is longer than {self.longest * self.step:,} {self.unit}s"
         if self.kind == "learned":
             return f"{cut}. The table is learned, so no formula can extend it"
         return (
@@ -74,8 +81,17 @@ def position_tables(model: TransformersJudge) -> list[PositionTable]:
         longest = model.longest_input(value, name) if learned else value
         if not learned and (first := model.first_growth(name, rows)):
             kind, longest = "growing", first - 1
-        tables[field, side] = PositionTable(name, rows, field, value, longest, kind, side)
+        unit = _unit(blueprint, field, side)
+        tables[field, side] = PositionTable(name, rows, field, value, longest, kind, side, *unit)
     return list(tables.values())
+
+
+def _unit(blueprint: Blueprint, field: str, side: str | None) -> tuple[str, int]:
+    if side == "decoder":
+        step = blueprint.fields.get("reduction_factor")
+        return ("frame", step) if "speech" in field and type(step) is int else ("token", 1)
+    listens = blueprint.main_input in ("input_features", "input_values", "inputs")
+    return "encoder frame" if listens and "text" not in field else "token", 1
 
 
 def _side(blueprint: Blueprint, name: str) -> Literal["encoder", "decoder"] | None:

@@ -26,7 +26,8 @@ def skip_files(case: Case, unread: list[str]) -> None:
 
 def account_for(case: Case, split: Split) -> Iterator[Finding]:
     present = dict.fromkeys(name for each in split.remarks.values() for name in each.columns)
-    read = {name for column in split.columns for name in (column, *column.split(" + "))} | {TOOLS}
+    checked = (*split.columns, *split.media.tallies)
+    read = {name for column in checked for name in (column, *column.split(" + "))} | {TOOLS}
     if others := [split.label(name) for name in present if name not in read]:
         case.skip(
             f"the column{'s' * (len(others) > 1)} {listing(others, _MOST_NAMED)}",

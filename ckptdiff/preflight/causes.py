@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from ckptdiff.preflight.rules import MALFORMED, OUTLIERS, REGROWS, STRAY_IDS, TO
 from ckptdiff.preflight.survey import NO_TOKENS, Column
 
 _LISTED_ROWS = 10_000
-_LEAST_OUTLIER = 64
+_LEAST_OUTLIER = {"token": 64, "frame": 256, "sample": 32_000, "pixel": 256 * 256}
 _FILL = "drop or fill them; in CSV, cells such as NA, null and None are read as no value"
 
 
@@ -28,15 +28,17 @@ class Judge:
     model: TransformersJudge
     column: Column
     lengths: Array
+    unit: str = "token"
+    note: Callable[[int], str] | None = None  # what to say of a row, in place of its length
 
     def findings(self, tables: list[PositionTable]) -> Iterator[Finding]:
         column = self.column
         side = "decoder" if column.is_target else "encoder"
-        own = [table for table in tables if table.side in (None, side)]
+        own = [table for table in tables if table.side in (None, side) and table.unit == "token"]
         fitting = self.lengths >= 0
         if own and (table := min(own, key=lambda each: each.longest)):
             fitting &= self.lengths <= table.longest
-            yield from self._beyond(table)
+            yield from self.beyond(table, np.flatnonzero(self.lengths > table.longest))
         elif not tables:
             yield from self._beyond_context()
         yield from self.strays()
@@ -47,7 +49,7 @@ class Judge:
             _FILL,
         )
         yield from self._short()
-        yield from self._outliers(fitting)
+        yield from self.outliers(fitting)
 
     def empty(self) -> Iterator[Finding]:
         rows = np.array(self.column.empty_rows)
@@ -92,10 +94,7 @@ class Judge:
     ) -> Iterator[Finding]:
         if not rows.size:
             return
-        shown = [
-            f"{row} ({count(int(n), 'token')})" if (n := self.lengths[row]) >= 0 else str(row)
-            for row in rows[:5]
-        ]
+        shown = [self._shown(int(row)) for row in rows[:5]]
         rest = f" and {rows.size - 5:,} more" if rows.size > 5 else ""
         yield rule.found(
             f"{self.column.label} has {count(rows.size, 'row')} {problem}. Counting from 0: "
@@ -103,16 +102,25 @@ class Judge:
             advice(remedy),
             severity=severity,
             column=self.column.label,
+            unit=self.unit,
             count=rows.size,
             rows=rows[:_LISTED_ROWS].tolist(),
             lengths=self.lengths[rows[:_LISTED_ROWS]].tolist(),
             **more,
         ).finding
 
-    def _beyond(self, table: PositionTable) -> Iterator[Finding]:
-        rows = np.flatnonzero(self.lengths > table.longest)
-        facts: Any = {"tensors": [table.name], "field": table.field, "longest": table.longest}
-        over = f"of more than {table.longest:,} tokens"
+    def _shown(self, row: int) -> str:
+        if self.note:
+            return f"{row} ({self.note(row)})"
+        return f"{row} ({count(int(n), self.unit)})" if (n := self.lengths[row]) >= 0 else str(row)
+
+    def beyond(self, table: PositionTable, rows: Array) -> Iterator[Finding]:
+        facts: Any = {
+            "tensors": [table.name],
+            "field": table.field,
+            "longest": table.longest * table.step,
+        }
+        over = f"of more than {table.limit}"
         if table.kind != "growing":
             return self.found(
                 TOO_LONG, rows, f"{over}, too long for {table}", table.remedy, **facts
@@ -164,16 +172,17 @@ class Judge:
             shortest=least,
         )
 
-    def _outliers(self, fitting: Array) -> Iterator[Finding]:
+    def outliers(self, fitting: Array) -> Iterator[Finding]:
         if not (usual := self.lengths[self.lengths > 0]).size:
             return
         low, median, high = np.percentile(usual, (25, 50, 75), method="lower").tolist()
-        fence = max(high * max(4, (high / low) ** 2), _LEAST_OUTLIER)
+        fence = max(high * max(4, (high / low) ** 2), _LEAST_OUTLIER[self.unit])
         rows = np.flatnonzero(fitting & (self.lengths > fence))
+        more = "larger" if self.unit == "pixel" else "longer"
         yield from self.found(
             OUTLIERS,
             rows,
-            f"far longer than the median of {count(median, 'token')}",
+            f"far {more} than the median of {count(median, self.unit)}",
             "drop or cut them: a batch that holds one may run out of memory",
             median=median,
         )

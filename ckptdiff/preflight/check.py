@@ -22,6 +22,7 @@ from ckptdiff.preflight.bounds import bounds_of
 from ckptdiff.preflight.causes import Judge
 from ckptdiff.preflight.forms import ANSWERS
 from ckptdiff.preflight.labels import misordered_labels
+from ckptdiff.preflight.media.check import MediaCheck
 from ckptdiff.preflight.rules import MALFORMED
 from ckptdiff.preflight.survey import NO_TOKENS, Column, Data, Survey
 
@@ -38,9 +39,13 @@ def check_data(case: Case, data: Data) -> list[Finding]:
     survey = Survey(case, model, base, data, bounds_of(case, model.blueprint))
     files, unread = splits(data.location)
     skip_files(case, unread)
+    skipped = len(case.skipped)
     for split in starmap(survey.split, files.items()):
         findings += account_for(case, split)
         findings += misordered_labels(case, split)
+        media = MediaCheck(case, split, tables)
+        findings += media.findings()
+        seen += media.seen
         columns = split.columns
         for column in (*columns.values(), *_pair(model, columns)):
             judge = Judge(case, model, column, np.array(column.lengths))
@@ -63,7 +68,11 @@ def check_data(case: Case, data: Data) -> list[Finding]:
                 )
         findings += _unequal_labels(case, model, columns)
     if not seen:
-        raise CkptdiffError(f"{data.location.text} has no rows of text or token ids")
+        why = "".join(f"; {each.check}: {each.reason}" for each in case.skipped[skipped:][-1:])
+        raise CkptdiffError(
+            f"{data.location.text} has no rows of text or token ids, nor sound or images that the "
+            f"model takes{why}"
+        )
     case.checkpoint.notices.append(f"checked {listing(seen, len(seen))} in {data.location.text}")
     return [finding for finding in findings if finding.rule not in case.options.ignore]
 

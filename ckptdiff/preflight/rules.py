@@ -8,7 +8,7 @@ TOO_LONG = Rule(
     "Rows are longer than the model's position table.",
     "The run fails at the first batch that holds one, which may be hours in. For a model without "
     "a table, rows beyond `max_position_embeddings` are a warning. Text is counted as it is, "
-    "before any truncation of yours.",
+    "before any truncation of yours. A sound that the processor would cut is a warning.",
     "Drop or cut the rows.",
 )
 REGROWS = Rule(
@@ -24,7 +24,8 @@ TOO_SHORT = Rule(
     "warning",
     "Rows are empty, or so short that a parameter goes unused.",
     "DDP fails on a batch made only of such rows. The length comes from forward and backward "
-    "passes on a narrow copy of the architecture.",
+    "passes on a narrow copy of the architecture. A sound or an image may be too small to run at "
+    "all, unless its batch is padded.",
     "Drop or pad the rows.",
 )
 STRAY_IDS = Rule(
@@ -40,7 +41,8 @@ OUTLIERS = Rule(
     "warning",
     "A few rows are so much longer than the rest that they threaten memory.",
     "A batch is padded to its longest row. An outlier has over 64 tokens and exceeds the upper "
-    "quartile by a factor of 4, or by the square of the quartiles' ratio if that is more.",
+    "quartile by a factor of 4, or by the square of the quartiles' ratio if that is more. For "
+    "sound it has over 256 frames or 32,000 samples, and for images over 65,536 pixels.",
     "Drop or cut the rows, or choose the batch size for them.",
 )
 MALFORMED = Rule(
@@ -60,4 +62,57 @@ LABEL_ORDER = Rule(
     "under its own id2label, every prediction is right and has the wrong name.",
     "Set id2label to the data's order with `--set`, or renumber the data.",
 )
-RULES = (LABEL_ORDER, MALFORMED, TOO_LONG, REGROWS, TOO_SHORT, STRAY_IDS, OUTLIERS)
+WRONG_SHAPE = Rule(
+    "data-wrong-shape",
+    "error",
+    "Rows of sound or images have a shape that the model refuses.",
+    "Such as other mel bins or channels, swapped axes, or another size or number of frames where "
+    "the model takes only one. Inputs are tried on a narrow copy of the model.",
+    "Make the rows anew with the model's own processor.",
+)
+NON_FINITE = Rule(
+    "data-non-finite",
+    "error",
+    "Rows of sound or images hold NaN or infinity.",
+    "The loss of their batch is NaN. A missing number counts too, as does one beyond float32.",
+    "Drop the rows, or make them anew.",
+)
+UNCONVERTED = Rule(
+    "data-not-converted",
+    "warning",
+    "Stored sounds have a sampling rate, or images a mode, that the processor does not take.",
+    "A processor does not resample, and only some convert images to RGB. It is harmless if the "
+    "training script converts them.",
+    "Cast the column to `Audio(sampling_rate=...)` or `Image(mode=...)`.",
+)
+UNALIGNABLE = Rule(
+    "data-ctc-too-few-frames",
+    "error",
+    "Rows have more labels than a CTC model has frames for.",
+    "Each label needs a frame, and so does the blank between two equal ones. The loss is inf. With "
+    "`ctc_zero_infinity` it is 0 instead, and this is a warning.",
+    "Drop the rows.",
+)
+BLANK_LABEL = Rule(
+    "data-ctc-blank-label",
+    "error",
+    "The labels of a CTC model hold its blank, which is the config's pad_token_id.",
+    "Nothing raises, but that label is never learned. The config may have another pad_token_id "
+    "than the tokenizer. Blanks at the end are reported only if the installed transformers does "
+    "not take them for padding.",
+    "Pad labels with -100, or correct pad_token_id.",
+)
+RULES = (
+    LABEL_ORDER,
+    MALFORMED,
+    TOO_LONG,
+    REGROWS,
+    TOO_SHORT,
+    STRAY_IDS,
+    OUTLIERS,
+    WRONG_SHAPE,
+    NON_FINITE,
+    UNCONVERTED,
+    UNALIGNABLE,
+    BLANK_LABEL,
+)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, repeat
@@ -23,6 +23,8 @@ from ckptdiff.preflight.bounds import Bound, Bounds
 from ckptdiff.preflight.counting import batches, tokens_of
 from ckptdiff.preflight.encoding import Encoder
 from ckptdiff.preflight.forms import TOOLS, Answered, Chat, as_trained, form_in
+from ckptdiff.preflight.media.tally import Media
+from ckptdiff.preflight.media.transcripts import Transcripts, transcripts_for
 from ckptdiff.storage import Location
 
 _ID_COLUMNS = ("input_ids", "decoder_input_ids", "labels", "label")
@@ -40,7 +42,8 @@ class Data:
     location: Location
     columns: Sequence[str] = ()
 
-    def choose(self, present: list[str]) -> list[str]:
+    def choose(self, present: list[str], media: Sequence[str] = ()) -> list[str]:
+        """`media` are the columns of sound or images that are checked by default."""
         spelled = {name.lower(): name for name in present}
         if self.columns:
             chosen = [c if c in present else spelled.get(c.lower(), "") for c in self.columns]
@@ -51,6 +54,7 @@ class Data:
                 form = form_in(spelled)
                 chosen += form if form[1:] or not texts else texts
                 chosen += [spelled[TOOLS]] if TOOLS in spelled and (form or texts) else []
+            chosen += [name for name in media if name not in chosen]
         if not chosen or "" in chosen:
             problem = f"lacks {listing(self.columns)}" if self.columns else "has no usual column"
             raise CkptdiffError(
@@ -73,11 +77,13 @@ class Column:
     odd_rows: array[int] = field(default_factory=lambda: array("q"))  # a value, but no ids
     refused_rows: array[int] = field(default_factory=lambda: array("q"))  # by the chat template
     refusal: str = ""
+    transcripts: Transcripts | None = None  # if they are the labels of a CTC loss
 
 
 @dataclass
 class Split:
     name: str
+    media: Media
     columns: dict[str, Column] = field(default_factory=dict)
     remarks: dict[str, Remarks] = field(default_factory=dict)  # by file
 
@@ -94,12 +100,14 @@ class Survey:
     bounds: Bounds
 
     def split(self, name: str, sources: list[Source]) -> Split:
-        split = Split(name, remarks={source.name: Remarks() for source in sources})
+        split = Split(
+            name, Media(self.model), remarks={source.name: Remarks() for source in sources}
+        )
         joined = not self.model.blueprint.fields.get("is_encoder_decoder")
         rows = (
             as_trained(row, joined)
             for source in sources
-            for row in rows_of(source, self.data.choose, split.remarks[source.name])
+            for row in self._rows(source, split.media, split.remarks[source.name])
         )
         before = 0
         for batch in batches(rows, _size):
@@ -108,12 +116,23 @@ class Survey:
                     column = split.columns[key] = self._column(split.label(key), key)
                     column.lengths.extend(repeat(NO_TOKENS, before))
                     column.empty_rows.extend(range(before))
+                    if column.transcripts:
+                        column.transcripts.pass_over(before)
             for key, column in split.columns.items():
                 self._add(column, key, batch)
             before += len(batch)
         return split
 
+    def _rows(self, source: Source, media: Media, remarks: Remarks) -> Iterator[Row]:
+        def choose(present: list[str]) -> list[str]:
+            return self.data.choose(present, media.usual(present, remarks))
+
+        for row in rows_of(source, choose, remarks, lambda name: bool(media.role(name, remarks))):
+            yield media.taken_from(row, remarks)
+
     def _column(self, label: str, name: str) -> Column:
+        if kept := transcripts_for(self.case, self.model):  # any text is what it is to write
+            return Column(label, False, self.bounds.classes, are_classes=True, transcripts=kept)
         if "label" in name.lower() and self.bounds.classes:
             return Column(label, False, self.bounds.classes, are_classes=True)
         is_target = self._is_target(name)
@@ -147,6 +166,8 @@ class Survey:
             else:
                 length, ids = NO_TOKENS, [] if cell is None else [cell]
             column.lengths.append(length)
+            if column.transcripts:
+                column.transcripts.add(ids if length == len(ids) else [])
             if column.are_classes and cell is None and batch[number - first].get(name) is not None:
                 column.odd_rows.append(number)
             if ids and not 0 <= min(ids) <= max(ids) < size:
@@ -209,8 +230,8 @@ class Survey:
                 value = value[0]
             if all(type(item) is int for item in value):
                 return list(value)
-            if is_label:
-                return None  # scores, or a spectrogram
+        if is_label and isinstance(value, (list, dict)):
+            return None  # scores, boxes or a mask
         raise self._unusable(name, number)
 
     def _unusable(self, name: str, number: int) -> CkptdiffError:

@@ -98,6 +98,11 @@ class Reading:
                 continue
         return None
 
+    def processed_image(self, mode: str, height: int, width: int) -> list[int] | None:
+        """The shape that the processor gives such an image; None if it raises."""
+        shape: list[int] | None = self._of_processor("image_shape", mode, height, width)
+        return shape
+
     @cached_property
     def _copies(self) -> dict[str, bytes]:
         return harmless_copies(self.folder)

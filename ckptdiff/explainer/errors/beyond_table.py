@@ -98,13 +98,13 @@ def _too_long(question: Question, tables: list[PositionTable], length: int | Non
         table.side
     ]
     sequence = "A sequence" if tables[1:] else sequence
-    has = f"{length:,} tokens" if length else f"more than {table.longest:,} tokens"
+    has = f"{length * table.step:,} {table.unit}s" if length else f"more than {table.limit}"
     question.observed += [f"The model has {each}." for each in tables]
     question.inferred.append(
         f"{sequence} has {has}. Shorter ones run, so the failure can come late."
     )
     bound = " generation_max_length and max_new_tokens do not bound labels." * (
-        table.side == "decoder"
+        table.side == "decoder" and table.unit == "token"
     )
     return TOO_LONG.found(
         f"{sequence} has {has}, too many for {' or '.join(map(str, tables))}.{bound}",

@@ -94,6 +94,21 @@ def _tried(
     return None
 
 
+def image_shape(folder: str, mode: str, height: int, width: int) -> list[int] | None:
+    """What the processor makes of such an image; None if it raises."""
+    from PIL import Image
+
+    for processor in _loaded(folder):
+        if not hasattr(processor, "sampling_rate"):
+            try:
+                made = processor(Image.new(mode, (width, height)), return_tensors="pt")
+            except (ValueError, RuntimeError, TypeError, IndexError):
+                return None
+            if "pixel_values" in made:
+                return list(made["pixel_values"].shape[1:])
+    raise Unavailable("the processor makes no pixel_values")
+
+
 def _made(processor: Any, wanted: torch.Size) -> Any:
     """From an input that suits the model as it is, so that any misfit is the processor's doing."""
     try:

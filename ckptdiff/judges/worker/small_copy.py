@@ -31,7 +31,7 @@ def narrow_model(config: Config, class_name: str | None) -> Any:
     """The narrowest version that has the same parameters and runs, in training mode."""
     names = [name for name, _ in build.build(config, class_name)[0].named_parameters()]
     reason = "no narrower version of it has the same parameters"
-    for edits in _plans(build.config_fields(config)):
+    for edits in plans(build.config_fields(config)):
         try:
             candidate = edited(config, edits)
             sizes = {
@@ -49,7 +49,7 @@ def narrow_model(config: Config, class_name: str | None) -> Any:
     raise Unavailable(f"a narrow copy of the model does not run on made-up inputs ({reason})")
 
 
-def _plans(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def plans(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     sizes = {field: value for field, value in fields.items() if type(value) is int}
 
     def matching(pattern: re.Pattern[str]) -> list[str]:

@@ -6,12 +6,13 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import IO, Any
 
 from ckptdiff.core.errors import CkptdiffError, one_line
 from ckptdiff.core.files import Source
+from ckptdiff.loaders.datasets.arrow_rows import arrow_rows
 from ckptdiff.loaders.datasets.common import Choose, Remarks, Row, block_of
 from ckptdiff.loaders.datasets.csv_rows import csv_rows
 from ckptdiff.loaders.datasets.folders import splits
@@ -23,8 +24,16 @@ MAX_LINE_CHARACTERS = 1 << 28
 MAX_ARRAY_CHARACTERS = 1 << 30
 
 
-def rows_of(source: Source, choose: Choose, remarks: Remarks | None = None) -> Iterator[Row]:
-    """A row holds the chosen columns; one that it lacks is absent or None."""
+def rows_of(
+    source: Source,
+    choose: Choose,
+    remarks: Remarks | None = None,
+    is_bulky: Callable[[str], bool] = lambda _: False,
+) -> Iterator[Row]:
+    """A row holds the chosen columns; one that it lacks is absent or None.
+
+    In a bulky column of an Arrow or Parquet file, lists of numbers come as numpy arrays.
+    """
     import pyarrow
 
     remarks = remarks or Remarks()
@@ -38,7 +47,7 @@ def rows_of(source: Source, choose: Choose, remarks: Remarks | None = None) -> I
     try:
         with source.open() as stream:
             if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-                yield from _arrow_rows(stream, head, noted, remarks)
+                yield from arrow_rows(stream, head, noted, remarks, is_bulky)
             elif head.startswith(b"PK\x03\x04"):
                 raise ValueError("it is a zip archive or a spreadsheet; save it as CSV")
             else:
@@ -55,40 +64,6 @@ def rows_of(source: Source, choose: Choose, remarks: Remarks | None = None) -> I
         pyarrow.ArrowException,
     ) as error:
         raise CkptdiffError(f"cannot read {source.name}: {one_line(error)}") from error
-
-
-def _arrow_rows(stream: IO[bytes], head: bytes, choose: Choose, remarks: Remarks) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    if head.startswith(b"PAR1"):
-        file = pyarrow.parquet.ParquetFile(stream)
-        schema = file.schema_arrow
-        batches = file.iter_batches(256, columns=choose(schema.names))
-    elif head.startswith(b"ARROW1"):
-        file = pyarrow.ipc.open_file(stream)
-        schema, batches = file.schema, map(file.get_batch, range(file.num_record_batches))
-    else:
-        batches = pyarrow.ipc.open_stream(stream)
-        schema = batches.schema
-    described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    remarks.class_names |= _class_names(described)
-    for batch in batches:
-        yield from batch.select(choose(batch.schema.names)).to_pylist()
-
-
-def _class_names(described: Any) -> dict[str, list[str]]:
-    """`datasets` keeps its features in the file. A column of tags has them one level down."""
-
-    def inside(value: Any, key: str) -> Any:
-        return value.get(key) if isinstance(value, dict) else None
-
-    features = inside(inside(described, "info"), "features")
-    return {
-        column: list(map(str, names))
-        for column, feature in (features.items() if isinstance(features, dict) else ())
-        for each in (feature, inside(feature, "feature"))
-        if isinstance(names := inside(each, "names"), list)
-    }
 
 
 def _text_rows(name: str, stream: Any, choose: Choose, remarks: Remarks) -> Iterator[Row]:
