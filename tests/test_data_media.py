@@ -1,5 +1,6 @@
 """`--data` for speech and vision. The real forward pass says which rows are at fault."""
 
+import base64
 import io
 import json
 import tracemalloc
@@ -17,6 +18,7 @@ import ckptdiff
 from tests.support import finding
 
 datasets = pytest.importorskip("datasets")
+pytestmark = pytest.mark.core
 
 ENCODER = {
     "hidden_size": 16,
@@ -104,7 +106,7 @@ def skipped(result):
             [(50, 24), (16, 50)],
             "24 mel bins",
         ),
-        ("Wav2Vec2BertForCTC", "input_features", [3], [(50, 16), (9, 16)], [(50, 8)], "50 frames"),
+        ("Wav2Vec2BertForCTC", "input_features", [3], [(50, 16), (9, 16)], [(50, 8)], "8 values"),
         ("HubertForCTC", "input_values", [3], [(400,), (90,)], [(2, 400)], "list of samples"),
         ("ASTForAudioClassification", "input_values", 1, [(64, 32)], [(90, 32), (900,)], "90 fr"),
         (VIT, "pixel_values", 1, [(3, 32, 32)], [(1, 32, 32), (3, 40, 32), (32, 32, 3)], "1 chan"),
@@ -266,6 +268,13 @@ def test_the_blank_among_the_labels():
     assert flagged(result) == {"data-ctc-blank-label": [2] if padded == plain else [2, 3]}
 
 
+# 9,001 samples of silence at 8 kHz, as libsndfile writes them.
+FLAC = base64.b64decode(
+    "ZkxhQwAAACIQABAAAAAOAAAQAfQC8AAAIykp7XkAWf+RKdrO8rNgTYkbhAAAKCAAAAByZWZlcmVuY2UgbGliRkxBQyAx"
+    "LjQuMyAyMDIzMDYyMwAAAAD/+MQYAFMAAAAAAABAFf/4xBgBVAAAAAAAANdg//h0GAIDKMMAAAAAAABGUQ=="
+)
+
+
 def wav(samples, rate=16000):
     content = io.BytesIO()
     with wave.open(content, "wb") as file:
@@ -304,8 +313,13 @@ def test_stored_sounds_that_whisper_would_cut_and_those_left_unread():
     Path("outside.wav").write_bytes(wav(17000)["bytes"])
     others = [{"bytes": None, "path": "outside.wav"}, {"bytes": b"OggS" + bytes(60), "path": None}]
     cut = {"bytes": wav(9)["bytes"][:30], "path": None}
-    result = with_sounds([wav(16000), wav(17000), *others, cut])
-    assert flagged(result) == {"data-too-long": [1], "data-malformed": [4]}
+    result = with_sounds([wav(16000), wav(17000), *others, cut, {"bytes": FLAC, "path": None}])
+    assert flagged(result) == {
+        "data-too-long": [1, 5],
+        "data-malformed": [4],
+        "data-not-converted": [5],
+    }
+    assert finding(result, "data-too-long").evidence["lengths"] == [17000, 18002]
     assert "no file outside the data is read" in skipped(result)
     assert "only WAV and FLAC" in skipped(result)
 

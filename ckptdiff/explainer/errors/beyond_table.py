@@ -98,7 +98,8 @@ def _too_long(question: Question, tables: list[PositionTable], length: int | Non
         table.side
     ]
     sequence = "A sequence" if tables[1:] else sequence
-    has = f"{length * table.step:,} {table.unit}s" if length else f"more than {table.limit}"
+    length = length and length * table.step
+    has = f"{length:,} {table.unit}s" if length else f"more than {table.limit}"
     question.observed += [f"The model has {each}." for each in tables]
     question.inferred.append(
         f"{sequence} has {has}. Shorter ones run, so the failure can come late."
@@ -111,7 +112,7 @@ def _too_long(question: Question, tables: list[PositionTable], length: int | Non
         advice(f"{table.remedy}; ckptdiff verify MODEL --data FILE lists the rows"),
         tensors=[each.name for each in tables],
         field=table.field,
-        longest=table.longest,
+        longest=table.longest * table.step,
         length=length,
         learned=table.kind == "learned",
     ).finding

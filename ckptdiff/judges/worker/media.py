@@ -50,8 +50,8 @@ def intake(config: Config, class_name: str | None, name: str) -> Intake:
     free = [axis in (FRAMES, SAMPLES, *SIDES) for axis in axes]
     if SIDES[0] in axes:  # a video model has its one number of frames
         free = [axis in SIDES for axis in axes]
-    # Images may have to be a multiple of some stride, and sound may not be very short.
-    factors = (2, 0.5) if SIDES[0] in axes else (1.25, 0.75)
+    # A model that takes only smaller images has a size. Sound may be too near either limit.
+    factors = (2,) if SIDES[0] in axes else (1.25, 0.75)
     others = ([int(n * k) if f else n for n, f in zip(shape, free, strict=True)] for k in factors)
     any_size = any(not _refusal(model, name, other) for other in others)
     return Intake(axes, shape, free, any_size, most, accepts(model, "interpolate_pos_encoding"))
@@ -67,6 +67,8 @@ def drops_blank(config: Config, class_name: str | None) -> bool:
     name = next(iter(inputs(config, class_name)), "input_values")
     model, _, shape, _ = _copy(json.dumps(config), class_name, name)
     model, sound = copy.deepcopy(model).eval(), {name: torch.randn(1, *shape)}
+    if accepts(model, "attention_mask"):
+        sound["attention_mask"] = torch.ones(1, shape[0], dtype=torch.long)
     blank = model.config.pad_token_id
     label = 0 if blank else 1
     try:
@@ -82,7 +84,7 @@ def drops_blank(config: Config, class_name: str | None) -> bool:
 def _refusal(model: Any, name: str, shape: list[int]) -> str:
     try:
         others = inputs_for(model, 1, 2)
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):  # it knows no input for this model
         needed = model.config.is_encoder_decoder and accepts(model, "decoder_input_ids")
         others = {"decoder_input_ids": torch.ones(1, 2, dtype=torch.long)} if needed else {}
     others = {key: value for key, value in others.items() if key not in INPUTS}
@@ -108,7 +110,9 @@ def _copy(text: str, class_name: str | None, name: str) -> tuple[Any, list[str],
     whole = build.build(config, class_name)[0]
     if whole.main_input_name == "input_ids" and whole.can_generate():
         raise Unavailable("they go with the tokens that stand for them in the text")
-    shallow = {f: min(v, 2) for f, v in fields.items() if leaf(f) in _DEPTHS and type(v) is int}
+    shallow: dict[str, Any] = {
+        f: min(v, 2) for f, v in fields.items() if leaf(f) in _DEPTHS and type(v) is int
+    }
     shallow |= {f: [8] * len(v) for f, v in fields.items() if leaf(f) == "conv_dim"}
     reason = "no input is known for it"
     for plan in plans(fields):
@@ -159,5 +163,5 @@ def _layouts(model: Any, name: str) -> Iterator[tuple[list[str], list[int], int]
             if field == "num_mel_bins" and "max_source_positions" in fields:
                 yield [BINS, FRAMES], [bins, 2 * fields["max_source_positions"]], _MOST_FRAMES
             what = "values a frame" if field == "feature_projection_input_dim" else BINS
-            length = fields.get("max_length") if "patch_size" in fields else None
-            yield [FRAMES, what], [length or _USUAL_FRAMES, bins], _MOST_FRAMES
+            fixed = fields.get("max_length") if "patch_size" in fields else None  # as in AST
+            yield [FRAMES, what], [fixed or _USUAL_FRAMES, bins], _MOST_FRAMES

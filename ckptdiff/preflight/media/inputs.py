@@ -95,9 +95,7 @@ class Inputs:
         def fault(row: int) -> str:
             shape = self._tally.form_of(row)
             differ = [b and own != n for b, own, n in zip(bound, shape, usual, strict=False)]
-            if len(shape) == len(usual) > 1 and differ[0] != differ[-1] and not intake.any_size:
-                return described(shape, intake.axes, differ)
-            return f"shape {list(shape)}" if len(shape) != len(usual) else self._whole(row)
+            return described(shape, intake.axes, differ if any(differ) else None)
 
         order = f", in the order {', '.join(intake.axes)}" * (len(usual) > 1)
         remedy = f"make them anew with the model's own processor{order}"

@@ -39,7 +39,7 @@ class Tally:
 
     def each(self, value_of: Callable[[Any], int]) -> Array:
         """For each row, what `value_of` makes of its form."""
-        return np.array([value_of(form) for form in self.forms])[np.asarray(self.numbers)]
+        return np.take([value_of(form) for form in self.forms], np.asarray(self.numbers))
 
     def rows(self, forms: Collection[Any]) -> Array:
         return np.flatnonzero(self.each(lambda form: form in forms))
