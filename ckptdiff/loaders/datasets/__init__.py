@@ -55,6 +55,8 @@ def rows_of(
                 yield from _text_rows(source.name.removesuffix(".gz"), unpacked, noted, remarks)
     except UnicodeDecodeError as error:
         raise CkptdiffError(f"{source.name} is not UTF-8 text; save it as UTF-8") from error
+    except MemoryError as error:  # a damaged file may state any size
+        raise CkptdiffError(f"cannot read {source.name}: a part of it exceeds memory") from error
     except (
         ValueError,
         OSError,
