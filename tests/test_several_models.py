@@ -155,6 +155,56 @@ def test_a_merge_keeps_the_modules_of_its_base():
     )
 
 
+def test_an_absent_module_is_not_taken_from_the_base():
+    libraries.write_embedder(Path("base"), Path("ckpt"))
+    shutil.rmtree("ckpt/3_Normalize")
+    Path("ckpt/modules.json").unlink()
+    assert finding(ckptdiff.verify("ckpt", "base"), "modules-missing").fix.kind == "advice"
+
+
+def test_the_modules_of_a_router():
+    from sentence_transformers import models
+
+    libraries.write_embedder(Path("base"), Path("other"))
+    towers = [list(sentence_transformers.SentenceTransformer("base")) for _ in range(2)]
+    model = sentence_transformers.SentenceTransformer(
+        modules=[models.Router.for_query_document(*towers)]
+    )
+    model.save("ckpt")
+    assert ckptdiff.verify("ckpt").ok and ckptdiff.repair("ckpt", "out").ok
+    assert libraries.use_embedder("out") == libraries.use_embedder("ckpt")
+    towers[0][2].linear.bias.data[0] = float("nan")
+    model.save("nan")
+    assert finding(ckptdiff.verify("nan"), "non-finite").part == "query_2_Dense"
+    assert not ckptdiff.compare("ckpt", "nan").ok
+
+
+def test_textual_inversion_is_healthy_and_can_be_cast(pipeline):
+    model = diffusers.DiffusionPipeline.from_pretrained("ckpt")
+    model.tokenizer.add_tokens(["<cat>"])
+    model.tokenizer.save_pretrained("ckpt/tokenizer")
+    assert finding(ckptdiff.verify("ckpt"), "token-without-row").part == "text_encoder"
+    model.text_encoder.resize_token_embeddings(len(model.tokenizer))
+    model.save_pretrained("ckpt")
+    assert_healthy(against="base")
+    assert problems(ckptdiff.repair("ckpt", "out", dtype="bfloat16")) == []
+    assert load_file(Path("out", UNET))["conv_in.weight"].dtype == torch.bfloat16
+
+
+def test_a_variant_stays_one_when_it_is_sharded():
+    libraries.pipeline().save_pretrained("ckpt", variant="fp16")
+    assert ckptdiff.repair("ckpt", "out", max_shard_size="20KB").ok
+    load = diffusers.DiffusionPipeline.from_pretrained
+    pictures = [libraries.picture(load(folder, variant="fp16")) for folder in ("ckpt", "out")]
+    assert pictures[0] == pictures[1]
+
+
+def test_a_lora_run_stands_for_its_final_weights():
+    libraries.write_lora(Path("base"), Path("run"))
+    shutil.copytree("run", "run/checkpoint-1")
+    assert ckptdiff.verify("run").checkpoint == "run/pytorch_lora_weights.safetensors"
+
+
 def test_without_the_library_values_are_checked_and_the_package_is_named(pipeline, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     python = interpreter_with(sysconfig.get_path("purelib"), ("diffusers",))

@@ -161,8 +161,8 @@ PARTS_MISMATCH = Rule(
     "parts-mismatch",
     "error",
     "A pipeline's parts, or a sentence-transformers model's modules, do not fit together.",
-    "Such as a text encoder of another width than the UNet attends to, a tokenizer with more "
-    "tokens than its encoder has rows, or a dense layer made for another pooling. Each part loads, "
+    "Such as a text encoder of another width than the UNet attends to, "
+    "or a dense layer made for another pooling. Each part loads, "
     "and the first call raises.",
     "None. Take the parts from the same save.",
 )

@@ -59,9 +59,16 @@ class SideFiles:
         """Read from the files directly, with no library."""
         folder = self.folder
         if "vocabulary" not in self._made:
-            self._made["vocabulary"] = read_vocabulary(folder)
+            self._made["vocabulary"] = read_vocabulary(folder) or self._vocabulary_beside()
         vocabulary: Vocabulary | None = self._made["vocabulary"]
         return vocabulary
+
+    def _vocabulary_beside(self) -> Vocabulary | None:
+        """A pipeline keeps each text encoder's tokenizer in a folder of its own."""
+        own = self._case.checkpoint.folder
+        name = own.name.replace("text_encoder", "tokenizer")
+        beside = own.parent.folders.get(name) if name != own.name and own.parent else None
+        return read_vocabulary(beside) if beside else None
 
     def forget_vocabulary(self) -> None:
         self._made.pop("vocabulary", None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ PIPELINE_INDEX = "model_index.json"
 MODULES = "modules.json"
 SENTENCE_SETTINGS = "config_sentence_transformers.json"
 TRANSFORMER_SETTINGS = "sentence_bert_config.json"
+_HAVE_WEIGHTS = ("LayerNorm", "SparseAutoEncoder", "LSTM", "CNN", "WeightedLayerPooling")
 _MOST_BYTES = 1 << 20
 
 
@@ -67,15 +69,24 @@ def is_sentence_model(folder: Folder) -> bool:
 
 
 def members_of(folder: Folder) -> dict[str, Folder]:
-    """Those that have weights, or a config that calls for some."""
+    """By their paths: those that have weights, or that are of a kind that calls for some."""
+    children, weighted = dict(folder.folders), set()
     if PIPELINE_INDEX in folder.files and (listed := list(components(folder))):
-        names = listed + [name for name in folder.folders if name.removesuffix("_ema") in listed]
+        names = listed + [name for name in children if name.removesuffix("_ema") in listed]
     elif is_sentence_model(folder):
-        names = [module.path for module in modules(folder) or ()] or module_folders(folder)
+        stated = modules(folder) or []
+        names = [module.path for module in stated] or module_folders(folder)
+        weighted = {module.path for module in stated if module.kind in _HAVE_WEIGHTS}
+        for path in (module.path for module in stated if module.kind in ("Router", "Asym")):
+            routes = children[path].folders if path in children else {} if path else folder.folders
+            inner = {f"{path}/{n}".lstrip("/"): f for n, f in routes.items() if not is_numbered(f)}
+            children, names = children | inner, [*names, *inner]
     else:
-        names = [name for name, child in folder.folders.items() if not is_numbered(child)]
-    children = {n: folder.folders[n] for n in natural_sorted(set(names)) if n in folder.folders}
-    return {name: child for name, child in children.items() if _holds_a_model(child)}
+        names = [name for name, child in children.items() if not is_numbered(child)]
+    present = {name: children[name] for name in natural_sorted(set(names)) if name in children}
+    return {
+        name: each for name, each in present.items() if name in weighted or _holds_a_model(each)
+    }
 
 
 def _holds_a_model(folder: Folder) -> bool:
@@ -93,6 +104,14 @@ def companions(folder: Folder) -> dict[str, Source]:
     named = (PIPELINE_INDEX, MODULES, SENTENCE_SETTINGS, TRANSFORMER_SETTINGS)
     files = {name: source for name, source in folder.files.items() if name in named}
     inner = [*components(folder), *(module.path for module in modules(folder) or ())]
+    if any(module.kind in ("Router", "Asym") for module in modules(folder) or ()):
+        files |= {name: s for name, s in folder.files.items() if name == "router_config.json"}
+        inner += [name for name in folder.folders if re.search(r"_\d+_[A-Z]", name)]
     for name in filter(folder.folders.__contains__, inner):
-        files |= {f"{name}/{n}": source for n, source in folder.folders[name].files.items()}
+        child = folder.folders[name]
+        for path, each in {
+            name: child,
+            **{f"{name}/{n}": f for n, f in child.folders.items()},
+        }.items():
+            files |= {f"{path}/{n}": source for n, source in each.files.items()}
     return files

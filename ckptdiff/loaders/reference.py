@@ -78,5 +78,8 @@ def reference_for(
         return alike[0]
     if inside or model.config:
         return None
+    if kind and not alike:  # such as a ControlNet beside its pipeline
+        checkpoint.notices.append(f"{model.name} has no {kind}; it was held against its own config")
+        return None
     choices = listing([each.name for each in parts.values()], 6)
     raise CkptdiffError(f"{model.name} holds several models; give --against one of {choices}")

@@ -54,6 +54,9 @@ def sentence_settings(folder: Folder) -> dict[str, Any]:
         ):
             settings["pooling_mode"] = pooling_modes(config)
             settings["include_prompt"] = config.get("include_prompt", True)
+        elif module.path and module.kind not in ("Pooling", "Dense", "Transformer", "Normalize"):
+            stated = json_object(folder.find(f"{module.path}/{CONFIG}"))
+            settings |= {f"{module.kind}.{field}": value for field, value in stated.items()}
     return settings
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.dtypes import DType
 from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.libraries import TRANSFORMERS, library_of
 from ckptdiff.core.names import brief
 from ckptdiff.core.tensors import Cast, Tensor
 from ckptdiff.diagnosis import Case
@@ -33,7 +34,7 @@ def cast_weights(case: Case, dtype: DType) -> None:
     draft = case.draft.with_tensors(
         {name: casts.setdefault(t.identity(), Cast(t, dtype)) for name, t in tensors.items()}
     )
-    if draft.config is not None:
+    if draft.config is not None and library_of(draft.config) is TRANSFORMERS:
         fields = [f for f in flat_fields(draft.config) if leaf(f) in ("dtype", "torch_dtype")]
         draft = draft.with_config(dict.fromkeys(fields or ["dtype"], dtype.name))
     case.draft = draft

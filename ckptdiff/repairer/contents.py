@@ -23,7 +23,7 @@ from ckptdiff.loaders.runs import is_numbered
 from ckptdiff.loaders.shards import INDEX
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, json_bytes, model_files, read_json
 from ckptdiff.loaders.state_dicts import holder_of, model_of, replacing
-from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, safe_weights
+from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, VARIANT, safe_weights
 
 TORCH_ENDINGS = (".pt", ".bin", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 BARE_ENDINGS = (".safetensors", *TORCH_ENDINGS)
@@ -135,12 +135,17 @@ def _sharded(case: Case, limit: int) -> dict[str, Content]:
         shards[-1][name] = tensor
         size += tensor.nbytes
     whole = safe_weights(case.draft.config)
+    stem, index = whole.removesuffix(".safetensors"), whole + INDEX
+    source = case.draft.source
+    variant = VARIANT.fullmatch(source.index_name or next((f.path for f in source.files), ""))
+    if variant and case.checkpoint.keeps_layout:
+        label = variant[1] or variant[2]
+        stem, index = f"{stem}.{label}", f"{whole}.index.{label}.json"
     if len(shards) == 1:
-        return {whole: _container(case, whole, shards[0])}
-    stem = whole.removesuffix(".safetensors")
+        return {f"{stem}.safetensors": _container(case, whole, shards[0])}
     members = {f"{stem}-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
     files = {name: _container(case, name, tensors) for name, tensors in members.items()}
-    return {**files, whole + INDEX: _index(members, None)}
+    return {**files, index: _index(members, None)}
 
 
 def _container(
@@ -234,8 +239,8 @@ def other_files(case: Case, weights: Weights) -> dict[str, Content]:
 
 def carried(case: Case) -> Iterator[tuple[str, Source]]:
     """A folder's further models are repaired on their own."""
-    members = case.checkpoint.members
-    return ((n, source) for n, source in _every_file(case) if n.partition("/")[0] not in members)
+    inside = tuple(f"{name}/" for name in case.checkpoint.members)
+    return ((name, source) for name, source in _every_file(case) if not name.startswith(inside))
 
 
 def _every_file(case: Case) -> Iterator[tuple[str, Source]]:

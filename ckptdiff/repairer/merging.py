@@ -100,11 +100,10 @@ def _side_files(folders: list[Folder]) -> dict[str, Source]:
     files: dict[str, Source] = {}
     for folder in reversed(folders):
         own = {n: s for n, s in model_files(folder).items() if n not in (CONFIG, ADAPTER_CONFIG)}
-        own |= companions(folder)
         stale = [name for name in files if TOKENIZER_FILE.match(name)] * has_tokenizer(folder)
         stale += ["chat_template.json"] * any("processor" in name for name in own)
         files = {name: source for name, source in files.items() if name not in stale} | own
-    return files
+    return files | next(filter(None, map(companions, folders)), {})
 
 
 def _left_behind(base: Folder | None, taken: dict[str, Source]) -> list[str]:

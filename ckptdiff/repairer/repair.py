@@ -179,6 +179,10 @@ class _Repair:
 
     def prepare(self) -> None:
         case = self.case
+        if case.is_diffusion_lora and not self.bare:
+            raise CkptdiffError(
+                "a diffusion LoRA is one file; name an output that ends in .safetensors"
+            )
         if not (self.bare or self.has_config or case.checkpoint.keeps_layout):
             remedy = (
                 "give the adapter's alpha with --set lora_alpha=VALUE"

@@ -3,9 +3,10 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from ckptdiff import repairer
+from ckptdiff import repairer, verifier
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import errors_in
 from ckptdiff.core.results import RepairResult
 from ckptdiff.diagnosis import Options
 from ckptdiff.loaders.reference import Reference, reference_for
@@ -28,12 +29,15 @@ def repair(
         checked_output(where, checkpoint)  # one part's copy must not land in the whole either
     checkpoint, part = chosen(checkpoint, options.part)
     options, bare = replace(options, part=part), (where or "").endswith(BARE_ENDINGS)
-    if bare and checkpoint.members:
+    if bare and checkpoint.only_members:
         raise CkptdiffError(
             f"{checkpoint.location} holds several models, so the output must be a folder; or "
             "choose one with --part"
         )
-    if not checkpoint.members or merge_adapter:
+    if merge_adapter:
+        _refuse_faulty_parts(checkpoint, options)
+    if not checkpoint.members or merge_adapter or bare:
+        checkpoint.members = {}  # a merge copies them, and a bare file leaves them out
         reference = reference_for(checkpoint, reference)
         return repairer.repair(
             checkpoint, where, reference, options, storing, dry_run, merge_adapter
@@ -80,3 +84,13 @@ def repair(
         judged_by=", ".join(dict.fromkeys(str(each.judged_by) for each in judged)) or None,
         fits_model=all(fits) if fits else None,
     )
+
+
+def _refuse_faulty_parts(adapter: Checkpoint, options: Options) -> None:
+    for name, member in adapter.members.items():
+        if errors := errors_in(
+            verifier.verify(member(), None, options_for_member(options)).findings
+        ):
+            raise CkptdiffError(
+                f"{adapter.location} cannot be merged: in {name}, {errors[0].message}"
+            )

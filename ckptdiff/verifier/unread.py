@@ -40,7 +40,7 @@ def list_unread(case: Case) -> None:
     unread += [
         f"{name}/"
         for name, child in folder.folders.items()
-        if name not in checkpoint.members
+        if not any(path.partition("/")[0] == name for path in checkpoint.members)
         if not (_is_incidental(name) or is_numbered(child) or _was_entered(child, weights))
     ]
     if unread:

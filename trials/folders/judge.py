@@ -1,5 +1,7 @@
 """One accident to one fine-tune, and the promises that ckptdiff must keep about it."""
 
+import re
+import shlex
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,6 +13,7 @@ from shutil import copytree
 from typing import Any
 
 import ckptdiff
+from ckptdiff.cli.main import run
 from fixtures import libraries, small_files
 from trials.folders import libraries as of_libraries
 from trials.folders import small_files as of_small_files
@@ -80,6 +83,9 @@ def _broken_promises(
             yield f"a false alarm: {rules}"
         if harmed and (against or accident.shows_alone) and accident.rule not in rules:
             yield f"against {against}: {rules}"
+        for line in re.findall(r"^Next +ckptdiff (.*)", str(result), re.MULTILINE):
+            if (code := run(shlex.split(line, comments=True))) not in (0, 1):
+                yield f"exit {code} from {line}"
         repair = ckptdiff.repair(
             CKPT, f"out-{against}" + ".safetensors" * (kind == "lora"), against
         )

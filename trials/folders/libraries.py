@@ -159,6 +159,9 @@ ACCIDENTS = {
             ),
             "activation edited": (setting("unet/config.json", act_fn="relu"), "config-differs"),
             "component lost": (_removing("vae"), "file-missing", True),
+            "vocabulary lost": (losing("tokenizer/tokenizer.json"), "file-missing", True),
+            "config lost": (losing("unet/config.json"), "file-missing", True),
+            "main weights lost": (losing(_UNET), "file-missing", True),
             "scheduler lost": (_removing("scheduler"), "file-missing", True),
             "index lost": (losing("model_index.json"), "file-missing", True),
             "other prediction": (

@@ -67,6 +67,12 @@ def _variants(case: Case) -> Effects:
             continue
         own = {unwrapped(n): t for n, t in case.checkpoint.part().tensors.items()}
         theirs = {unwrapped(n): t for n, t in other.tensors.items() if unwrapped(n) in own}
+        # Of two narrow dtypes, neither is the other rounded.
+        theirs = {
+            n: t
+            for n, t in theirs.items()
+            if t.dtype == own[n].dtype or t.dtype.bits != own[n].dtype.bits
+        }
         if stale := [n for n, t in theirs.items() if not equal_values(t, own[n], rounded=True)]:
             yield COMPETING.found(
                 f"{name} is not the same weights in another dtype: it differs in {brief(stale)}."

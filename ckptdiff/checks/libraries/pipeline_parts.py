@@ -13,9 +13,10 @@ from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice, lossle
 from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.diagnosis.damage import FILE_MISSING, report
 from ckptdiff.diagnosis.shared_rules import CONFIG_DIFFERS, PARTS_MISMATCH
+from ckptdiff.loaders.harmless import has_tokenizer
 from ckptdiff.loaders.members import PIPELINE_INDEX, components, members_of
-from ckptdiff.loaders.side_files import read_json
-from ckptdiff.loaders.tokenizer import read_vocabulary
+from ckptdiff.loaders.side_files import CONFIG, read_json
+from ckptdiff.loaders.weight_sets import VARIANT, weight_sets
 
 _SCHEDULER = "scheduler/scheduler_config.json"
 # Samplers are swapped freely; these say what the model was trained to predict.
@@ -35,16 +36,42 @@ def check(case: Case) -> Effects:
         yield report([damage])
     for name, kind in components(folder).items():
         if name in checkpoint.members:
+            if CONFIG not in folder.folders[name].files:
+                message = f"{name} has no {CONFIG}, so from_pretrained raises."
+                yield FILE_MISSING.found(
+                    message, advice("copy it from where it was saved"), part=name
+                )
             continue
         files = folder.folders[name].files if name in folder.folders else {}
-        if not files or (name == "scheduler" and not folder.find(_SCHEDULER)):
+        lacks = {
+            "Scheduler": "scheduler_config.json" not in files,
+            # One of bytes needs no vocabulary.
+            "Tokenizer": bool(files)
+            and not has_tokenizer(folder.folders[name])
+            and "ByT5" not in kind,
+        }
+        if not files or any(word in kind and lost for word, lost in lacks.items()):
             yield _absent(case, name, kind, model)
         for source in files.values():
             if source.name.endswith(".json") and (damage := read_json(source)[1]):
                 yield report([damage], f" It is that of {name}.", part=name)
+    yield from _variants(folder)
     yield from _fit(case)
     if model and case.reference and folder.find(_SCHEDULER) and model.find(_SCHEDULER):
         yield from _scheduler(case, case.reference.name, model)
+
+
+def _variants(folder: Folder) -> Effects:
+    sets = {name: weight_sets(each, None) for name, each in members_of(folder).items()}
+    only = [name for name, found in sets.items() if found and VARIANT.fullmatch(found[0])]
+    if only and len(only) < len(sets):
+        yield FILE_MISSING.found(
+            f"{listing(only)} has its weights only as a variant ({sets[only[0]][0]}), unlike the "
+            "other components. from_pretrained raises unless it is given that variant.",
+            advice("fetch its main weights, or load the pipeline with variant=..."),
+            severity="warning",
+            part=only[0],
+        )
 
 
 def _no_index(case: Case, model: Folder | None) -> Diagnosis:
@@ -71,8 +98,8 @@ def _absent(case: Case, name: str, kind: str, model: Folder | None) -> Diagnosis
         files = model.folders[name].files
         mended = case.draft.with_files({f"{name}/{n}": source for n, source in files.items()})
     return FILE_MISSING.found(
-        f"{PIPELINE_INDEX} lists {name} ({kind}), and its files are missing. from_pretrained fails "
-        f"unless it is given a {name}.",
+        f"{PIPELINE_INDEX} lists {name} ({kind}), and files of it are missing. from_pretrained "
+        "fails, or builds an empty one.",
         fix,
         severity="warning" if name == "safety_checker" else "error",
         mended=mended,
@@ -99,12 +126,6 @@ def _fit(case: Case) -> Effects:
     made, wanted = size("unet", "conv_out.weight", 0), size("vae", "decoder.conv_in.weight", 1)
     if made and wanted and made not in (wanted, 2 * wanted):  # some predict a variance too
         yield _misfit(f"unet makes latents of {made} channels, and vae takes {wanted}", "vae")
-    for name, folder in case.checkpoint.folder.folders.items():
-        encoder = name.replace("tokenizer", "text_encoder")
-        rows = size(encoder, "token_embedding.weight", 0) if encoder != name else None
-        if rows and (vocabulary := read_vocabulary(folder)) and vocabulary.size > rows:
-            tokens = listing(list(map(repr, vocabulary.tokens_from(rows).values())))
-            yield _misfit(f"{encoder} has {rows:,} rows, and none for {tokens} of {name}", name)
 
 
 def _misfit(said: str, part: str) -> Diagnosis:

@@ -22,10 +22,9 @@ from ckptdiff.diagnosis.shared_rules import PARTS_MISMATCH
 from ckptdiff.loaders.members import (
     MODULES,
     SENTENCE_SETTINGS,
+    TRANSFORMER_SETTINGS,
     Module,
-    companions,
     is_sentence_model,
-    members_of,
     module_folders,
     modules,
 )
@@ -38,7 +37,7 @@ LOST = Rule(
     "A sentence-transformers model has lost modules.json.",
     "SentenceTransformer then takes the mean of the token vectors, and leaves out the model's own "
     "pooling, dense layers, normalisation and prompts. Nothing fails; the vectors are other ones.",
-    "repair takes MODEL's list if the folder has the same modules, or if none of them has weights.",
+    "repair takes MODEL's list if the folder has just the same modules.",
 )
 DIFFER = Rule(
     "modules-differ",
@@ -49,6 +48,7 @@ DIFFER = Rule(
     "None, as it may have been trained so. Otherwise copy MODEL's files.",
 )
 
+_LENGTH = "max_seq_length"
 _NEED_NO_FILES = ("Normalize", "Dropout")
 
 
@@ -57,16 +57,20 @@ def check(case: Case) -> Effects:
         return
     own, model = case.checkpoint.folder, case.reference.folder if case.reference else None
     model = model if model and modules(model) else None
-    embeds = not case.has_model or case.blueprint.class_name.endswith("Model")
+    # A cross-encoder is a classifier, and needs no modules.
+    if case.has_model and "Classification" in case.blueprint.class_name:
+        model = None
+        if MODULES not in own.files:
+            return
+    embeds = case.has_model and case.blueprint.class_name.endswith("Model")
     if MODULES not in own.files and (is_sentence_model(own) or (model and embeds)):
-        if not case.is_adapter or is_sentence_model(own):
-            yield _lost(case, own, model)
+        yield _lost(case, own, model)
     elif MODULES in own.files and modules(own) is None:
         fix, mended = _list_of_model(case, own, model)
         message = f"{MODULES} is not the list that sentence-transformers writes, so loading raises."
         yield INVALID_JSON.found(message, fix, mended=mended, about_files=[MODULES])
     if listed := modules(case.side_files.folder):
-        yield from _files(case, listed, model)
+        yield from _files(case, listed)
         yield from _widths(case, listed)
         yield from _settings(case, model)
 
@@ -88,31 +92,19 @@ def _list_of_model(case: Case, own: Folder, model: Folder | None) -> tuple[Fix, 
     otherwise = advice(f"copy {MODULES} from where the model was saved")
     if not (model and case.reference and (listed := modules(model))):
         return otherwise, None
-    present, wanted = set(module_folders(own)), {module.path: module for module in listed}
-    absent = [path for path in wanted.keys() - present if path]
-    if not present <= wanted.keys() or members_of(model).keys() & absent:
+    # A module that is not there may never have been, so the folders must be just MODEL's.
+    if set(module_folders(own)) != {module.path for module in listed if module.path}:
         return otherwise, None
-    taken = {n: s for n, s in companions(model).items() if n == MODULES or not own.find(n)}
-    taken = {n: s for n, s in taken.items() if n.partition("/")[0] not in present}
-    guessed = [wanted[path].kind for path in sorted(absent)]
-    fix = lossless(
-        f"take {MODULES} from {case.reference.name}",
-        "the folder has no other modules than that one lists",
-        f"if it was trained without the {listing(guessed)} of {case.reference.name}, that is wrong"
-        if guessed
-        else None,
-    )
-    return fix, case.draft.with_files(taken)
+    witness = "the folder has just the modules that it lists"
+    fix = lossless(f"take {MODULES} from {case.reference.name}", witness)
+    return fix, case.draft.with_files({MODULES: model.files[MODULES]})
 
 
 def _config_of(case: Case, module: Module) -> dict[str, Any]:
-    path = f"{module.path}/{CONFIG}".lstrip("/")
-    taken = case.draft.side_files.get(path)
-    source = case.checkpoint.folder.find(path) if taken is None else taken
-    return source if isinstance(source, dict) else json_object(source)
+    return json_object(case.checkpoint.folder.find(f"{module.path}/{CONFIG}"))
 
 
-def _files(case: Case, listed: list[Module], model: Folder | None) -> Effects:
+def _files(case: Case, listed: list[Module]) -> Effects:
     folder = case.checkpoint.folder
     for module in listed:
         path = f"{module.path}/{CONFIG}"
@@ -130,19 +122,12 @@ def _files(case: Case, listed: list[Module], model: Folder | None) -> Effects:
             continue
         if module.path in folder.folders and module.kind not in ("Pooling", "Dense", "Transformer"):
             continue  # others have names of their own for their files
-        fix, mended = advice("copy that folder from where the model was saved"), None
-        if module.kind == "Pooling" and case.reference and model and (source := model.find(path)):
-            fix = lossless(
-                f"take {path} from {case.reference.name}",
-                "pooling has no weights, and that model has it in the same place",
-                f"if it was trained with another pooling than {case.reference.name}, that is wrong",
-            )
-            mended = case.draft.with_files({path: source})
         yield FILE_MISSING.found(
             f"{MODULES} lists {module.kind} in {module.path}, but {path} is missing. "
             "SentenceTransformer raises.",
-            fix,
-            mended=mended,
+            advice(
+                "copy that folder from where the model was saved; nothing else records its settings"
+            ),
             part=module.path,
         )
 
@@ -207,6 +192,12 @@ def _settings(case: Case, model: Folder | None) -> Effects:
         if field in own and field in theirs and own[field] != theirs[field]
     ]
     facts += [f"it has no {kind}" for kind in theirs["modules"] if kind not in own["modules"]]
+    files = case.checkpoint.folder.files
+    if (
+        TRANSFORMER_SETTINGS in model.files.keys() - files.keys()
+        and own[_LENGTH] != theirs[_LENGTH]
+    ):
+        facts.append(f"it has no {TRANSFORMER_SETTINGS}, and cuts texts at {own[_LENGTH]} tokens")
     if lost := [name for name in theirs["prompts"] if name not in own["prompts"]]:
         facts.append(f"it has no prompt for {listing(lost)}")
     if facts:

@@ -3,11 +3,12 @@ from __future__ import annotations
 from ckptdiff.core.checkpoint import is_optimizer
 from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.names import listing
-from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, advice
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, Skipped, advice
 from ckptdiff.diagnosis.config_fix import config_fix
 from ckptdiff.diagnosis.shared_rules import UNCHECKED
 from ckptdiff.judges import Unavailable
 from ckptdiff.judges.answers import InvalidConfig
+from ckptdiff.loaders.members import modules
 from ckptdiff.loaders.side_files import CONFIG, Parsed, read_json
 
 INVALID = Rule(
@@ -27,6 +28,10 @@ def check(case: Case) -> Effects:
     if is_optimizer(case.part_name) or case.is_adapter or case.checkpoint.format.converted:
         return
     if case.is_diffusion_lora:
+        return
+    above = case.checkpoint.folder.parent
+    if case.draft.config is None and case.checkpoint.owns_folder and above and modules(above):
+        yield Skipped("names and shapes", "of sentence-transformers' modules only Dense is built")
         return
     try:
         _ = case.view.load

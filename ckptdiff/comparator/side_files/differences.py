@@ -130,6 +130,8 @@ def of_processors(a: Reading, b: Reading) -> Found:
 
 def of_sentence_models(a: Reading, b: Reading) -> Found:
     ours, theirs = sentence_settings(a.folder), sentence_settings(b.folder)
+    if bool(ours) != bool(theirs) and (ours or theirs)["modules"] == ["Transformer"]:
+        return  # a cross-encoder, which older releases saved without a list
     if bool(ours) != bool(theirs) and not is_sentence_model((plain := b if ours else a).folder):
         why = f"{plain.name} is a plain transformers model; SentenceTransformer would mean-pool it"
         yield Skipped("pooling, normalisation and prompts", why)

@@ -16,7 +16,7 @@ from ckptdiff.judges import Environment
 from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.members import MODULES
 from ckptdiff.loaders.reference import Reference
-from ckptdiff.loaders.side_files import ADAPTER_CONFIG, json_object
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, json_object
 from ckptdiff.storage.memory import MemoryFolder
 from ckptdiff.weights import gguf_settings
 
@@ -55,8 +55,12 @@ def settings_apart(
     if all(adapters):
         yield from differences.of_adapters(a, b, [_adapter_config(*each) for each in both])
     elif not (a.config and b.config):
-        if a.config or b.config:
-            yield Skipped("settings", f"{(b if a.config else a).name} has no config")
+        bare, lacking = ("B", b) if a.config else ("A", a)
+        if (a.config or b.config) and all(one.keeps_layout and not one.format.resumed_by and not any(adapters) for one in (first, second)):
+            x, y = ("present" if each.config else None for each in (a, b))
+            yield SettingDiff(CONFIG, "config", x, y, f"{bare} has no config to load")
+        elif a.config or b.config:
+            yield Skipped("settings", f"{lacking.name} has no config")
         if not (first.owns_folder and second.owns_folder and a.has_tokenizer and b.has_tokenizer):
             return
     else:

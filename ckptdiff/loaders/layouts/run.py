@@ -14,6 +14,8 @@ from ckptdiff.loaders.runs import numbered_folders, unfinished
 def open_folder(
     folder: Folder, open_child: Callable[[Folder], Checkpoint | None]
 ) -> Checkpoint | None:
+    if any(name.startswith("pytorch_lora_weights.") for name in folder.files):
+        return None  # the run's final result
     children = numbered_folders(folder)
     passed_over: list[str] = []
     newest, refusal = None, None

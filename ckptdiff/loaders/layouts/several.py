@@ -11,6 +11,7 @@ from ckptdiff.loaders.members import (
     has_diffusers_model,
     is_sentence_model,
     members_of,
+    modules,
 )
 from ckptdiff.loaders.runs import numbered_folders
 from ckptdiff.loaders.single_file import ready
@@ -19,14 +20,17 @@ from ckptdiff.loaders.training_files import folder_checkpoint, format_of, writer
 
 def open_folder(folder: Folder) -> Checkpoint | None:
     # Published pipelines keep whole copies in single files beside their components.
-    if PIPELINE_INDEX not in folder.files and (weight_files(folder) or numbered_folders(folder)):
+    if PIPELINE_INDEX not in folder.files and (
+        weight_files(folder) or (numbered_folders(folder) and not is_sentence_model(folder))
+    ):
         return None
     if not (members := members_of(folder)):
         return None
     if PIPELINE_INDEX in folder.files or has_diffusers_model(members):
         format = formats.PIPELINE
     elif is_sentence_model(folder):
-        if not any(name.startswith("0_") for name in members):
+        routes = [module.kind for module in modules(folder) or ()][:1] in (["Router"], ["Asym"])
+        if not (routes or any(name.startswith("0_") for name in members)):
             return None  # its first module is the folder itself, and has lost its weights
         format = formats.PRETRAINED
     elif writer_of(folder) == "accelerate":  # a save hook gave each model a folder

@@ -21,7 +21,8 @@ def open_folder(folder: Folder) -> Checkpoint | None:
 
 def without_weights(folder: Folder) -> Checkpoint:
     name = safe_weights(json_object(folder.files.get(CONFIG)))
-    has = "a config" if CONFIG in folder.files and not writer_of(folder) else "training state"
+    state = writer_of(folder) or folder.files.keys() & {"optimizer.pt", "scheduler.pt"}
+    has = "training state" if state else "a model's small files"
     message = f"the folder has {has} but no {name} or other weights"
     model = Part(damage=[Damage("missing", name, message)])
     return folder_checkpoint(folder, format_of(folder, formats.TORCH), {"model": ready(model)})
