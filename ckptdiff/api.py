@@ -29,6 +29,7 @@ from ckptdiff.inputs import (
     naming_stand_ins,
     open_judge,
     open_model,
+    open_modules,
     open_runner,
     open_source,
     open_weights,
@@ -97,6 +98,8 @@ def compare(
     text: Where | None = None,
     device: str | None = None,
     strict: bool = False,
+    part_b: str | None = None,
+    inputs: Any = None,
 ) -> CompareResult:
     """Say how the weights and settings of `a` differ from those of `b`, which may be a config."""
     from ckptdiff import comparing
@@ -106,9 +109,11 @@ def compare(
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CkptdiffError("atol and rtol must be finite and not negative")
+    only_run = run and not (text or device or part or part_b or shapes_only)
+    modules = None if inputs is None else open_modules(a, b, inputs, only_run)
     first, place_b = open_weights(a), locate(b) if isinstance(b, (str, os.PathLike)) else None
     environment, is_config = Environment(cache=cache), place_b is not None and _is_config(place_b)
-    runner = open_runner(environment, run, text, device, shapes_only or is_config)
+    runner = open_runner(environment, run and not modules, text, device, shapes_only or is_config)
     settings = Settings(
         Tolerance(atol, rtol),
         _strings(include),
@@ -122,7 +127,7 @@ def compare(
         (open_reference if is_config else open_checkpoint)(place_b) if place_b else open_weights(b)
     )
     return comparing.compare(
-        first, second, part, settings, ignore_dtype or is_config, runner, strict
+        first, second, part, settings, ignore_dtype or is_config, runner, strict, part_b, modules
     )
 
 
@@ -222,8 +227,9 @@ def explain(
     from ckptdiff import explainer
     from ckptdiff.explainer.text import text_of
 
-    options = _options((), None, model_class, None, None, _workers(None), cache)
-    return explainer.explain(text_of(error), open_model(against), options)
+    reference, judge = open_judge(against)
+    options = _options((), None, model_class, None, None, _workers(None), cache, judge=judge)
+    return explainer.explain(text_of(error), reference, options)
 
 
 @naming_stand_ins

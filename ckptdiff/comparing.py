@@ -22,6 +22,7 @@ from ckptdiff.loaders.adapters import is_adapter
 from ckptdiff.loaders.reference import Reference
 
 if TYPE_CHECKING:
+    from ckptdiff.comparator.live_modules import LiveModules
     from ckptdiff.judges.runner import Runner
 
 Chosen = tuple[Checkpoint, str | None]  # and the part of it
@@ -41,9 +42,13 @@ def compare(
     ignore_dtype: bool,
     runner: Runner | None,
     strict: bool,
+    part_b: str | None = None,
+    modules: LiveModules | None = None,
 ) -> CompareResult:
     remarks, chosen = _Remarks(), []
     if isinstance(second, Reference):
+        if part_b:
+            raise CkptdiffError("--part-b: B is a config, which has no parts")
         own = Side(_sound_part(first, part).tensors)
         a, b = against_config(own, second, settings.environment)
         name_b, remarks.notices = second.name, list(first.notices)
@@ -53,7 +58,13 @@ def compare(
             (one, None if len(one.parts) == 1 and part in other.parts else part)
             for one, other in ((first, second), (second, first))
         ]
+        if part_b:
+            chosen = [(first, part), (second, part_b)]
+            remarks.notices.append(f"A is the part {part or first.parts[0]}, and B {part_b}")
         (a, b), name_b = _sides(chosen, settings, remarks), second.location
+    if modules:
+        b, renaming = modules.aligned(a, b)
+        remarks.notices += renaming
     rows, pairing = compare_sides(a, b, settings)
     if not rows:
         filtered = a.tensors or b.tensors
@@ -74,6 +85,8 @@ def compare(
     unknown = any(settings.selects(name) for side in (a, b) for name in side.left_out)
     same = not unknown and all(is_same(row, ignore_dtype) for row in rows)
     behaviour = _run(chosen, runner, same, remarks) if runner else None
+    shown = [_as_stored(row, a, b) for row in rows] if a.labels or b.labels else rows
+    behaviour = modules.behaviour(shown) if modules else behaviour
     sides: Sequence[tuple[Checkpoint | Reference, str | None]]
     sides = chosen or [(first, part), (second, None)]
     found = list(settings_apart(sides, (a, b), settings.environment, runner is not None))
@@ -90,7 +103,7 @@ def compare(
         b=name_b,
         shapes_only=settings.shapes_only,
         counts=dict(Counter(row.status for row in rows)),
-        tensors=[_as_stored(row, a, b) for row in rows] if a.labels or b.labels else rows,
+        tensors=shown,
     )
 
 

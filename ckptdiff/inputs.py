@@ -13,10 +13,12 @@ from ckptdiff.core.errors import CkptdiffError, DamagedFile
 from ckptdiff.core.results import Result
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.adapters import is_adapter
+from ckptdiff.loaders.against_weights import names_weights, pretrained_folder, state_dict_in
 from ckptdiff.loaders.reference import Reference, open_reference
-from ckptdiff.storage import watching_cache
+from ckptdiff.storage import locate, watching_cache
 
 if TYPE_CHECKING:
+    from ckptdiff.comparator.live_modules import LiveModules
     from ckptdiff.diagnosis import Options
     from ckptdiff.diagnosis.original import Original
     from ckptdiff.judges import Environment, Judge
@@ -38,7 +40,7 @@ class _ConfigObject(Protocol):
 
 Where = str | os.PathLike[str]
 Weights = Where | _Module | Mapping[str, Any]
-Model = Where | _Module | _ConfigObject
+Model = Where | _Module | _ConfigObject | Mapping[str, Any]
 
 
 def open_weights(weights: Weights) -> Checkpoint:
@@ -56,15 +58,22 @@ def open_model(against: Model | None) -> Reference | None:
 
     if (config := config_of(against)) is None:
         raise CkptdiffError(
-            "against takes a path, a transformers model or its config, and in verify and repair "
-            f"any nn.Module; not a {type(against).__name__}"
+            "against takes a path, a transformers model or its config, and outside timeline "
+            f"any nn.Module or state dict; not a {type(against).__name__}"
         )
     return Reference(f"<{type(against).__name__}>", config, None)
 
 
 def open_judge(against: Model | None) -> tuple[Reference | None, Judge | None]:
     """transformers judges what has a config; any other module is its own judge."""
-    if not (against is None or isinstance(against, (str, os.PathLike))):
+    if isinstance(against, Mapping):
+        return None, _judge_of(open_weights(against))
+    if isinstance(against, (str, os.PathLike)):
+        location = locate(against)
+        if names_weights(location) and not pretrained_folder(location):
+            return None, _judge_of(open_checkpoint(location))
+        return open_reference(pretrained_folder(location) or location), None
+    if against is not None:
         from ckptdiff.loaders.live import is_plain_module
 
         if is_plain_module(against):
@@ -72,6 +81,22 @@ def open_judge(against: Model | None) -> tuple[Reference | None, Judge | None]:
 
             return None, ModuleJudge(against)
     return open_model(against), None
+
+
+def _judge_of(checkpoint: Checkpoint) -> Judge:
+    from ckptdiff.judges.state_dict import StateDictJudge
+
+    tensors = state_dict_in(checkpoint)
+    integers = [name for name, tensor in tensors.items() if tensor.dtype.kind != "float"]
+    return StateDictJudge(checkpoint.location, {n: t.shape for n, t in tensors.items()}, integers)
+
+
+def open_modules(a: Weights, b: Weights, inputs: Any, fitting: bool) -> LiveModules:
+    if not fitting:
+        raise CkptdiffError("inputs needs run=True, and takes no text, device, part or shapes_only")
+    from ckptdiff.comparator.live_modules import LiveModules
+
+    return LiveModules(a, b, inputs)
 
 
 def open_source(

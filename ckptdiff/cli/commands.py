@@ -221,6 +221,9 @@ def compare(
     text: opt.Text = None,
     device: opt.Device = None,
     part: opt.Part = None,
+    part_b: Annotated[
+        str | None, value("--part-b", "NAME", "Another part for B, such as the EMA in A's file.")
+    ] = None,
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
     no_cache: opt.NoCache = False,
@@ -245,6 +248,7 @@ def compare(
             strict=strict,
             shapes_only=shapes_only,
             part=part,
+            part_b=part_b,
             jobs=opt.job_count(jobs),
             scheduler=scheduler,
             cache=not no_cache,
@@ -300,7 +304,7 @@ def explain(
     ],
     against: Annotated[
         str | None,
-        value("--against", "MODEL", "The model that failed: a hub id, folder or config."),
+        value("--against", "MODEL", "The model that failed: as for verify."),
     ] = None,
     model_class: opt.ModelClass = None,
     no_cache: opt.NoCache = False,

@@ -25,7 +25,7 @@ Ckpt = Annotated[
 ]
 Against = Annotated[
     str | None,
-    value("--against", "MODEL", "A hub id, model folder or config.json. Default: its own config."),
+    value("--against", "MODEL", "A hub id, folder, config or state dict. Default: its own config."),
 ]
 Json = Annotated[bool, flag("--json", "Print one JSON object.")]
 Markdown = Annotated[bool, flag("--markdown", "Print the report for a forum or a pull request.")]

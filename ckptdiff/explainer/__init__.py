@@ -66,7 +66,7 @@ def _answer(question: Question) -> ExplainResult:
         ok=found,
         findings=findings,
         skipped=question.skipped,
-        against=reference.name if reference else None,
+        against=reference.name if reference else getattr(question.options.judge, "name", None),
         observed=list(dict.fromkeys(question.observed)),
         inferred=list(dict.fromkeys(question.inferred)),
     )

@@ -47,6 +47,8 @@ class Question:
     @cached_property
     def model(self) -> TransformersJudge:
         """Under the class that was asked for, else the one that the text names, else its own."""
+        if self.options.judge:
+            raise Unavailable("that takes a transformers model or its config")
         if self.reference is None:
             raise Unavailable("none was given; name it with --against MODEL")
         config, options = self.reference.config, self.options

@@ -98,6 +98,8 @@ class _Copies(torch.overrides.TorchFunctionMode):
         if func is torch.Tensor.copy_:
             self.into[id(args[1])] = id(args[0])
             return args[0]
+        if func is torch.tensor and kwargs == {"dtype": torch.long} and type(args[0]) is int:
+            return func(*args, **kwargs, device="meta")  # BatchNorm's absent counter; else it warns
         return func(*args, **(kwargs or {}))
 
 

@@ -105,7 +105,9 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
     match = _WEIGHT_ENDING.search(name)
     name = name[: match.start()] if match else name
     ending = ""
-    if not (result.model_class or os.path.isdir(result.checkpoint)):
+    # A state dict as MODEL gives the copy no config, so it cannot be a model folder.
+    by_state_dict = _WEIGHT_ENDING.search((result.against or "").removesuffix(".index.json"))
+    if by_state_dict or not (result.model_class or os.path.isdir(result.checkpoint)):
         ending = match[0] if match else ".safetensors"
     words = ["ckptdiff", "repair", _argument(result.checkpoint)]
     words += ["--against", _argument(result.against)] if result.against else []
@@ -117,7 +119,7 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
         promise = "changes values: see above"
     elif any(fix.caveat for fix in fixes):
         promise = "keeps every value; see the caveat above"
-    elif match and not ending and result.parts[1:]:
+    elif bool(match) != bool(ending) and result.parts[1:]:
         promise = f"loses nothing of the model; leaves out {listing(result.parts[1:])}"
     else:
         promise = "loses nothing"

@@ -71,7 +71,8 @@ def _draft(case: Case, other: Case) -> Draft:
         return draft
     if draft.config is None:
         if other.draft.config is None:
-            raise Unavailable(f"{case.checkpoint.location} has no config")
+            hint = "; give two modules their inputs=" * case.checkpoint.format.in_memory
+            raise Unavailable(f"{case.checkpoint.location} has no config{hint}")
         # In the loader's own spelling it needs no help, and a converted tensor has no one name.
         draft = replace(draft, config=other.draft.config)
         if case.view_of(draft).misfits:

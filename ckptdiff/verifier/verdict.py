@@ -60,7 +60,7 @@ def verify(
     try:
         view = case.view_of(original)
         model_class, judged_by = view.blueprint.class_name, view.judge.library
-        against = f"<{model_class}>" if options.judge else against
+        against = getattr(options.judge, "name", f"<{model_class}>") if options.judge else against
         if not (unloadable or original.source.damage or view.blueprint.refusal):
             mismatched = [
                 Mismatch(n, tuple(f), tuple(e)) for n, (f, e) in view.load.mismatched.items()

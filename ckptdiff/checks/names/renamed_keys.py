@@ -3,18 +3,8 @@ from __future__ import annotations
 from itertools import pairwise
 
 from ckptdiff.core.names import brief, count, indices, parent, pattern
-from ckptdiff.diagnosis import Case, Effects, Rule, lossless
-
-RENAMED = Rule(
-    "key-renamed",
-    "error",
-    "Missing and unexpected tensors pair off: they are stored under other names.",
-    "A module moved or was renamed between library versions, or a parameter has an old spelling "
-    "such as `gamma` or `weight_g` where the loader does not translate it. The pairs must agree in "
-    "shape, layer number and ending, and have no rival. Two heads that merely share a shape do not "
-    "pair.",
-    "repair renames them.",
-)
+from ckptdiff.diagnosis import Case, Effects, lossless
+from ckptdiff.diagnosis.refactoring import RENAMED
 
 _OLD_LEAVES = {
     "gamma": "weight",

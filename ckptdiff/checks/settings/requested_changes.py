@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.names import count
+from ckptdiff.core.renames import renamed_by
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, lossless
 from ckptdiff.diagnosis.adapter import adapter_config, with_adapter_config
 from ckptdiff.diagnosis.config_fix import shown
@@ -34,14 +35,7 @@ def check(case: Case) -> Effects:
 
 
 def _rename(case: Case) -> Diagnosis:
-    new_names: dict[str, str] = {}
-    for old, new in case.options.renames.items():
-        matching = [name for name in case.draft.tensors if f".{old}." in f".{name}."]
-        if not matching:
-            raise CkptdiffError(f"--rename: no tensor name has the segments {old}")
-        for name in matching:
-            changed = f".{name}.".replace(f".{old}.", f".{new}." if new else ".", 1)
-            new_names.setdefault(name, changed[1:-1])
+    new_names = renamed_by(case.options.renames, case.draft.tensors)
     free = case.draft.free_renames(new_names)
     if taken := [new for old, new in new_names.items() if old != new and old not in free]:
         raise CkptdiffError(f"--rename would put two tensors under the name {taken[0]}")

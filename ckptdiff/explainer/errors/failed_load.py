@@ -15,6 +15,7 @@ from ckptdiff.core.findings import Finding
 from ckptdiff.core.names import brief, count, listing, pattern, unwrapped
 from ckptdiff.core.tensors import Shape, Tensor
 from ckptdiff.diagnosis import Case, advice, undecided
+from ckptdiff.explainer import own_module
 from ckptdiff.explainer.adapter_shapes import adapter_misfits
 from ckptdiff.explainer.load_report import PrintedReport, parse_load_report
 from ckptdiff.explainer.question import Question
@@ -54,6 +55,13 @@ def explain(question: Question) -> Iterator[Finding]:
     if not report:
         return
 
+    if question.reference is None and (
+        question.options.judge or "in state_dict" in question.sentence
+    ):
+        findings = list(own_module.explain(question, report))
+        yield from findings
+        if findings or question.options.judge:
+            return
     model = question.model
     listed = set(report.mismatched)
     loader_prefix = _in_model_names(report, model.blueprint)

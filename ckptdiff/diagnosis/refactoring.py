@@ -1,0 +1,90 @@
+"""A refactoring in words: its rules, or its readings with the flags that choose each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckptdiff.comparator.refactoring import Renaming
+from ckptdiff.comparator.refactoring.layers import Layer, Pair
+from ckptdiff.core.findings import Fix
+from ckptdiff.core.names import brief, count, flag, listing, pattern
+from ckptdiff.core.renames import rules_for
+from ckptdiff.diagnosis.rule import Rule, undecided
+
+RENAMED = Rule(
+    "key-renamed",
+    "error",
+    "Missing and unexpected tensors pair off: they are stored under other names.",
+    "A module moved or was renamed between library versions, or a parameter has an old spelling "
+    "such as `gamma` or `weight_g` where the loader does not translate it. The pairs must agree in "
+    "shape, layer number and ending, and have no rival. Two heads that merely share a shape do not "
+    "pair. Against a module of your own or its state dict, any refactoring counts: every layer "
+    "must pair off by its shapes, and by kept names, surroundings or numbers among equals.",
+    "repair renames them. Where layers could change places it does not, and the finding gives the "
+    "`--rename` flags of each reading.",
+)
+
+_MOST_READINGS = 6
+_MOST_SHOWN = 8
+
+
+def in_rules(new_names: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    rules = rules_for(new_names)
+    shown = [
+        f"{old.removeprefix('^') or 'everything'} -> {new or 'the top level'}"
+        for old, new in rules.items()
+    ]
+    return listing(shown, _MOST_SHOWN), rules
+
+
+def doubts(found: Renaming) -> str:
+    """Sentences on why the renaming is not certain."""
+    said = [
+        f"{brief(map(_path, old), 4)} could each be any of {brief(map(_path, new), 4)}."
+        for old, new in found.open[:2]
+    ]
+    if found.open[2:]:
+        said.append(f"So it is in {count(len(found.open) - 2, 'more group')} of layers.")
+    if found.objection:
+        said.append(f"It may be another model instead: {found.objection}.")
+    if found.unpaired:
+        said.append(f"It may be another model: {brief(map(_path, found.unpaired))} did not pair.")
+    return " ".join(said)
+
+
+def each_reading(found: Renaming, stored: Mapping[str, str]) -> tuple[Fix, dict[str, Any]]:
+    """The fix and its evidence. `stored` maps the names in the file to those that were paired."""
+    readings = found.readings(_MOST_READINGS + 1)
+    every = len(readings) <= _MOST_READINGS
+    steps, listed = {}, []
+    for reading in readings if every else readings[:2]:
+        new_names = found.new_names(reading)
+        rules = rules_for({name: new_names.get(now, now) for name, now in stored.items()})
+        flags = " ".join(flag("--rename", f"{old}={new}") for old, new in rules.items())
+        history = _history(reading, readings) or "only the names changed"
+        if rules and history not in steps:
+            steps[history] = f"repair with {flags}"
+            listed.append(rules)
+    if not every:
+        steps["they pair in another way"] = "exchange the new names in those flags"
+    if found.objection or found.unpaired or not found.open:
+        steps["not"] = "build the module as it was trained"
+    return undecided(steps), {"readings": listed}
+
+
+def _history(reading: list[Pair], readings: list[list[Pair]]) -> str:
+    """What sets this reading apart from the others."""
+    agreed = set(reading).intersection(*readings)
+    moves: dict[tuple[str, str], str] = {}
+    for old, new in (_path_pair(pair) for pair in reading if pair not in agreed):
+        moves.setdefault((pattern(old), pattern(new)), f"{old} is now {new}")
+    return listing(list(moves.values()), _MOST_SHOWN)
+
+
+def _path_pair(pair: Pair) -> tuple[str, str]:
+    return _path(pair[0]), _path(pair[1])
+
+
+def _path(layer: Layer) -> str:
+    return ".".join(layer.path) or "the model itself"

@@ -1,0 +1,100 @@
+"""A failed load_state_dict of a module that is no transformers model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptdiff.comparator.refactoring import infer
+from ckptdiff.core import formats
+from ckptdiff.core.checkpoint import Checkpoint, Part
+from ckptdiff.core.dtypes import FLOAT32
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import count, unwrapped
+from ckptdiff.core.tensors import Shape, Tensor
+from ckptdiff.diagnosis import Case
+from ckptdiff.diagnosis.refactoring import RENAMED, each_reading, in_rules
+from ckptdiff.explainer.load_report import PrintedReport
+from ckptdiff.explainer.question import Question
+from ckptdiff.judges.state_dict import StateDictJudge
+from ckptdiff.storage.memory import MemoryFolder
+from ckptdiff.verifier import Examination
+
+_UNKNOWN: Shape = (2, 2)
+
+
+def explain(question: Question, report: PrintedReport) -> Iterator[Finding]:
+    """Yields nothing if it takes a MODEL, and none was given."""
+    judge = question.options.judge
+    known = {name: tuple(s) for name, s in judge.blueprint.shapes.items()} if judge else {}
+    # MODEL may be either side: the checkpoint is the file that is at hand.
+    if judge and not any(
+        names and all(name in known for name in names)
+        for names in (report.missing, report.unexpected, report.mismatched)
+    ):
+        question.observed.append("MODEL does not have these names: is it the right one?")
+        return
+    known = dict.fromkeys(report.mismatched, _UNKNOWN) | known if not judge else known
+    stored = _exchanged(list(known), report.missing, report.unexpected)
+    model = _exchanged(list(known), report.unexpected, report.missing)
+    wrapped = bool(report.missing) and {*map(unwrapped, stored)} == {*model}
+    if not wrapped and (finding := _renaming(report, stored, model)):
+        question.inferred.append(
+            "The text gives no shapes, so the layers were paired by their names and order; "
+            "ckptdiff verify CKPT --against MODEL uses the shapes too."
+        )
+        if not judge:
+            question.inferred.append(
+                "Nor does it list the names that both sides have. If numbers shifted, some of "
+                "those must move too; --against MODEL shows them."
+            )
+        yield finding
+    elif judge or wrapped:
+        shapes = [
+            {
+                name: report.mismatched[name][side]
+                if name in report.mismatched
+                else known.get(name, known.get(unwrapped(name), _UNKNOWN))
+                for name in names
+            }
+            for side, names in enumerate((stored, model))
+        ]
+        yield from _judged(question, *shapes)
+
+
+def _exchanged(names: list[str], going: list[str], coming: list[str]) -> list[str]:
+    """The other side's names. Each newcomer takes the place of one that goes."""
+    gone, arrivals = set(going), iter(coming)
+    swapped = (next(arrivals, None) if name in gone else name for name in names)
+    return list(dict.fromkeys([*filter(None, swapped), *arrivals]))
+
+
+def _renaming(report: PrintedReport, stored: list[str], model: list[str]) -> Finding | None:
+    if not (report.missing and report.unexpected):
+        return None
+    found = infer(dict.fromkeys(stored, ()), dict.fromkeys(model, ()), ordered=True)
+    if found.unpaired:
+        return None
+    new_names = found.new_names(found.readings(1)[0])
+    shown, rules = in_rules(new_names)
+    moved = [old for old, new in new_names.items() if old != new]
+    fix, evidence = each_reading(found, {name: name for name in stored})
+    return RENAMED.found(
+        f"The model has other names for {count(len(moved), 'tensor')}, as after a refactoring. "
+        f"{'In the order of declaration, the' if found.open else 'The'} renaming is {shown}.",
+        fix,
+        tensors=moved,
+        rules=rules,
+        **evidence,
+    ).finding
+
+
+def _judged(question: Question, stored: dict[str, Shape], model: dict[str, Shape]) -> list[Finding]:
+    part = Part({name: Tensor(FLOAT32, shape) for name, shape in stored.items()})
+    checkpoint = Checkpoint(
+        "the checkpoint", formats.TORCH, MemoryFolder(), {"model": lambda: part}, False
+    )
+    judge = StateDictJudge("MODEL", model)
+    options = replace(question.options, shapes_only=True, model_class=None, judge=judge)
+    case = Case(checkpoint, None, None, options, foreign_config=False)
+    return Examination(case).check_fit().findings
