@@ -17,6 +17,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--faults", type=int, default=480, help="trials of compare --run")
     parser.add_argument("--exports", type=int, default=280, help="merges, and as many exports")
     parser.add_argument("--side-files", type=int, default=300, help="accidents to the small files")
+    parser.add_argument("--refactorings", type=int, default=600, help="of a module's code")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument(
@@ -48,6 +49,7 @@ def main() -> int:
     import ckptdiff
     from trials import exports, faults, merges
     from trials.plan import missing_packages, plans
+    from trials.refactorings import judge as refactorings
     from trials.runner import run_scene
     from trials.saves import WORKFLOWS
     from trials.side_files.judge import run_side_files
@@ -68,7 +70,8 @@ def main() -> int:
         exports.run_export: export_numbers,
         run_side_files: range(0 if arguments.only else arguments.side_files),
     }
-    if not (chosen or fault_numbers or any(counted.values())):
+    refactoring_numbers = range(0 if arguments.only else arguments.refactorings)
+    if not (chosen or fault_numbers or refactoring_numbers or any(counted.values())):
         print("No trial to run; see --only and --count.", *left_out, sep="\n", file=sys.stderr)
         return 2
     replay = arguments.only and all(word.isdecimal() for word in arguments.only)
@@ -98,6 +101,10 @@ def main() -> int:
                 each(partial(trial, arguments.seed), numbers), total=len(numbers), disable=None
             )
         ]
+        refactored = each(
+            partial(refactorings.run_refactoring, arguments.seed), refactoring_numbers
+        )
+        of_refactorings, renamed = refactorings.summary(list(refactored))
     of_exports, all_right = exports.summary(exported)
     kept = [f"The files are in {cache / 'kept'}"] if replay else []
     if records:
@@ -106,7 +113,11 @@ def main() -> int:
         print("", report, sep="\n")
     if exported:
         print("", of_exports, sep="\n")
-    return int(not (enough and all_right) or any(record["broken"] for record in records))
+    if refactoring_numbers:
+        print("", of_refactorings, sep="\n")
+    return int(
+        not (enough and all_right and renamed) or any(record["broken"] for record in records)
+    )
 
 
 if __name__ == "__main__":

@@ -26,7 +26,9 @@ def renamed_by(rules: Mapping[str, str], names: Iterable[str]) -> dict[str, str]
         used.update(rule for rule, _ in matches)
         rule, at = min(matches)
         found, path = _split(olds[rule].removeprefix("^")), _split(name)
-        new_names[name] = ".".join(path[:at] + _replaced(path[at:], found, _split(rules[olds[rule]])))
+        new_names[name] = ".".join(
+            path[:at] + _replaced(path[at:], found, _split(rules[olds[rule]]))
+        )
     for number, old_text in enumerate(olds):
         if number not in used:
             raise CkptdiffError(f"--rename: no tensor name has the segments {old_text}")

@@ -27,6 +27,7 @@ RENAMED = Rule(
 
 _MOST_READINGS = 6
 _MOST_SHOWN = 8
+_MOST_FLAGS = 200
 
 
 def in_rules(new_names: Mapping[str, str]) -> tuple[str, dict[str, str]]:
@@ -57,11 +58,13 @@ def each_reading(found: Renaming, stored: Mapping[str, str]) -> tuple[Fix, dict[
     """The fix and its evidence. `stored` maps the names in the file to those that were paired."""
     readings = found.readings(_MOST_READINGS + 1)
     every = len(readings) <= _MOST_READINGS
-    steps, listed = {}, []
+    steps, listed = {}, list[dict[str, str]]()
     for reading in readings if every else readings[:2]:
         new_names = found.new_names(reading)
         rules = rules_for({name: new_names.get(now, now) for name, now in stored.items()})
         flags = " ".join(flag("--rename", f"{old}={new}") for old, new in rules.items())
+        if len(rules) > _MOST_FLAGS:
+            flags = f"the {len(rules):,} rules of evidence.readings[{len(listed)}] in --json"
         history = _history(reading, readings) or "only the names changed"
         if rules and history not in steps:
             steps[history] = f"repair with {flags}"
@@ -76,14 +79,13 @@ def each_reading(found: Renaming, stored: Mapping[str, str]) -> tuple[Fix, dict[
 def _history(reading: list[Pair], readings: list[list[Pair]]) -> str:
     """What sets this reading apart from the others."""
     agreed = set(reading).intersection(*readings)
+    many = len(reading) - len(agreed) > 4
     moves: dict[tuple[str, str], str] = {}
-    for old, new in (_path_pair(pair) for pair in reading if pair not in agreed):
-        moves.setdefault((pattern(old), pattern(new)), f"{old} is now {new}")
+    differing = sorted(set(reading) - agreed, key=lambda pair: pair[0].place)
+    for old, new in ((_path(old), _path(new)) for old, new in differing):
+        alike = (pattern(old), pattern(new))  # one block speaks for the others
+        moves.setdefault(alike if many else (old, new), f"{old} is now {new}")
     return listing(list(moves.values()), _MOST_SHOWN)
-
-
-def _path_pair(pair: Pair) -> tuple[str, str]:
-    return _path(pair[0]), _path(pair[1])
 
 
 def _path(layer: Layer) -> str:

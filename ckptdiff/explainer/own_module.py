@@ -28,13 +28,11 @@ def explain(question: Question, report: PrintedReport) -> Iterator[Finding]:
     judge = question.options.judge
     known = {name: tuple(s) for name, s in judge.blueprint.shapes.items()} if judge else {}
     # MODEL may be either side: the checkpoint is the file that is at hand.
-    if judge and not any(
-        names and all(name in known for name in names)
-        for names in (report.missing, report.unexpected, report.mismatched)
-    ):
+    sides = ({*names, *report.mismatched} for names in (report.missing, report.unexpected))
+    if judge and not any(side <= known.keys() for side in sides):
         question.observed.append("MODEL does not have these names: is it the right one?")
         return
-    known = dict.fromkeys(report.mismatched, _UNKNOWN) | known if not judge else known
+    known = known or dict.fromkeys(report.mismatched, _UNKNOWN)
     stored = _exchanged(list(known), report.missing, report.unexpected)
     model = _exchanged(list(known), report.unexpected, report.missing)
     wrapped = bool(report.missing) and {*map(unwrapped, stored)} == {*model}
@@ -49,6 +47,9 @@ def explain(question: Question, report: PrintedReport) -> Iterator[Finding]:
                 "those must move too; --against MODEL shows them."
             )
         yield finding
+        moved = set(finding.tensors)
+        staying = [(name, pair) for name, pair in report.mismatched.items() if name not in moved]
+        yield from _judged(question, *({n: pair[side] for n, pair in staying} for side in (0, 1)))
     elif judge or wrapped:
         shapes = [
             {
@@ -60,6 +61,14 @@ def explain(question: Question, report: PrintedReport) -> Iterator[Finding]:
             for side, names in enumerate((stored, model))
         ]
         yield from _judged(question, *shapes)
+
+
+def prefix_of_the_model(report: PrintedReport) -> str:
+    """A wrapper's, if that is all that sets the loading model's names apart."""
+    if {*map(unwrapped, report.missing)} != {*report.unexpected}:
+        return ""
+    prefixes = {name.removesuffix(unwrapped(name)) for name in report.missing}
+    return prefixes.pop() if len(prefixes) == 1 else ""
 
 
 def _exchanged(names: list[str], going: list[str], coming: list[str]) -> list[str]:
@@ -81,7 +90,7 @@ def _renaming(report: PrintedReport, stored: list[str], model: list[str]) -> Fin
     fix, evidence = each_reading(found, {name: name for name in stored})
     return RENAMED.found(
         f"The model has other names for {count(len(moved), 'tensor')}, as after a refactoring. "
-        f"{'In the order of declaration, the' if found.open else 'The'} renaming is {shown}.",
+        f"{'If they kept their order, the' if found.open else 'The'} renaming is {shown}.",
         fix,
         tensors=moved,
         rules=rules,

@@ -99,7 +99,7 @@ class _Copies(torch.overrides.TorchFunctionMode):
             self.into[id(args[1])] = id(args[0])
             return args[0]
         if func is torch.tensor and kwargs == {"dtype": torch.long} and type(args[0]) is int:
-            return func(*args, **kwargs, device="meta")  # BatchNorm's absent counter; else it warns
+            kwargs = {**kwargs, "device": "meta"}  # BatchNorm's absent counter, or it warns
         return func(*args, **(kwargs or {}))
 
 

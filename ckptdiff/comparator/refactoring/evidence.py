@@ -19,7 +19,8 @@ _Mark = tuple[str, Hashable]
 class Tree:
     """One side's layers, by the modules that hold them."""
 
-    def __init__(self, layers: list[Layer]) -> None:
+    def __init__(self, layers: list[Layer], known: dict[Hashable, int]) -> None:
+        """`known` numbers the modules' contents, for both sides."""
         self.layers = layers
         self.inside: dict[Path, list[Layer]] = {}
         self.numbered_alike: dict[tuple[Path, int | None], list[Layer]] = {}
@@ -31,12 +32,17 @@ class Tree:
                 self.numbered_alike.setdefault(key, []).append(layer)
         # Layers of one shape can be grouped anew in any way, so only a mixture marks a module.
         counts = {h: Counter(each.signature for each in held) for h, held in self.inside.items()}
-        self.contents = {h: frozenset(c.items()) for h, c in counts.items() if len(c) > 1}
+        self.contents = {
+            holder: known.setdefault(frozenset(mixture.items()), len(known))
+            for holder, mixture in counts.items()
+            if len(mixture) > 1
+        }
 
 
 class Evidence:
     def __init__(self, old: list[Layer], new: list[Layer], ordered: bool) -> None:
-        self.trees = Tree(old), Tree(new)
+        known: dict[Hashable, int] = {}
+        self.trees = Tree(old, known), Tree(new, known)
         self.ordered = ordered
         self.settled: dict[Layer, Layer] = {}  # a layer of either side, and the new one of its pair
 

@@ -58,6 +58,9 @@ def explain(question: Question) -> Iterator[Finding]:
     if question.reference is None and (
         question.options.judge or "in state_dict" in question.sentence
     ):
+        if prefix := own_module.prefix_of_the_model(report):
+            yield _wrapped_model(prefix)
+            return
         findings = list(own_module.explain(question, report))
         yield from findings
         if findings or question.options.judge:
