@@ -159,6 +159,15 @@ def test_safetensors_has_numbers_but_no_order():
     assert not ckptdiff.repair("named.safetensors", "no.pt", mlp(depth=2)).ok
 
 
+def test_a_norm_that_lands_on_a_matrix_is_no_ranks_slice():
+    def blocks(*between):
+        layers = (square, *between, lambda: nn.LayerNorm(4), *between, square, *between, square)
+        return nn.Sequential(*(nn.Sequential(*(make() for make in layers)) for _ in range(2)))
+
+    new, old = blocks(), blocks(nn.Identity)
+    assert problems(ckptdiff.verify(old.state_dict(), new)) == ["key-renamed"]
+
+
 def test_a_bare_parameter_moves_on_its_own():
     old, new = chain(fc=square()), chain(fc=square(), embed=nn.Embedding(3, 4))
     old.positions = nn.Parameter(torch.randn(3, 4))

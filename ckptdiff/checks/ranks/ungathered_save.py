@@ -105,6 +105,9 @@ def _symptom(case: Case) -> tuple[str | None, list[str]]:
     """What shows it, and the tensors that are not whole. Without those it is only a suspicion."""
     tensors = case.draft.tensors
     mismatched = case.mismatched if case.has_model else {}
+    # Where a refactoring shifted the indices, a norm's vector lands on a matrix's name.
+    if mismatched and case.view.judge.strict and case.missing and case.unexpected:
+        mismatched = {}
     stored = {s: shapes for name, shapes in mismatched.items() for s in case.view.stored_as(name)}
     if shards := [
         n for n, t in tensors.items() if isinstance(t, Wrapped) and t.shape != t.full_shape
