@@ -28,8 +28,9 @@ test-timm:
 		.venv-timm/bin/python -m pytest -q -k timm tests/test_folder_trials.py tests/test_timm.py; \
 	else echo "Not run: the tests of timm need micromamba" >&2; fi
 
-test-wheel: .venv/ready
-	$(BIN)/python -m tests.wheel
+# That environment has none of the extras.
+test-wheel: .venv-v4/ready
+	$(BIN_V4)/python -m tests.wheel
 
 trials: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m trials $(TRIALS)

@@ -28,6 +28,7 @@ from ckptdiff.inputs import (
     naming_stand_ins,
     open_judge,
     open_model,
+    open_modules,
     open_runner,
     open_source,
     open_weights,
@@ -71,19 +72,24 @@ def compare(
     text: Where | None = None,
     device: str | None = None,
     strict: bool = False,
+    part_b: str | None = None,
+    inputs: Any = None,
 ) -> CompareResult:
     """Say how the weights and settings of `a` differ from those of `b`, which may be a config."""
     from ckptdiff import comparing
     from ckptdiff.comparator import Settings
     from ckptdiff.judges import Environment
     from ckptdiff.several.comparing import compare as compare_parts
+    from ckptdiff.several.parts import one_part
     from ckptdiff.stats import Tolerance
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise CkptdiffError("atol and rtol must be finite and not negative")
+    only_run = run and not (text or device or part or part_b or shapes_only)
+    modules = None if inputs is None else open_modules(a, b, inputs, only_run)
     first, place_b = open_weights(a), locate(b) if isinstance(b, (str, os.PathLike)) else None
     environment, is_config = Environment(cache=cache), place_b is not None and _is_config(place_b)
-    runner = open_runner(environment, run, text, device, shapes_only or is_config)
+    runner = open_runner(environment, run and not modules, text, device, shapes_only or is_config)
     settings = Settings(
         Tolerance(atol, rtol),
         _strings(include),
@@ -96,12 +102,21 @@ def compare(
     second = (
         (open_reference if is_config else open_checkpoint)(place_b) if place_b else open_weights(b)
     )
+    ignored = ignore_dtype or is_config
+    if modules:
+        return comparing.compare(
+            first, second, None, settings, ignored, None, strict, None, modules
+        )
+    if part_b is not None:
+        first, part = one_part(first, part)
+        if isinstance(second, Checkpoint):
+            second, part_b = one_part(second, part_b)
+        return comparing.compare(first, second, part, settings, ignored, runner, strict, part_b)
 
     def one(
-        a: Checkpoint, b: Checkpoint | Reference, part: str | None, chosen: Settings, runs: bool
+        a: Checkpoint, b: Checkpoint | Reference, part: str | None, inner: Settings, runs: bool
     ) -> CompareResult:
-        ignored = ignore_dtype or is_config
-        return comparing.compare(a, b, part, chosen, ignored, runner if runs else None, strict)
+        return comparing.compare(a, b, part, inner, ignored, runner if runs else None, strict)
 
     if runner and first.only_members and part is None:
         raise CkptdiffError("--run needs one model, of transformers; choose it with --part")
@@ -204,8 +219,9 @@ def explain(
     from ckptdiff import explainer
     from ckptdiff.explainer.text import text_of
 
-    options = _options((), None, model_class, None, None, _workers(None), cache)
-    return explainer.explain(text_of(error), open_model(against), options)
+    reference, judge = open_judge(against)
+    options = _options((), None, model_class, None, None, _workers(None), cache, judge=judge)
+    return explainer.explain(text_of(error), reference, options)
 
 
 @naming_stand_ins

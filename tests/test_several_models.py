@@ -105,6 +105,8 @@ def test_a_training_run_with_an_average():
         accelerator.save_state(f"run/checkpoint-{step}")
     result = assert_healthy("run")
     assert (result.parts, result.resume) == (["unet", "unet_ema", "optimizer"], "yes")
+    beside = ckptdiff.compare("run", "run", part_b="unet_ema")
+    assert (beside.a[-5:], beside.b[-9:]) == ("/unet", "/unet_ema")
     assert ckptdiff.timeline("run").checkpoints[1].distance > 0
     average.shadow_params[0][0] = float("nan")
     accelerator.save_state("run/checkpoint-2")

@@ -26,6 +26,12 @@ def chosen(checkpoint: Checkpoint, part: str | None) -> tuple[Checkpoint, str | 
     return checkpoint, part
 
 
+def one_part(checkpoint: Checkpoint, part: str | None) -> tuple[Checkpoint, str]:
+    """By default the first."""
+    checkpoint, part = chosen(checkpoint, part or checkpoint.every_part[0])
+    return checkpoint, part or checkpoint.parts[0]
+
+
 def in_part(findings: list[Finding], part: str) -> list[Finding]:
     return [replace(finding, part=finding.part or part) for finding in findings]
 

@@ -56,7 +56,10 @@ def settings_apart(
         yield from differences.of_adapters(a, b, [_adapter_config(*each) for each in both])
     elif not (a.config and b.config):
         bare, lacking = ("B", b) if a.config else ("A", a)
-        if (a.config or b.config) and all(one.keeps_layout and not one.format.resumed_by and not any(adapters) for one in (first, second)):
+        if (a.config or b.config) and all(
+            one.keeps_layout and not one.format.resumed_by and not any(adapters)
+            for one in (first, second)
+        ):
             x, y = ("present" if each.config else None for each in (a, b))
             yield SettingDiff(CONFIG, "config", x, y, f"{bare} has no config to load")
         elif a.config or b.config:
