@@ -53,7 +53,8 @@ _NEED_NO_FILES = ("Normalize", "Dropout")
 
 
 def check(case: Case) -> Effects:
-    if not case.checkpoint.owns_folder:
+    # A merge gets its modules as it is written, and is checked then.
+    if not case.checkpoint.owns_folder or case.checkpoint.format.in_memory:
         return
     own, model = case.checkpoint.folder, case.reference.folder if case.reference else None
     model = model if model and modules(model) else None
