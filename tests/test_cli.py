@@ -69,6 +69,7 @@ def test_json_fields_of_findings_and_rows():
         "tensors",
         "evidence",
         "fix",
+        "part",
     }
     assert report["findings"][0]["fix"]["kind"] == "lossless"
     mismatch = {"name": "transformer.wte.weight", "found": [104, 16], "expected": [100, 16]}
