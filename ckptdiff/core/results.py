@@ -234,6 +234,13 @@ class LoadReport:
     mismatched: list[Mismatch]
 
 
+@dataclass(frozen=True)
+class DeeperCheck:
+    arguments: list[str]
+    """Of `ckptdiff verify`."""
+    question: str
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class VerifyResult(Result):
     command: ClassVar[str] = "verify"
@@ -253,6 +260,8 @@ class VerifyResult(Result):
     source: SourceCheck | None = None
     resume: Resume | None = None
     """Whether training can go on from it; None if neither Trainer nor Accelerate wrote it."""
+    deeper: list[DeeperCheck] = field(default_factory=list)
+    """What is worth checking next, if nothing was found."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

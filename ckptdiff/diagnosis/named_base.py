@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from itertools import islice
 
@@ -23,7 +24,7 @@ def unlike_named_base(case: Case, given: Side, targets: list[str]) -> str | None
     if case.reference is None or not isinstance(name, str) or name == case.reference.name:
         return None
     with suppress(CkptdiffError):
-        if not (folder := name if os.path.isdir(name) else _cached(name)):
+        if not (folder := on_this_machine(name)):
             return None
         named = open_reference(folder)
         if weights := weights_of(named, values=True):
@@ -34,10 +35,15 @@ def unlike_named_base(case: Case, given: Side, targets: list[str]) -> str | None
     return None
 
 
-def _cached(hub_id: str) -> str | None:
+def on_this_machine(name: str) -> str | None:
+    """The folder of a model that a file names by its path or its hub id. No hub is asked."""
+    if os.path.isdir(name):
+        return name
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        return None
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # no hub id
-        if isinstance(config := try_to_load_from_cache(hub_id, "config.json"), str):
+        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
             return os.path.dirname(config)
     return None

@@ -13,6 +13,7 @@ from ckptdiff.explainer.errors import (
     beyond_table,
     failed_load,
     out_of_memory,
+    refused_by_server,
     unreadable_file,
     unstackable,
     unused_parameters,
@@ -24,7 +25,15 @@ from ckptdiff.explainer.wrapping import layouts
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.reference import Reference
 
-_KINDS = (unreadable_file, failed_load, beyond_table, unused_parameters, unstackable, out_of_memory)
+_KINDS = (
+    unreadable_file,
+    failed_load,
+    beyond_table,
+    unused_parameters,
+    unstackable,
+    out_of_memory,
+    refused_by_server,
+)
 
 
 def rules() -> list[Rule]:

@@ -19,7 +19,7 @@ def explanation(page: Page, result: ExplainResult) -> None:
         page.paragraph(
             "ckptdiff finds no cause for this error. It knows failed loads, sizes and indices "
             "beyond a table, DDP's unused parameters, per-sample gradients, the search for a batch "
-            "size, and unreadable files."
+            "size, unreadable files, and what vLLM and llama.cpp refuse in them."
         )
     findings(page, result)
     page.labelled("Observed", result.observed)

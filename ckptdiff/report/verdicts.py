@@ -49,6 +49,7 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
     findings(page, result)
     step = _next_for_export(result) or _next_command(result, repeated)
     page.labelled("Next", step, wrap=False)
+    page.labelled("Deeper", [] if step else _deeper(result, repeated), wrap=False)
     page.labelled("Source", [result.source.summary] if result.source else [])
     on_its_own(page, result.behaviour, result.against)
     unchecked = result.resume in ("yes", "partly") and not result.model_class
@@ -61,6 +62,16 @@ def verification(page: Page, result: VerifyResult, repeated: Sequence[str] = ())
             "Checked",
             [f"as {result.model_class}{source}, on {result.judged_by}"],
         )
+
+
+def _deeper(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
+    lines = []
+    for check in result.deeper:
+        # A path and a flag take turns.
+        words = [w if place % 2 else _argument(w) for place, w in enumerate(check.arguments)]
+        command = " ".join(map(shell_word, ["ckptdiff", "verify", *words, *repeated]))
+        lines.append(f"{command}   # {check.question}")
+    return lines
 
 
 def _next_for_export(result: VerifyResult) -> list[str]:

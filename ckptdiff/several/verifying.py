@@ -47,5 +47,6 @@ def verify(
         model_class=", ".join(dict.fromkeys(str(each.model_class) for each in results)) or None,
         judged_by=", ".join(dict.fromkeys(str(each.judged_by) for each in results)) or None,
         resume="no" if result.resume and errors_in(result.findings) else result.resume,
+        deeper=[] if errors_in(result.findings) else result.deeper,
         skipped=result.skipped + unsourced * bool(options.source),
     )

@@ -15,6 +15,7 @@ from ckptdiff.diagnosis import Case, Options
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.reference import Reference
 from ckptdiff.preflight import Data, check_data
+from ckptdiff.verifier.deeper import deeper_checks
 from ckptdiff.verifier.examination import Examination, by_severity, open_case
 from ckptdiff.verifier.reference import misfits_with_reference, reference_config
 from ckptdiff.verifier.siblings import with_sound_copy
@@ -100,6 +101,7 @@ def verify(
         load=load,
         resume=resume,
         source=summed_up(case, findings),
+        deeper=[] if errors_in(findings) or data else deeper_checks(case),
     )
 
 

@@ -1,0 +1,125 @@
+"""vLLM's and llama.cpp's load errors that come from the files. verify decides among the causes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import shell_word
+from ckptdiff.diagnosis import Rule, advice
+from ckptdiff.explainer.question import Question
+
+REFUSED = Rule(
+    "server-refused",
+    "error",
+    "vLLM, llama.cpp or its converter refused the model's files.",
+    "The wording, and the tensor that it names, give the likely cause. If verify then finds "
+    "nothing, the files suit transformers, and the server's release is too old or too new.",
+    "Run the command that the finding gives.",
+)
+
+_NAME = r"[\w.-]{1,300}"
+_STRAY = (
+    rf"There is no module or parameter named .({_NAME}). in|Can not map tensor .({_NAME})."
+    rf"|params_dict ?\[name\].{{0,400}}?KeyError: .({_NAME})."
+)
+# What a name that the loader has no place for gives away. The first that matches is taken.
+_STRAYS = (
+    (
+        r"lora_|base_layer|^base_model|modules_to_save",
+        "The weights still have PEFT's names: the adapter was saved in place of a merged model",
+    ),
+    (
+        r"_orig_mod|^module\b|_fsdp_|_checkpoint_wrapped|_flat_param",
+        "The names carry the prefix of a wrapper, such as torch.compile, DDP or FSDP",
+    ),
+    (
+        r"absmax|quant_(map|state)|SCB|weight_format|q(weight|zeros)|g_idx|scale|weight_(packed|shape)",
+        "The weights are quantized, and the loader was not told so or does not take that format",
+    ),
+    (r"^(v_head|score|classifier|pretrained_model)\b", "It was saved with another task's head"),
+    (r"^lm_head", "A head is stored, though the config ties it to the embedding"),
+    (r"^(embed_tokens|layers|norm)\b", "It was saved from the bare model, without prefix and head"),
+    ("", "A tensor is stored under a name that this loader does not know"),
+)
+_VOCABULARY = "The embedding's rows, the config's vocab_size and the tokenizer do not agree"
+_SHAPE = "A tensor has another shape than the config implies"
+_LOST = "Tensors that the model needs are not in the files"
+# The wording, the cause, and whether the file at fault is a GGUF.
+_KINDS = (
+    (r"Following weights were not initialized from checkpoint: .{0,160}", _LOST, False),
+    (r"loaded_weight\.shape\[\w+\] == self\.org_vocab_size", _VOCABULARY, False),
+    (r"Vocab size mismatch|max\(tokenizer\.vocab\.values\(\)\) < vocab_size", _VOCABULARY, False),
+    (
+        r"param(?:_data|\.data)?\.(?:shape|size\(\)) == loaded_weight\.(?:shape|size\(\))"
+        r"|Attempted to load weight \(.{1,80}?into parameter"
+        r"|loaded_weight\.narrow.{0,400}?exceeds dimension size",
+        f"{_SHAPE}, or is packed or empty",
+        False,
+    ),
+    (r"Cannot find any model weights with", "The folder has no weights of a whole model", False),
+    (
+        r"While loading.{1,400}?expected target modules in|is unsupported LoRA weight"
+        r"|only supports modules_to_save being None",
+        "The adapter holds more than LoRA factors for layers that the server adapts; merge it with "
+        "repair --merge-adapter",
+        False,
+    ),
+    (r"tensor .(?:token_embd|output)\.weight. has wrong shape[^'\"]{0,70}", _VOCABULARY, True),
+    (rf"tensor .{_NAME}. has wrong shape", _SHAPE, True),
+    (rf"missing tensor .{_NAME}.|_tensor\w*: tensor .{_NAME}. not found", _LOST, True),
+    (
+        r"wrong number of tensors; expected \d+, got \d+",
+        "The GGUF has tensors that llama.cpp has no place for: it is newer than that build, or the "
+        "source had extra ones",
+        True,
+    ),
+    (
+        r"data is not within the file bounds|failed to read (?:magic|tensor (?:info|data))",
+        "The GGUF is cut off: its conversion, copy or download was interrupted",
+        True,
+    ),
+    (
+        r"invalid magic (?:characters|number)",
+        "The file is no GGUF, such as a Git LFS pointer",
+        True,
+    ),
+    (
+        r"cannot find tokenizer (?:merges|vocab) in model file|error loading model vocabulary",
+        "The GGUF's tokenizer is incomplete, or newer than that build",
+        True,
+    ),
+)
+_OF_LLAMA_CPP = r"llama_|gguf|ggml"
+_GGUF = r"""(?:from |['"])([^'"\n ]{1,400}\.gguf)"""
+_FOLDER = r"""\bmodel=['"]([^'"\n]{1,400})['"]|convert[\w-]*\.py +([^\s-]\S{0,400})"""
+
+
+def explain(question: Question) -> Iterator[Finding]:
+    if stray := question.last(_STRAY):
+        name = next(filter(None, stray.groups()))
+        cause = next(said for wording, said in _STRAYS if re.search(wording, name))
+        yield _found(question, f"no place for {name}", f"{cause} ({name})", False)
+        return
+    for wording, cause, in_gguf in _KINDS:
+        if (match := question.last(wording)) and (not in_gguf or question.last(_OF_LLAMA_CPP)):
+            yield _found(question, f'"{match[0][:160]}"', cause, in_gguf)
+            return
+
+
+def _found(question: Question, said: str, cause: str, in_gguf: bool) -> Finding:
+    question.observed.append(f"The error says: {said}.")
+    question.inferred.append("The cause is read from the wording; the files were not opened.")
+    places = re.findall(_GGUF, question.text) if in_gguf else re.findall(_FOLDER, question.text)
+    place = "".join(places[-1]) if places else "FILE.gguf" if in_gguf else "MODEL"
+    if question.reference and not (in_gguf or places):
+        place = question.reference.name
+    command = f"ckptdiff verify {shell_word(f'./{place}' if place.startswith('-') else place)}"
+    if in_gguf:
+        source = shell_word(question.reference.name) if question.reference else "MODEL"
+        command += f" --source {source} shows whether the conversion or the model it came from"
+    remedy = (
+        f"{command} is at fault" if in_gguf else f"{command} settles it, and says what mends it"
+    )
+    return REFUSED.found(f"{cause}.", advice(remedy)).finding
