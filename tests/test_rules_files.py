@@ -89,7 +89,7 @@ def test_the_index_is_rebuilt_from_the_shards(fault):
     else:
         edit_json(INDEX, weight_map=listed | {"ghost.weight": shards()[0].name})
     if fault == "other save":  # or the shards are the older ones, and the listed ones are lost
-        assert_not_mended("file-missing")
+        assert "another save" in assert_not_mended("index-wrong").message
         assert ckptdiff.repair("ckpt", "out", weights=shards()[0].name).ok
         assert torch.equal(logits(true_load("out")), logits(model))
     else:

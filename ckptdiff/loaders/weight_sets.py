@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 from ckptdiff.containers import read_among_others
@@ -70,6 +71,11 @@ def unlisted_saves(folder: Folder, index_name: str, read: Part) -> list[str]:
     return [each.names[0] for each in series if each.complete and taken.isdisjoint(each.names)]
 
 
+def is_foreign(folder: Folder, listed: Collection[str]) -> bool:
+    """Whether an index lists shards, and there is no trace of any."""
+    return bool(listed) and not any(folder.find(n) or n in folder.broken_links for n in listed)
+
+
 def read_weight_set(folder: Folder, name: str) -> Part:
     """`name` is a file, an index, or the first shard of a series that the index does not list."""
     chosen = None
@@ -85,6 +91,9 @@ def read_weight_set(folder: Folder, name: str) -> Part:
         # An index that only overlooks a shard is still that series' own.
         if chosen in each.present or (each.complete and files and set(files) < set(each.names)):
             files = each.names
+    # Nor does an index that describes none of the folder's files hide a whole save.
+    if len(series) == 1 and series[0].complete and is_foreign(folder, files):
+        files = []
     if not files and series:
         # Shards that are incomplete may be the newer save, and must not pass unseen.
         files = max(series, key=lambda each: (not each.complete, len(each.present))).names

@@ -3,10 +3,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckptdiff.core.names import brief, count, flag, listing
-from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, lossless, undecided
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, lossless, lossy, undecided
 from ckptdiff.loaders.shards import INDEX, weight_map
 from ckptdiff.loaders.side_files import read_json
-from ckptdiff.loaders.weight_sets import LOAD_ORDER
+from ckptdiff.loaders.weight_sets import LOAD_ORDER, is_foreign
 
 WRONG = Rule(
     "index-wrong",
@@ -56,12 +56,30 @@ def _stale(case: Case, name: str, shards: int) -> Diagnosis:
     return STALE.found(message, undecided(readings), about_files=[name])
 
 
+def _of_another_save(name: str, listed: set[str], shards: list[str]) -> Diagnosis:
+    return WRONG.found(
+        f"{name} is from another save, such as the base model's: it lists "
+        f"{count(len(listed), 'shard')}, and none of them exists. The folder holds a whole "
+        f"series of {len(shards)} under other names, which from_pretrained does not look for.",
+        lossy(
+            "write the index anew for these shards, unless the listed ones are the newer save",
+            "--weights",
+            shards[0],
+        ),
+        about_files=[name],
+        blocks_repair=True,
+    )
+
+
 def _check_index(case: Case) -> Effects:
     part = case.draft.source
     name = part.index_name
     if name is None or part.damage:
         return
     listed = weight_map(part.index)
+    if not case.options.weights and is_foreign(case.checkpoint.folder, set(listed.values())):
+        yield _of_another_save(name, set(listed.values()), [file.path for file in part.files])
+        return
     unlisted = sorted(set(part.file_of.values()) - set(listed.values()))
     wrong = [n for n in part.file_of.keys() | listed.keys() if part.file_of.get(n) != listed.get(n)]
     damage = read_json(case.checkpoint.folder.find(name))[1]
