@@ -70,7 +70,8 @@ def test_links_and_rule_names_lead_somewhere():
             assert linked.exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+                words = [re.sub(r"[^\w -]", "", heading.lower()) for heading in headings]
+                assert anchor in [heading.replace(" ", "-") for heading in words], (page, anchor)
     text = (ROOT / "docs/stories.md").read_text()
     assert set(re.findall(r"`([a-z]+(?:-[a-z]{2,})+)`", text)) <= {
         r.name for r in ckptdiff.rules().rules
