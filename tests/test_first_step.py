@@ -5,7 +5,6 @@ import shlex
 import shutil
 from pathlib import Path
 
-import peft
 import pytest
 
 import ckptdiff
@@ -39,6 +38,7 @@ def test_a_base_that_the_model_card_names():
 
 
 def test_an_adapter_beside_a_merge_that_lacks_it():
+    peft = pytest.importorskip("peft")
     saved(folder="base")
     settings = peft.LoraConfig(init_lora_weights=False)
     peft.get_peft_model(true_load("base"), settings).save_pretrained("run/checkpoint-5")
