@@ -114,6 +114,16 @@ def test_an_old_file_that_shadows_shards_is_the_users_choice():
     assert_mends(model, ["competing-weights"], weights=INDEX.name)
 
 
+def test_no_other_fix_is_written_while_two_formats_disagree():
+    saved(tiny(seed=1))
+    model = tiny()
+    torch.save(model.state_dict(), "ckpt/pytorch_model.bin")
+    save_file(weights_of(), WEIGHTS)  # without its format entry, so that there is a fix to make
+    assert not ckptdiff.repair("ckpt", "out").ok and not Path("out").exists()
+    assert ckptdiff.repair("ckpt", "out", weights="pytorch_model.bin").ok
+    assert torch.equal(true_load("out").lm_head.weight, model.lm_head.weight)
+
+
 def test_an_ungathered_file_that_shadows_sound_shards_is_set_aside():
     model = sharded()
     WEIGHTS.write_bytes(b"")  # a newer save, of which nothing arrived

@@ -29,8 +29,8 @@ COMPETING = Rule(
     "The folder holds two sets of weights, and the one that loads may not be the one you mean.",
     "from_pretrained takes model.safetensors, then its index, then pytorch_model.bin, then that "
     "one's index. Saving shards into a folder leaves an older model.safetensors in place, and the "
-    "old file wins. Two formats with different values are a warning; equal copies are not "
-    "reported.",
+    "old file wins. Two formats with different values are a warning, and stop a repair until one "
+    "is chosen; equal copies are not reported.",
     "If the set that loads is unusable and the other is provably the same or a later save, repair "
     "keeps that. Otherwise dates prove nothing, so you choose with `--weights FILE`; shards that "
     "no index lists go by their first file.",

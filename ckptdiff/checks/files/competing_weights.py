@@ -149,7 +149,7 @@ def _compare(case: Case, winner: str, rival: str, part: Part) -> Effects:
         severity="error"
         if unindexed or (shadows_shards and not case.options.shapes_only)
         else "warning",
-        blocks_repair=shadows_shards or unindexed,
+        blocks_repair=True,  # either may be the trained model, and a copy would settle which
         loaded=winner,
         ignored=rival,
     )
