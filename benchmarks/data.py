@@ -140,6 +140,7 @@ def write_gguf(path: Path, source: str):
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(2048)
+    writer.add_tokenizer_model("none")
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads["q_proj"])

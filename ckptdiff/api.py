@@ -214,14 +214,22 @@ def explain(
     *,
     model_class: str | None = None,
     cache: bool = True,
+    checkpoint: Weights | None = None,
 ) -> ExplainResult:
     """Name the cause of an error: an exception, its text, or the path of a file that holds it."""
     from ckptdiff import explainer
     from ckptdiff.explainer.text import text_of
+    from ckptdiff.several import verifying
 
     reference, judge = open_judge(against)
     options = _options((), None, model_class, None, None, _workers(None), cache, judge=judge)
-    return explainer.explain(text_of(error), reference, options)
+    text, files = text_of(error), None
+    if checkpoint is not None:
+        opened = open_weights(checkpoint)
+        files = verifying.verify(opened, reference, options, False, None)
+        if against is None and opened.config:
+            reference = Reference(opened.location, opened.config, opened.folder)
+    return explainer.explain(text, reference, options, files)
 
 
 @naming_stand_ins

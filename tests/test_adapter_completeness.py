@@ -133,3 +133,18 @@ def test_an_adapter_runs_on_its_base(settings):
     assert ckptdiff.compare("ckpt", "rounded", run=True).behaviour.same
     unmerged = ckptdiff.compare("ckpt", "base", run=True).behaviour
     assert not unmerged.same and unmerged.causes[-1].module.endswith("0.self_attn.q_proj")
+
+
+@pytest.mark.parametrize("kept", [[], ["normalization"]])
+def test_the_statistics_of_batch_norm(kept):
+    sizes = {"embedding_size": 8, "hidden_sizes": [8], "depths": [1]}
+    model_class = type(saved(tiny("ResNetForImageClassification", **sizes), "base"))
+    settings = peft.LoraConfig(
+        target_modules=["convolution"], modules_to_save=kept, init_lora_weights=False
+    )
+    model, image = peft.get_peft_model(true_load("base"), settings), torch.randn(2, 3, 16, 16)
+    model.train()(image)
+    saved(model.eval())
+    again = peft.PeftModel.from_pretrained(model_class.from_pretrained("base"), "ckpt")
+    assert torch.allclose(again(image).logits, model(image).logits) == bool(kept)
+    assert problems(ckptdiff.verify("ckpt")) == ["adapter-incomplete"] * (not kept)

@@ -44,6 +44,7 @@ def test_an_adapter_beside_a_merge_that_lacks_it():
     peft.get_peft_model(true_load("base"), settings).save_pretrained("run/checkpoint-5")
     shutil.copytree("base", "merged")
     assert "adapter-not-merged" in cli(*deeper("merged")[0])[1]
+    assert "--adapter" in deeper("merged", "--against", "base")[0]
     assert not any("--adapter" in command for command in deeper("base"))
 
 

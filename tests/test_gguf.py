@@ -136,12 +136,28 @@ def test_a_token_added_after_the_conversion():
     [
         ({"block_count": 3}, "block_count is 3"),
         ({"tokens": ["a", "b", "c"]}, "96 rows for 3 tokens"),
+        ({"head_count_kv": 4}, "head_count_kv is 4"),
+        ({"feed_forward_length": 7}, "feed_forward_length is 7"),
+        ({"context_length": None}, "no llama.context_length"),
+        ({"architecture": "glm4", "block_count": 3}, "Unless those layers are optional"),
         ({"tensors": lambda found: found.pop("blk.1.ffn_up.weight")}, "lacks blk.1.ffn_up.weight"),
     ],
 )
 def test_a_file_that_contradicts_itself(change, word):
-    result = ckptdiff.verify(rewritten(**change))
+    result = ckptdiff.verify(rewritten(**change), strict=True)
     assert not result.ok and word in finding(result, "gguf-inconsistent").message
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"model": "gpt2"}, "no merges"),
+        ({"model": None}, "no tokenizer"),
+        ({"token_type": [1] * 96, "chat_template": "{{ '</s>' }}"}, "'</s>', stored as ordinary"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_cannot_use(change, word):
+    assert word in finding(ckptdiff.verify(rewritten(**change)), "gguf-tokenizer").message
 
 
 def test_an_unknown_conversion_is_undecided_and_not_broken():

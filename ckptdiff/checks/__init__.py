@@ -22,6 +22,7 @@ from ckptdiff.checks.adapters import (
 from ckptdiff.checks.behaviour import against_model, own_output
 from ckptdiff.checks.exports import (
     gguf_contents,
+    gguf_tokenizer,
     merged_adapter,
     quantization_scheme,
     scale_values,
@@ -74,6 +75,7 @@ from ckptdiff.checks.settings import (
     processor_fit,
     refused_settings,
     requested_changes,
+    saved_truncation,
     start_and_end,
     token_rows,
     tokenizer_files,
@@ -117,6 +119,7 @@ FILES: tuple[Check, ...] = (
     absent_files.check,
     unknown_parts.check,
     gguf_contents.check,
+    gguf_tokenizer.check,
     tokenizer_files.check,
     shard_index.check,
     wrong_container.check,
@@ -139,6 +142,7 @@ FIT: tuple[Check, ...] = (
     adapter_base.check,
     adapter_incomplete.check,
     wrapper_prefix.check,
+    model_class.check_name,
     model_class.check,
     refactored_module.check,
     numbering_gap.check,
@@ -168,6 +172,7 @@ SIDE_FILES: tuple[Check, ...] = (
     foreign_tokenizer.check,
     token_rows.check,
     start_and_end.check,
+    saved_truncation.check,
     chat_template.check,
     end_token.check,
     processor_files.check,
@@ -218,9 +223,9 @@ OF_TRANSFORMERS = {
         model_class, sinusoidal_tables, old_buffers, embedding_size, short_position_table,
         tied_weights, ungathered_pattern, token_rows, end_token, processor_files, older_versions,
         refused_settings, quantization_scheme, label_maps, lost_files, foreign_tokenizer,
-        start_and_end, processor_fit, untrained_tokens, format_metadata,
+        start_and_end, saved_truncation, processor_fit, untrained_tokens, format_metadata,
     )
-} | {older_versions.check_config}  # fmt: skip
+} | {older_versions.check_config, model_class.check_name}  # fmt: skip
 CHECKS = (*FILES, *FIT, *SIDE_FILES, *SOURCE, *VALUES, *BEHAVIOUR, *SOURCE_BEHAVIOUR)
 
 

@@ -306,6 +306,10 @@ def explain(
         str | None,
         value("--against", "MODEL", "The model that failed: as for verify."),
     ] = None,
+    checkpoint: Annotated[
+        str | None,
+        value("--checkpoint", "CKPT", "What was being loaded or run; it is verified too."),
+    ] = None,
     model_class: opt.ModelClass = None,
     no_cache: opt.NoCache = False,
     markdown: opt.Markdown = False,
@@ -320,7 +324,9 @@ def explain(
 
     text = read_stream(sys.stdin.buffer) if error_file == "-" else read_text(error_file)
     # The line break keeps a text of one word from being taken for a path.
-    result = ckptdiff.explain(f"{text}\n", against, model_class=model_class, cache=not no_cache)
+    result = ckptdiff.explain(
+        f"{text}\n", against, model_class=model_class, cache=not no_cache, checkpoint=checkpoint
+    )
     out.finish(result)
 
 

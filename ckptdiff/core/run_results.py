@@ -52,3 +52,5 @@ class ExplainResult(Result):
     """What the text says, and what the model did when it was tried."""
     inferred: list[str]
     """What follows from that, or is likely, but was not seen."""
+    checkpoint: str | None = None
+    """The one that was verified, with `--checkpoint`."""

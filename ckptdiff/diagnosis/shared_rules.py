@@ -1,5 +1,7 @@
 """The rules that several checks report, so that no check imports another."""
 
+import re
+
 from ckptdiff.core.findings import Fix
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.rule import Rule, advice
@@ -166,6 +168,12 @@ PARTS_MISMATCH = Rule(
     "and the first call raises.",
     "None. Take the parts from the same save.",
 )
+
+
+OFTEN_TIED = re.compile(
+    r"(lm_head|embed_tokens|wte|word_embeddings|shared|tok(en)?_emb\w*|predictions\.decoder)\.weight$"
+)
+TIED_OR_LOST = "if the model ties the two, load it with strict=False; if not, use another copy"
 
 
 def export_again(case: Case) -> Fix:

@@ -7,6 +7,7 @@ the numbers and names from the wording, and everything else from the model.
 from __future__ import annotations
 
 from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.results import VerifyResult
 from ckptdiff.core.run_results import ExplainResult
 from ckptdiff.diagnosis import Options, Rule, rules_in
 from ckptdiff.explainer.errors import (
@@ -21,6 +22,7 @@ from ckptdiff.explainer.errors import (
 from ckptdiff.explainer.load_report import parse_load_report
 from ckptdiff.explainer.question import Question
 from ckptdiff.explainer.text import MAX_BYTES, cleaned
+from ckptdiff.explainer.with_files import beside_verify
 from ckptdiff.explainer.wrapping import layouts
 from ckptdiff.judges import Unavailable
 from ckptdiff.loaders.reference import Reference
@@ -36,11 +38,27 @@ _KINDS = (
 )
 
 
+class _NeedsModel(CkptdiffError):
+    pass
+
+
 def rules() -> list[Rule]:
     return [rule for kind in _KINDS for rule in rules_in(kind)]
 
 
-def explain(text: str, reference: Reference | None, options: Options) -> ExplainResult:
+def explain(
+    text: str, reference: Reference | None, options: Options, files: VerifyResult | None = None
+) -> ExplainResult:
+    if files is None:
+        return _of_text(text, reference, options)
+    try:
+        result = _of_text(text, reference, options)
+    except _NeedsModel:
+        result = ExplainResult(ok=not files.ok, against=None, observed=[], inferred=[])
+    return beside_verify(result, files)
+
+
+def _of_text(text: str, reference: Reference | None, options: Options) -> ExplainResult:
     texts = [cleaned(layout) for layout in layouts(text[-MAX_BYTES:])]
     if not texts[0].strip():
         raise CkptdiffError("the error text is empty")
@@ -70,7 +88,7 @@ def _answer(question: Question) -> ExplainResult:
             question.skip("the model's part in it", str(reason))
     found = any(finding.severity != "note" for finding in findings) or question.settled
     if obstacle and not found:
-        raise CkptdiffError(f"this error can be explained only from the model, but {obstacle}")
+        raise _NeedsModel(f"this error can be explained only from the model, but {obstacle}")
     return ExplainResult(
         ok=found,
         findings=findings,

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ckptdiff.checks.names.leftover_misfits import BUILD_AS_TRAINED, UNEXPECTED
 from ckptdiff.comparator.refactoring import infer
 from ckptdiff.core import formats
 from ckptdiff.core.checkpoint import Checkpoint, Part
 from ckptdiff.core.dtypes import FLOAT32
 from ckptdiff.core.findings import Finding
-from ckptdiff.core.names import count, unwrapped
+from ckptdiff.core.names import brief, count, unwrapped
 from ckptdiff.core.tensors import Shape, Tensor
-from ckptdiff.diagnosis import Case
+from ckptdiff.diagnosis import Case, advice, undecided
 from ckptdiff.diagnosis.refactoring import RENAMED, each_reading, in_rules
+from ckptdiff.diagnosis.shared_rules import MISSING, OFTEN_TIED, TIED_OR_LOST
 from ckptdiff.explainer.load_report import PrintedReport
 from ckptdiff.explainer.question import Question
 from ckptdiff.judges.state_dict import StateDictJudge
@@ -61,6 +63,38 @@ def explain(question: Question, report: PrintedReport) -> Iterator[Finding]:
             for side, names in enumerate((stored, model))
         ]
         yield from _judged(question, *shapes)
+
+
+def from_the_text_alone(question: Question, report: PrintedReport) -> Iterator[Finding]:
+    """Where names are only missing or only left over, a model would add little."""
+    if report.mismatched or (report.missing and report.unexpected):
+        return
+    question.inferred.append("No file was opened; ckptdiff verify CKPT --against MODEL does that.")
+    if report.unexpected:
+        yield UNEXPECTED.found(
+            f"The checkpoint has all that the model needs, and {brief(report.unexpected)} besides: "
+            "it was saved from a model that was built with more, by an option or by another "
+            "release of the code.",
+            advice(BUILD_AS_TRAINED),
+            tensors=report.unexpected,
+            severity="error",
+        ).finding
+    elif all(map(OFTEN_TIED.search, report.missing)):
+        yield MISSING.found(
+            f"Only {brief(report.missing)} is missing. That is usually tied to the embedding or "
+            "the head, and savers such as safetensors and DeepSpeed store a tied weight once.",
+            advice(TIED_OR_LOST),
+            tensors=report.missing,
+        ).finding
+    else:
+        readings = {
+            "the model is now built with more, by an option or a newer release": "build it as it "
+            "was trained",
+            "only the trained parameters were saved": "load the base first, then this with "
+            "strict=False",
+        }
+        message = f"All that is stored fits, but the checkpoint lacks {brief(report.missing)}."
+        yield MISSING.found(message, undecided(readings), tensors=report.missing).finding
 
 
 def prefix_of_the_model(report: PrintedReport) -> str:

@@ -50,7 +50,7 @@ class Question:
         if self.options.judge:
             raise Unavailable("that takes a transformers model or its config")
         if self.reference is None:
-            raise Unavailable("none was given; name it with --against MODEL")
+            raise Unavailable("none was given; name it with --against MODEL, or --checkpoint CKPT")
         config, options = self.reference.config, self.options
         model = options.environment.judge(config, options.model_class)
         named = re.findall(

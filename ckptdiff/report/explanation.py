@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ckptdiff.core.names import shell_word
 from ckptdiff.report.page import Page
-from ckptdiff.report.verdicts import findings, footer
+from ckptdiff.report.verdicts import as_argument, findings, footer
 
 if TYPE_CHECKING:
     from ckptdiff.core.run_results import ExplainResult
@@ -14,14 +15,24 @@ if TYPE_CHECKING:
 def explanation(page: Page, result: ExplainResult) -> None:
     if result.ok:
         page.heading("EXPLAINED", f"against {result.against}" if result.against else "", "good")
+    elif any(finding.severity != "note" for finding in result.findings):
+        page.heading("NOT RECOGNISED", f"but {result.checkpoint} has a fault", "warning")
     else:
         page.heading("NOT RECOGNISED", style="warning")
         page.paragraph(
             "ckptdiff finds no cause for this error. It knows failed loads, sizes and indices "
             "beyond a table, DDP's unused parameters, per-sample gradients, the search for a batch "
             "size, unreadable files, and what vLLM and llama.cpp refuse in them."
+            + " With --checkpoint CKPT it looks for a cause in the files."
+            * (not result.checkpoint)
         )
     findings(page, result)
+    if result.checkpoint and result.checkpoint[0] != "<":
+        words = ["ckptdiff", "verify", as_argument(result.checkpoint)]
+        if result.against not in (None, result.checkpoint) and str(result.against)[0] != "<":
+            words += ["--against", as_argument(str(result.against))]
+        command = " ".join(map(shell_word, words))
+        page.labelled("Next", [f"{command}   # names a repair, or a deeper check"], wrap=False)
     page.labelled("Observed", result.observed)
     page.labelled("Inferred", result.inferred)
     footer(page, result)

@@ -68,7 +68,7 @@ def _deeper(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
     lines = []
     for check in result.deeper:
         # A path and a flag take turns.
-        words = [w if place % 2 else _argument(w) for place, w in enumerate(check.arguments)]
+        words = [w if place % 2 else as_argument(w) for place, w in enumerate(check.arguments)]
         command = " ".join(map(shell_word, ["ckptdiff", "verify", *words, *repeated]))
         lines.append(f"{command}   # {check.question}")
     return lines
@@ -79,11 +79,11 @@ def _next_for_export(result: VerifyResult) -> list[str]:
     places = [result.checkpoint, source.name, source.adapter or ""] if source else []
     if source is None or any(place.startswith("<") for place in places):
         return []
-    checkpoint, base, adapter = map(_argument, places)
+    checkpoint, base, adapter = map(as_argument, places)
     if any(finding.evidence.get("merge_again") for finding in result.findings):
         name = os.path.basename(os.path.abspath(result.checkpoint)).removesuffix(".gguf")
         words = ["repair", adapter, "--against", base, "--merge-adapter"]
-        words += ["-o", _argument(_free_name(f"{name}-fixed", ""))]
+        words += ["-o", as_argument(_free_name(f"{name}-fixed", ""))]
     elif any(finding.evidence.get("can_run") for finding in result.findings):
         words = [
             "verify",
@@ -121,10 +121,10 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
     has_config = result.model_class and not (result.judged_by or "").startswith("timm")
     if by_state_dict or not (has_config or os.path.isdir(result.checkpoint)):
         ending = match[0] if match else ".safetensors"
-    words = ["ckptdiff", "repair", _argument(result.checkpoint)]
-    words += ["--against", _argument(result.against)] if result.against else []
+    words = ["ckptdiff", "repair", as_argument(result.checkpoint)]
+    words += ["--against", as_argument(result.against)] if result.against else []
     words += ["--run"] if result.behaviour or {"--text", "--device"} & {*repeated} else []
-    words += [*repeated, *flags, "-o", _argument(_free_name(f"{name}-fixed", ending))]
+    words += [*repeated, *flags, "-o", as_argument(_free_name(f"{name}-fixed", ending))]
     if any(finding.fix not in fixes for finding in errors_in(serious)):
         promise = "mends only a part: see above"
     elif flags:
@@ -145,7 +145,7 @@ def _free_name(stem: str, ending: str) -> str:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _argument(path: str) -> str:
+def as_argument(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 

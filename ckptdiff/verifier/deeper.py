@@ -32,7 +32,7 @@ def deeper_checks(case: Case) -> list[DeeperCheck]:
         return []
     found = []
     with suppress(CkptdiffError):  # a neighbour that cannot be read is none of its business
-        found = [] if case.reference or case.beside else list(islice(_with_another(case), 2))
+        found = [] if case.beside else list(islice(_with_another(case), 2))
     runs = case.by_transformers and (case.known.base if case.is_adapter else case.has_model)
     if runs and not (case.options.runner or case.options.shapes_only or case.beside):
         against = ["--against", case.reference.name] if case.reference else []
@@ -56,7 +56,7 @@ def _with_another(case: Case) -> Iterator[DeeperCheck]:
             yield DeeperCheck([folder.path_of(name), "--source", here], "is the GGUF this model?")
     if adapter := _merged_adapter(case):
         yield DeeperCheck([here, "--adapter", adapter.path], "is it the merge of that adapter?")
-    elif base := _named_base(case):
+    elif not case.reference and (base := _named_base(case)):
         if case.quantization:
             yield DeeperCheck([here, "--source", base], "is it that model, quantized?")
         else:

@@ -8,6 +8,7 @@ from ckptdiff.checks.files.wrong_container import WRONG as WRONG_CONTAINER
 from ckptdiff.checks.settings.refused_settings import STATE as INVALID_STATE
 from ckptdiff.checks.training.resume_files import PARTIAL
 from ckptdiff.checks.training.strict_resume import REFUSED
+from ckptdiff.core import formats
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.findings import Finding, errors_in, passes
 from ckptdiff.core.results import LoadReport, Mismatch, Resume, VerifyResult
@@ -106,7 +107,11 @@ def verify(
 
 
 def _resume(case: Case, findings: list[Finding]) -> Resume | None:
-    if case.training.writer is None or case.part_name != "model":
+    if case.part_name != "model":
+        return None
+    if case.checkpoint.format is formats.LIGHTNING and "optimizer" not in case.checkpoint.parts:
+        return "no" if errors_in(findings) else "weights-only"
+    if case.training.writer is None:
         return None
     if errors_in(findings) or any(f.rule in (INVALID_STATE.name, REFUSED.name) for f in findings):
         return "no"

@@ -72,8 +72,9 @@ def _broken_promises(
         yield f"the libraries show {'' if harmed else 'no '}harm, against expectation"
     with suppress(ckptdiff.CkptdiffError):  # it refuses a damaged side
         compared = ckptdiff.compare(CKPT, "trained", strict=True)
-        # It pairs names whatever their wrapper, and does not convert a LoRA's spelling.
-        by_values = accident.rule in ("wrapper-prefix", "competing-weights") or kind == "lora"
+        # It pairs names whatever their wrapper or class, and does not convert a LoRA's spelling.
+        unseen = ("wrapper-prefix", "competing-weights", "class-mismatch")
+        by_values = accident.rule in unseen or kind == "lora"
         if compared.ok == harmed and not by_values:
             yield f"compare --strict: {compared}"
     for against in (None, "base"):

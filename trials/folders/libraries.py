@@ -54,6 +54,13 @@ def _removing(folder: str) -> Callable[[], None]:
     return lambda: shutil.rmtree(CKPT / folder)
 
 
+def _partly_respelled(held: dict[str, Any]) -> dict[str, Any]:
+    def older(name: str) -> str:
+        return name.replace("lora_A", "lora.down").replace("lora_B", "lora.up")
+
+    return {older(name) if "to_q" in name else name: tensor for name, tensor in held.items()}
+
+
 def _variant_of_the_base() -> None:
     libraries.pipeline().unet.half().save_pretrained(CKPT / "unet", variant="fp16")
 
@@ -189,6 +196,7 @@ ACCIDENTS = {
                 "lora-keys-ignored",
                 True,
             ),
+            "two spellings": (_rewriting(_LORA, _partly_respelled), "lora-keys-ignored", True),
             "some keys astray": (_renaming(_LORA, "mid_block", "middle"), "lora-keys-ignored"),
             "another base": (_rewriting(_LORA, _for_another_base), "lora-other-base"),
         },

@@ -68,6 +68,10 @@ def _rope_as_4_spells_it() -> None:
     edit("config.json", lambda c: c.update(rope_theta=c.pop("rope_parameters")["rope_theta"]))
 
 
+def _named_after_fsdp() -> None:
+    edit("config.json", lambda c: c.update(architectures=[f"FSDP{c['architectures'][0]}"]))
+
+
 def _rows_left_at_the_mean() -> None:
     weights = {name: t.clone() for name, t in load_file(CKPT / "model.safetensors").items()}
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
@@ -112,9 +116,11 @@ ACCIDENTS = {
         CHATS, setting(_GENERATION, eos_token_id=2), "eos-not-stopped", True
     ),
     "new rows untrained": Accident(CHATS, _rows_left_at_the_mean, "token-untrained", True),
-    "generation config lost": Accident(
-        ("chat", "listener"), losing(_GENERATION), "generation-config-missing"
+    "generation config lost": Accident(("chat",), losing(_GENERATION), "generation-config-missing"),
+    "languages lost": Accident(
+        ("listener",), losing(_GENERATION), "generation-config-missing", True
     ),
+    "the wrapper's class name": Accident(CHATS[1:], _named_after_fsdp, "class-mismatch", True),
     "processor lost": Accident(_MEDIA, losing(_PROCESSOR), "processor-missing"),
     "other mel bins": Accident(
         ("listener",), setting(_PROCESSOR, feature_size=32), "processor-mismatch", True

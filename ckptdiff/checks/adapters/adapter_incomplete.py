@@ -3,7 +3,7 @@ from __future__ import annotations
 import re
 
 from ckptdiff.comparator.pairing import Side, pair
-from ckptdiff.core.names import brief, parent
+from ckptdiff.core.names import brief, count, parent
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice, undecided
 from ckptdiff.diagnosis.adapter import (
@@ -23,9 +23,9 @@ INCOMPLETE = Rule(
     "warning",
     "The adapter and its base together are not the model that was trained.",
     "PEFT saves only its own layers and `modules_to_save`. A head that the base lacks is then "
-    "random on every load, and weights that were unfrozen by hand go back to the base's. The "
-    "latter shows only where the whole model was saved too, and the base is on this machine. It is "
-    "an error in a repair that would leave them behind.",
+    "random on every load, and BatchNorm's statistics and weights that were unfrozen by hand go "
+    "back to the base's. Those weights show only where the whole model was saved too, and the base "
+    "is on this machine. It is an error in a repair that would leave them behind.",
     "None for a head that was never saved. From a whole save, `--part base` writes the weights "
     "around the adapter, which then serve as its base.",
 )
@@ -40,6 +40,7 @@ def check(case: Case) -> Effects:
         yield from _changed(case, frozen)
     else:
         yield from _in_neither(case)
+        yield from _statistics(case)
 
 
 def _changed(case: Case, frozen: dict[str, Tensor]) -> Effects:
@@ -110,4 +111,24 @@ def _in_neither(case: Case) -> Effects:
             f"{base.name}. It is random on every load, and not what it was in training.",
             advice("train again with those layers in modules_to_save, or save the merged model"),
             tensors=random,
+        )
+
+
+def _statistics(case: Case) -> Effects:
+    """BatchNorm learns these in training mode, whether or not its parameters are frozen."""
+    shapes = base_model(case, base_of(case)).blueprint.shapes
+    kept = whole_tensors(case.draft.tensors)
+    layers = (parent(name) for name in shapes if name.endswith(".num_batches_tracked"))
+    if lost := [name for layer in layers if (name := f"{layer}.running_mean") not in kept]:
+        yield INCOMPLETE.found(
+            f"The base has {count(len(lost), 'BatchNorm layer')} whose running statistics change "
+            f"in training and are not in the adapter: {brief(lost, 2)}. A reload has the base's, "
+            "and gives other outputs than the model did before it was saved.",
+            undecided(
+                {
+                    "those layers were kept in eval mode": "all is well",
+                    "not": "train again with them in modules_to_save, or save the merged model",
+                }
+            ),
+            tensors=lost,
         )

@@ -2,9 +2,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from ckptdiff.core.names import brief, ranges
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Rule, Skipped
 from ckptdiff.diagnosis.shared_rules import export_again
 from ckptdiff.weights import gguf_settings
@@ -13,15 +15,17 @@ INCONSISTENT = Rule(
     "gguf-inconsistent",
     "error",
     "A GGUF's metadata contradicts its tensors.",
-    "llama.cpp takes the layer count from the metadata and the vocabulary's size from the list of "
-    "tokens, and refuses a file whose tensors do not match. A special id beyond the vocabulary is "
-    "a warning, as llama.cpp falls back on a default.",
+    "llama.cpp takes the layer count, the widths and the head counts from the metadata and the "
+    "vocabulary's size from the list of tokens, and refuses a file whose tensors do not match. A "
+    "special id beyond the vocabulary is a warning, as llama.cpp falls back on a default. So is a "
+    "layer count in an architecture whose layers may be optional.",
     "None: ckptdiff does not write GGUF. Verify the model that it came from, and convert that "
     "again.",
 )
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _MOST_LAYERS = 4096
+_REQUIRED = ("context_length", "embedding_length")
 
 
 def check(case: Case) -> Effects:
@@ -31,7 +35,20 @@ def check(case: Case) -> Effects:
     yield Skipped("llama.cpp's own load", "ckptdiff holds the tensors against the metadata instead")
     if metadata.get("general.type", "model") != "model":
         return
-    for problem in (*_of_layers(metadata, list(tensors)), *_of_tables(case, metadata)):
+    from ckptdiff.weights.llama_cpp import KNOWN  # the package takes a while to import
+
+    architecture = metadata.get("general.architecture")
+    problems = _of_tables(case, metadata)
+    if not isinstance(architecture, str):
+        problems.append("It names no general.architecture")
+    elif architecture in KNOWN:
+        problems += _of_count(metadata, tensors) or _of_layers(metadata, tensors)
+        problems += _of_widths(metadata, tensors)[:1]
+    elif any(map(_LAYER.fullmatch, tensors)):
+        for problem in _of_count(metadata, tensors):
+            message = f"{problem}. Unless those layers are optional, llama.cpp refuses it."
+            yield INCONSISTENT.found(message, export_again(case), severity="warning")
+    for problem in problems:
         yield INCONSISTENT.found(f"{problem}, so llama.cpp refuses it.", export_again(case))
     tokens = len(gguf_settings.tokens_of(metadata))
     for key, value in metadata.items():
@@ -40,25 +57,57 @@ def check(case: Case) -> Effects:
             yield INCONSISTENT.found(message, export_again(case), severity="warning")
 
 
-def _of_layers(metadata: dict[str, Any], names: list[str]) -> list[str]:
-    from ckptdiff.weights.llama_cpp import KNOWN  # the package takes a while to import
+def _stated(metadata: dict[str, Any], key: str) -> Any:
+    return metadata.get(f"{metadata['general.architecture']}.{key}")
 
-    architecture = metadata.get("general.architecture")
-    if not isinstance(architecture, str):
-        return ["It names no general.architecture"]
-    if architecture not in KNOWN:
+
+def _of_count(metadata: dict[str, Any], names: Collection[str]) -> list[str]:
+    stored = {int(match[1]) for match in filter(None, map(_LAYER.fullmatch, names))}
+    stated = _stated(metadata, "block_count")
+    if type(stated) is int and stated <= _MOST_LAYERS and stored == set(range(stated)):
         return []
+    ahead = _stated(metadata, "nextn_predict_layers")
+    return [
+        f"{metadata['general.architecture']}.block_count is {stated}"
+        + f", with {ahead} for multi-token prediction, which fine-tunes do not save" * bool(ahead)
+        + f", but the tensors are of the layers {ranges(stored) or 'none'}"
+    ]
+
+
+def _of_widths(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> list[str]:
+    architecture = metadata["general.architecture"]
+    if absent := [key for key in _REQUIRED if _stated(metadata, key) is None]:
+        return [f"It has no {architecture}.{absent[0]}"]
+    width, heads = _stated(metadata, "embedding_length"), _stated(metadata, "attention.head_count")
+    # The key, the tensor and its axis, and how many of its entries each unit of the key takes.
+    sizes = [("embedding_length", "token_embd.weight", 1, 1)]
+    sizes += [("feed_forward_length", "blk.0.ffn_down.weight", 1, 1)]
+    if type(width) is int and type(heads) is int and heads:
+        head = _stated(metadata, "attention.key_length") or width // heads
+        shared = "_kv" * (_stated(metadata, "attention.head_count_kv") is not None)
+        sizes += [("attention.head_count", "blk.0.attn_q.weight", 0, head)]
+        sizes += [(f"attention.head_count{shared}", "blk.0.attn_k.weight", 0, head)]
+    return [
+        f"{architecture}.{key} is {stated:,}, which asks for a size of {stated * unit:,} in "
+        f"{name}; it is {list(tensor.shape)}"
+        for key, name, axis, unit in sizes
+        if type(stated := _stated(metadata, key)) is int and type(unit) is int
+        if (tensor := tensors.get(name)) and len(tensor.shape) == 2
+        if tensor.shape[axis] != stated * unit
+    ]
+
+
+def _of_layers(metadata: dict[str, Any], names: Collection[str]) -> list[str]:
     layers = [(int(match[1]), match[2]) for match in filter(None, map(_LAYER.fullmatch, names))]
-    stored, key = {number for number, _ in layers}, f"{architecture}.block_count"
-    stated = metadata.get(key)
-    if type(stated) is not int or stated > _MOST_LAYERS or stored != set(range(stated)):
-        return [f"{key} is {stated}, but the tensors are of the layers {ranges(stored) or 'none'}"]
+    stated = _stated(metadata, "block_count")
     usual = [
         kind for kind, times in Counter(kind for _, kind in layers).items() if 2 * times >= stated
     ]
-    if metadata.get(f"{architecture}.expert_count"):  # some layers may be dense
+    if _stated(metadata, "expert_count"):  # some layers may be dense
         usual = [kind for kind in usual if kind.startswith("attn")]
-    wanted = {f"blk.{n}.{kind}" for n in stored for kind in usual if kind.endswith(".weight")}
+    wanted = {
+        f"blk.{n}.{kind}" for n in range(stated) for kind in usual if kind.endswith(".weight")
+    }
     lost = (wanted | {"token_embd.weight"}).difference(names)
     return [f"It lacks {brief(lost)}"] if lost else []
 
@@ -67,7 +116,7 @@ def _of_tables(case: Case, metadata: dict[str, Any]) -> list[str]:
     tokens = len(gguf_settings.tokens_of(metadata))
     return [
         f"{name} has {table.shape[0]:,} rows for {tokens:,} tokens"
-        for name in ("token_embd.weight",)
+        for name in ("token_embd.weight", "output.weight")
         if tokens and (table := case.draft.tensors.get(name)) and len(table.shape) == 2
         if table.shape[0] != tokens
-    ]
+    ][:1]

@@ -19,8 +19,9 @@ IGNORED = Rule(
     "lora-keys-ignored",
     "error",
     "load_lora_weights passes over keys of a diffusion LoRA.",
-    "They lack the component's name, carry PEFT's prefix, or are for modules that the pipeline "
-    "lacks. The images are then those of the base, or of half the LoRA. Without a pipeline as "
+    "They lack the component's name, carry PEFT's prefix, mix two spellings, or are for "
+    "modules that the pipeline lacks. "
+    "The images are then those of the base, or of half the LoRA. Without a pipeline as "
     "MODEL, names that no pipeline looks for are a warning.",
     "repair renames them, if the pipeline's own load then takes every one.",
 )
@@ -36,6 +37,7 @@ _SETTINGS = "lora_adapter_metadata"
 _BARE = re.compile(
     rf"{re.escape(PREFIX)}|(down|up|(single_)?transformer)_blocks\.|mid_block\.|text_model\."
 )
+_FIRST_FACTOR = re.compile(r"\.lora(_A|\.down)\.")
 _WRAPPERS = re.compile(rf"{re.escape(PREFIX)}|_orig_mod\.|(?<![^.])module\.")
 
 
@@ -45,6 +47,9 @@ def check(case: Case) -> Effects:
     folder = case.reference.folder if case.reference else None
     if folder is None or PIPELINE_INDEX not in folder.files:
         yield Skipped("the LoRA's names and shapes", "give its pipeline with --against")
+        if mixed := _mixed_spellings(case):
+            fix = advice("repair it with its pipeline as --against")
+            yield IGNORED.found(mixed, fix, severity="warning")
         if bare := [name for name in case.draft.tensors if _BARE.match(name)]:
             yield IGNORED.found(
                 f"{count(len(bare), 'name')} do not say which component they are for, such as "
@@ -73,6 +78,21 @@ def check(case: Case) -> Effects:
         yield Skipped("the LoRA's names and shapes", str(reason))
 
 
+def _mixed_spellings(case: Case) -> str:
+    """The loader tells a component's spelling from one key, and converts all or none."""
+    seen: dict[str, dict[str, str]] = {}
+    for name in case.draft.tensors:
+        if factor := _FIRST_FACTOR.search(name):
+            seen.setdefault(name.partition(".")[0], {}).setdefault(factor[0], name)
+    examples = next((list(names.values()) for names in seen.values() if len(names) > 1), None)
+    if examples is None:
+        return ""
+    return (
+        f"It spells its factors in two ways, as in {examples[0]} and {examples[1]}. "
+        "load_lora_weights may read only one of them."
+    )
+
+
 def _misfit(case: Case, loaded: dict[str, Any], load: Any, parts: list[str]) -> Diagnosis:
     assert case.reference
     name, ignored = case.reference.name, loaded["ignored"]
@@ -84,10 +104,12 @@ def _misfit(case: Case, loaded: dict[str, Any], load: Any, parts: list[str]) -> 
             advice("load it into the pipeline that it was trained on"),
         )
     fitting: list[Draft] = []
+    mixed = _mixed_spellings(case)
     for part in parts:
-        plain = {
-            key: saved_spelling(_WRAPPERS.sub("", key)) for key in ignored or case.draft.tensors
-        }
+        keys = case.draft.tensors if mixed else ignored or case.draft.tensors
+        plain = {key: saved_spelling(_WRAPPERS.sub("", key)) for key in keys}
+        for old, new in ((".lora.down.", ".lora_A."), (".lora.up.", ".lora_B.")) if mixed else ():
+            plain = {key: name.replace(old, new) for key, name in plain.items()}
         names = {k: n if n.partition(".")[0] in parts else f"{part}.{n}" for k, n in plain.items()}
         renamed = case.draft.renamed(case.draft.free_renames(names))
         if not any(load(renamed.tensors).values()) and all(
@@ -107,11 +129,13 @@ def _misfit(case: Case, loaded: dict[str, Any], load: Any, parts: list[str]) -> 
         if ignored
         else f"load_lora_weights of {name} raises over its names: {loaded['refusal']}"
     )
+    message = f"{mixed} {message}".strip()
     if len(fitting) != 1:
         fix = advice("check that this is the pipeline that it was trained on")
         return IGNORED.found(message, fix, tensors=ignored)
     fix = lossless(
-        "give them their component's name", "the pipeline's own load then takes every one"
+        "spell them all as PEFT does" if mixed else "give them their component's name",
+        "the pipeline's own load then takes every one",
     )
     return IGNORED.found(message, fix, tensors=ignored, mended=fitting[0])
 

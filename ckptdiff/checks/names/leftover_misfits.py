@@ -7,7 +7,7 @@ import re
 from ckptdiff.core.names import brief, count
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
 from ckptdiff.diagnosis.config_fix import as_flags
-from ckptdiff.diagnosis.shared_rules import MISSING
+from ckptdiff.diagnosis.shared_rules import MISSING, OFTEN_TIED, TIED_OR_LOST
 
 SHAPE = Rule(
     "shape-mismatch",
@@ -27,6 +27,10 @@ UNEXPECTED = Rule(
     "None. If another class has a place for it, name that class with `--class`.",
 )
 
+BUILD_AS_TRAINED = (
+    "build the model as it was trained; only if those tensors served training alone, load it with "
+    "strict=False"
+)
 _TRAINING_ONLY = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")
 _READS_POOLER = re.compile(
     r"(Sequence|Image|Video)Classification|MultipleChoice|NextSentence|PreTraining"
@@ -64,7 +68,7 @@ def check(case: Case) -> Effects:
             yield UNEXPECTED.found(
                 f"{case.blueprint.class_name} has no place for {brief(stored)}, so "
                 f"{view.judge.call} raises.",
-                advice("if the module is meant to lack them, load it with strict=False"),
+                advice(BUILD_AS_TRAINED),
                 tensors=stored,
                 severity="error",
             )
@@ -82,6 +86,12 @@ def check(case: Case) -> Effects:
         stored = view.stored_or_own(spare)
         message = f"Stored, but not used by {case.blueprint.class_name}: {brief(stored)}."
         yield UNEXPECTED.found(message, tensors=stored, severity="note")
+
+
+def _twins(case: Case, lost: list[str]) -> list[str]:
+    """A state dict as MODEL does not say which of its tensors are tied."""
+    stored = case.view.found if all(map(OFTEN_TIED.search, lost)) else ()
+    return list(filter(OFTEN_TIED.search, stored))
 
 
 def _missing(case: Case) -> Effects:
@@ -120,6 +130,9 @@ def _missing(case: Case) -> Effects:
             case.view.found.keys() & case.blueprint.tie_of.get(name, ()) for name in lost
         ):
             remedy = "they are tied to stored tensors, so load it with strict=False"
+        elif not case.blueprint.parameters and (twins := _twins(case, lost)):
+            effect += f" Savers store a tied weight once, and {brief(twins, 1)} is stored."
+            remedy = TIED_OR_LOST
         elif strays:
             remedy = f"if it is stored as {brief(strays, 1)}, say so with --rename OLD=NEW"
         if case.checkpoint.format.has_engine and not strays:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 
 from ckptdiff.core.findings import Severity
@@ -14,9 +15,38 @@ WRONG_CLASS = Rule(
     "The weights belong to another class than the config's `architectures` names.",
     "The checkpoint holds one task's head and the config names another's, as when a fine-tune is "
     "held against its base model's config. If the config names no class that transformers has, the "
-    "best fit is taken and this is only a note.",
+    "best fit is taken and this is only a note. It is a warning if that name is a wrapper's or "
+    "is misspelled, as servers go by it.",
     "repair corrects `architectures` when exactly one class fits. Otherwise choose with `--class`.",
 )
+
+
+_WRAPPERS = re.compile(r"^(FSDP|Parametrized)+")
+
+
+def check_name(case: Case) -> Effects:
+    """from_pretrained goes by model_type, but servers and converters by `architectures`."""
+    config = case.draft.config or {}
+    named = config.get("architectures")
+    if not (isinstance(named, list) and named and isinstance(name := named[0], str)):
+        return
+    if name == case.blueprint.class_name or "auto_map" in config or case.options.model_class:
+        return
+    classes = {each.lower(): each for each in case.view.model.classes()}
+    meant = classes.get(_WRAPPERS.sub("", name).lower())
+    effect = "vLLM and llama.cpp's converter go by that name, and refuse it"
+    if meant and meant != name:
+        fix, mended = config_fix(case, {"architectures": [meant]}, "it is that class's name")
+        added = " The wrapper put its own name before it." * bool(_WRAPPERS.match(name))
+        message = f"architectures names {name}, in place of {meant}: {effect}.{added}"
+        yield WRONG_CLASS.found(message, fix, severity="warning", mended=mended)
+    elif not meant and name.endswith(("CausalLM", "Module", "Parallel", "ValueHead")):
+        yield WRONG_CLASS.found(
+            f"architectures names {name}, which is no class of the type "
+            f"{config.get('model_type')}: {effect}, or build another model.",
+            advice("if it computes what a plain class does, name that with repair --class"),
+            severity="warning",
+        )
 
 
 def check(case: Case) -> Effects:

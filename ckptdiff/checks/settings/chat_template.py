@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import re
+
 from ckptdiff.core.findings import Fix
 from ckptdiff.diagnosis import Case, Draft, Effects, Known, Rule, Skipped, advice, lossless
 from ckptdiff.diagnosis.shared_rules import START_DOUBLED
@@ -21,10 +23,13 @@ INVALID = Rule(
     "error",
     "The chat template does not parse or, with `--run`, fails on a plain chat.",
     "apply_chat_template raises. It is a warning if the template itself turns the chat down, or "
-    "leaves its text out: it may be meant for other input.",
+    "leaves its text out: it may be meant for other input. So is a text-only template on a model "
+    "that takes images.",
     "If it does not parse, repair takes MODEL's on the same terms as for a lost one. "
     "Otherwise correct it by hand.",
 )
+
+_OF_IMAGES = re.compile(r"image|img|vision|media", re.IGNORECASE)
 
 
 def check(case: Case) -> Effects:
@@ -57,10 +62,27 @@ def check(case: Case) -> Effects:
             f"The chat template opens with {own.roles['bos_token']!r} twice.",
             advice("unless it was trained so, remove one"),
         )
+    yield from _without_images(case)
     if wanted and wanted.digest != template.digest:
         yield Known(notices=[f"it has another chat template than {name}"])
     if template.rendered is None:
         yield Skipped("rendering the chat template", "it was only parsed; --run renders it")
+
+
+def _without_images(case: Case) -> Effects:
+    fields = case.blueprint.fields if case.has_model and case.blueprint.generates else {}
+    if not any(fields.get(field) is not None for field in ("image_token_id", "image_token_index")):
+        return
+    # A processor takes the .jinja file or its own older one, and never the tokenizer's.
+    older = case.side_files.json("chat_template.json") or {}
+    text = older.get("chat_template") or chat_template(case.side_files.folder)
+    if isinstance(text, str) and not _OF_IMAGES.search(text):
+        yield INVALID.found(
+            f"{case.blueprint.class_name} takes images, but the chat template is for text alone: "
+            "it never writes an image's token. A chat with an image fails, or loses the image.",
+            advice("copy the chat template of its base, if a trainer's export replaced that"),
+            severity="warning",
+        )
 
 
 def _chats(case: Case) -> bool:

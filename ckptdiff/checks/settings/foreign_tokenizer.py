@@ -32,7 +32,7 @@ _TRAINED_WITH = "save the tokenizer that it was trained with beside it"
 def check(case: Case) -> Effects:
     tables = tables_of(case) if case.side_files.tokenizer else None
     if tables is None:  # a CTC model's vocabulary is its labels, and the fine-tune's own
-        yield from _blank(case) if case.has_model else ()
+        yield from _of_labels(case) if case.has_model else ()
         return
     model = case.side_files.of_model
     if model and case.side_files.model_tokenizer and "other-model" not in case.known.rules:
@@ -41,10 +41,32 @@ def check(case: Case) -> Effects:
         yield from _alone(case, tables)
 
 
-def _blank(case: Case) -> Effects:
-    vocabulary, blank = case.side_files.vocabulary, case.blueprint.fields.get("pad_token_id")
-    pad = vocabulary.id_of("pad_token") if vocabulary else None
-    if case.blueprint.class_name.endswith("ForCTC") and pad not in (None, blank):
+def _of_labels(case: Case) -> Effects:
+    vocabulary, fields = case.side_files.vocabulary, case.blueprint.fields
+    if not (vocabulary and case.blueprint.class_name.endswith("ForCTC")):
+        return
+    pad, blank, outputs = (
+        vocabulary.id_of("pad_token"),
+        fields.get("pad_token_id"),
+        fields.get("vocab_size"),
+    )
+    if type(outputs) is int and (beyond := vocabulary.tokens_from(outputs)):
+        # The tokenizer adds these two by itself, and published models have no output for them.
+        unused = {vocabulary.special.get(role) for role in ("bos_token", "eos_token")}
+        grave = not unused.issuperset(beyond.values())
+        yield FOREIGN_TOKENIZER.found(
+            f"The head has {outputs:,} outputs, and the tokenizer {vocabulary.size:,} tokens: "
+            f"there is none for {quoted(beyond.values())}. "
+            + (
+                "They are never transcribed, and fail as labels."
+                if grave
+                else "No transcript has them, but a language-model decoder needs equal sizes."
+            ),
+            advice(_TRAINED_WITH) if grave else None,
+            severity="error" if grave else "note",
+            tokens=beyond,
+        )
+    if pad not in (None, blank):
         yield FOREIGN_TOKENIZER.found(
             f"The CTC loss takes pad_token_id {blank} for the blank, and the tokenizer drops its "
             f"pad token, id {pad}. Transcripts then lose one letter, and are full of another.",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptdiff.core.names import listing
-from ckptdiff.diagnosis import Case, Effects, Rule, lossless
+from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
 from ckptdiff.diagnosis.restoring import restored_tokenizer
 from ckptdiff.loaders.side_files import GENERATION_CONFIG, TOKENIZER_FILE, json_object
 
@@ -18,18 +18,21 @@ NO_TOKENIZER = Rule(
 NO_GENERATION = Rule(
     "generation-config-missing",
     "warning",
-    "MODEL has generation settings that the folder has lost.",
+    "The folder has lost generation settings that MODEL has, or that Whisper needs.",
     "The file is absent, or lacks what is particular to the model, such as Whisper's languages. "
     "generate() then falls back to its defaults, or refuses arguments that used to work. "
     "It is an error if a decoder is left without its start token.",
     "repair takes them from MODEL, and keeps the checkpoint's own token ids.",
 )
 
+_TIMESTAMPS = "no_timestamps_token_id"
+
 
 def check(case: Case) -> Effects:
     checkpoint, model = case.checkpoint, case.side_files.of_model
     if checkpoint.owns_folder and case.has_model and case.blueprint.generates:
         yield from _start_token(case)
+        yield from () if model else _languages(case)
     if not (model and checkpoint.owns_folder and checkpoint.config) or case.is_adapter:
         return
     if not case.reference_fields or case.part_name != "model":
@@ -56,6 +59,20 @@ def _start_token(case: Case) -> Effects:
                 {GENERATION_CONFIG: ids | {f: v for f, v in own.items() if v is not None}}
             ),
             about_files=[GENERATION_CONFIG],
+        )
+
+
+def _languages(case: Case) -> Effects:
+    """Whisper keeps the ids of its languages, tasks and timestamps in that file alone."""
+    vocabulary, own = case.side_files.vocabulary, case.side_files.json(GENERATION_CONFIG)
+    if not (vocabulary and "<|notimestamps|>" in vocabulary.ids):
+        return
+    if GENERATION_CONFIG not in case.known.faulty_files and _TIMESTAMPS not in (own or {}):
+        lacks = f"{GENERATION_CONFIG} lacks" if own else f"There is no {GENERATION_CONFIG} with"
+        yield NO_GENERATION.found(
+            f"{lacks} Whisper's own settings, such as {_TIMESTAMPS}. generate() raises "
+            "when it is given a language or a task, or is asked for timestamps.",
+            advice("repair with its base as --against, which takes them from there"),
         )
 
 

@@ -62,6 +62,8 @@ def explain(question: Question) -> Iterator[Finding]:
             yield _wrapped_model(prefix)
             return
         findings = list(own_module.explain(question, report))
+        if not (findings or question.options.judge):
+            findings = list(own_module.from_the_text_alone(question, report))
         yield from findings
         if findings or question.options.judge:
             return

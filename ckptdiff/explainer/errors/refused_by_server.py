@@ -122,4 +122,4 @@ def _found(question: Question, said: str, cause: str, in_gguf: bool) -> Finding:
     remedy = (
         f"{command} is at fault" if in_gguf else f"{command} settles it, and says what mends it"
     )
-    return REFUSED.found(f"{cause}.", advice(remedy)).finding
+    return REFUSED.found(f"{cause}.", advice(remedy), from_wording=True).finding

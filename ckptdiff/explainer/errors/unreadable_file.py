@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ckptdiff.checks.files.format_metadata import METADATA
 from ckptdiff.checks.training.optimizer_shapes import MISMATCH
+from ckptdiff.checks.training.resume_files import PARTIAL as WEIGHTS_ONLY
 from ckptdiff.checks.training.resume_files import UNFINISHED
 from ckptdiff.core.findings import Finding
 from ckptdiff.core.names import shell_word
@@ -107,6 +108,12 @@ _KINDS = (
         "The newest checkpoint was never finished; ckptdiff timeline RUN names the last good one",
     ),
     (
+        r"Trying to restore (?:optimizer|training|learning rate scheduler) state but checkpoint",
+        WEIGHTS_ONLY,
+        "Lightning saved the weights alone (save_weights_only), so there is no state to resume "
+        "from; load_from_checkpoint still loads them",
+    ),
+    (
         r"loaded state dict (?:contains a parameter group that"
         r"|has a different number of parameter groups)",
         MISMATCH,
@@ -142,7 +149,9 @@ def explain(question: Question) -> Iterator[Finding]:
                     "load the weights alone, which starts the optimizer afresh; "
                     f"ckptdiff verify {where} shows if the files disagree"
                 )
-            yield rule.found(f"{cause}.", advice(remedy), severity="error").finding
+            yield rule.found(
+                f"{cause}.", advice(remedy), severity="error", from_wording=rule is not WEIGHTS_ONLY
+            ).finding
             return
     if question.last(_GLOBAL):
         names = sorted(set(filter(None, re.findall(_GLOBAL, question.sentence))))

@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+from ckptdiff.diagnosis import Case, Effects, Rule, advice
+from ckptdiff.diagnosis.shared_rules import export_again
+from ckptdiff.diagnosis.tokens import quoted
+from ckptdiff.weights import gguf_settings
+
+TOKENIZER = Rule(
+    "gguf-tokenizer",
+    "error",
+    "A GGUF's tokenizer is incomplete, or cuts text otherwise than in training.",
+    "llama.cpp refuses one without its tokens or its merges. It is a warning if the file loads: "
+    "with no pre-tokenizer named, or with a chat template's markers stored as ordinary tokens.",
+    "None: ckptdiff does not write GGUF. Mend the tokenizer that it came from, and convert again.",
+)
+
+_MARKER = re.compile(r"<[^<>\s]{1,60}>")
+_ORDINARY = 1
+_WITHOUT_MERGES = ("kimi-k2",)
+
+
+def check(case: Case) -> Effects:
+    metadata = case.checkpoint.gguf_metadata
+    if not metadata or case.incomplete or metadata.get("general.type", "model") != "model":
+        return
+    kind, tokens = metadata.get("tokenizer.ggml.model"), gguf_settings.tokens_of(metadata)
+    if "token_embd.weight" not in case.draft.tensors or kind in ("none", "no_vocab"):
+        return
+    cut_by = metadata.get("tokenizer.ggml.pre")
+    if kind is None or not tokens:
+        yield TOKENIZER.found("It has no tokenizer, so llama.cpp refuses it.", export_again(case))
+    elif kind == "gpt2" and "tokenizer.ggml.merges" not in metadata:
+        if cut_by not in _WITHOUT_MERGES:
+            yield TOKENIZER.found(
+                "Its BPE tokenizer has no merges, so llama.cpp refuses it. Older converters drop "
+                "them where tokenizer.json has them as pairs, as tokenizers 0.20 and later save.",
+                advice("convert it again with a current llama.cpp"),
+            )
+    elif kind == "gpt2" and cut_by is None:
+        yield TOKENIZER.found(
+            "Its BPE tokenizer names no tokenizer.ggml.pre. llama.cpp then splits text by a "
+            "default pattern, which is not the model's, and the answers get worse.",
+            advice("convert it again with a current llama.cpp"),
+            severity="warning",
+        )
+    if twice := [token for token, times in Counter(tokens).items() if times > 1 and token]:
+        yield TOKENIZER.found(
+            f"It lists {quoted(twice)} under more than one id, which some builds of llama.cpp "
+            "abort on.",
+            advice("remove the added tokens that the vocabulary has already, and convert again"),
+            severity="warning",
+        )
+    yield from _of_markers(case, metadata, tokens)
+
+
+def _of_markers(case: Case, metadata: dict[str, Any], tokens: list[str]) -> Effects:
+    template, types = (metadata.get(f"tokenizer.{k}") for k in ("chat_template", "ggml.token_type"))
+    if not (isinstance(template, str) and isinstance(types, list)):
+        return
+    written = set(_MARKER.findall(template))
+    pairs = zip(tokens, types, strict=False)
+    if ordinary := [token for token, kind in pairs if token in written and kind == _ORDINARY]:
+        yield TOKENIZER.found(
+            f"The chat template writes {quoted(ordinary)}, stored as ordinary and not as control "
+            "tokens. llama.cpp cuts those into pieces in a prompt, and prints them in an answer.",
+            advice("list them as special in the source's tokenizer_config.json, and convert again"),
+            severity="warning",
+        )

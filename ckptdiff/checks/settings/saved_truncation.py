@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+from ckptdiff.diagnosis import Case, Effects, Rule, lossless
+from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
+
+TRUNCATES = Rule(
+    "tokenizer-truncates",
+    "warning",
+    "The tokenizer of a generating model was saved with truncation switched on.",
+    "tokenizer.json keeps the `max_length` of the last call before the save, such as one that "
+    "prepared training or calibration data. A plain call in transformers resets it, so without a "
+    "processor this is a note. Programs that read the file themselves cut every prompt.",
+    "repair switches it off.",
+)
+
+_WHOLE = "tokenizer.json"
+_FOLLOW = ("max_length", "stride", "truncation_strategy")
+
+
+def check(case: Case) -> Effects:
+    files = case.side_files
+    if not (files.has_sound_tokenizer_files and case.has_model and case.blueprint.generates):
+        return
+    whole = files.json(_WHOLE) or {}
+    truncation = whole.get("truncation")
+    length = truncation.get("max_length") if isinstance(truncation, dict) else None
+    if type(length) is not int or case.blueprint.fields.get("is_encoder_decoder"):
+        return
+    message = f"{_WHOLE} was saved with truncation at {length:,} tokens. "
+    if not files.reading.has_processor:
+        effect = "transformers resets that, but servers that read the file may cut prompts there."
+        yield TRUNCATES.found(message + effect, severity="note")
+        return
+    changes = {_WHOLE: whole | {"truncation": None}}
+    if settings := files.json(TOKENIZER_CONFIG):
+        changes[TOKENIZER_CONFIG] = {f: v for f, v in settings.items() if f not in _FOLLOW}
+    yield TRUNCATES.found(
+        f"{message}Servers then cut the tokens of a large image, and fail on their count.",
+        lossless("switch truncation off", "it is the state of one call, and no part of the model"),
+        mended=case.draft.with_files(changes),
+    )

@@ -1,0 +1,79 @@
+"""Folders that from_pretrained loads, and that fail in a later call or in another program."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import ckptdiff
+from fixtures.small_files import byte_tokenizer
+from fixtures.writers import DECODER, tiny
+from tests.support import FIXTURES, assert_healthy, edit_config, finding, problems, saved
+
+
+def with_vision(template):
+    words = byte_tokenizer()
+    words.add_tokens(["<image>"], special_tokens=True)
+    words.chat_template = template
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    model = tiny(
+        "LlavaForConditionalGeneration",
+        text_config=DECODER | {"model_type": "llama", "vocab_size": len(words)},
+        vision_config=vision | {"num_hidden_layers": 2, "image_size": 32, "patch_size": 16},
+        image_token_index=len(words) - 1,
+    )
+    saved(model)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    images.save_pretrained("ckpt")
+    words.save_pretrained("ckpt")
+    return words
+
+
+def test_a_template_for_text_alone_on_a_model_that_sees():
+    with_vision("{% for m in messages %}<image>{{ m.content }}</s>{% endfor %}")
+    assert_healthy()
+    with_vision("{% for m in messages %}{{ m.content }}</s>{% endfor %}")
+    assert "text alone" in finding(ckptdiff.verify("ckpt"), "chat-template-invalid").message
+
+
+def test_truncation_that_was_saved_with_the_tokenizer():
+    def length(folder):
+        return len(tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").encode("a" * 20).ids)
+
+    words = with_vision(None)
+    words("calibration text", truncation=True, max_length=8)
+    words.save_pretrained("ckpt")
+    assert length("ckpt") == 8 and problems(ckptdiff.verify("ckpt")) == ["tokenizer-truncates"]
+    assert ckptdiff.repair("ckpt", "out").ok and length("out") == 21
+    Path("ckpt/preprocessor_config.json").unlink()
+    assert finding(assert_healthy(), "tokenizer-truncates").severity == "note"
+
+
+@pytest.mark.parametrize(("outputs", "rules"), [(5, []), (4, ["tokenizer-mismatch"])])
+def test_letters_that_a_ctc_head_has_no_output_for(outputs, rules):
+    sizes = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [4], "num_hidden_layers": 1}
+    sizes |= {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    saved(tiny("Wav2Vec2ForCTC", vocab_size=outputs, **sizes))
+    Path("vocab.json").write_text(json.dumps({"<pad>": 0, "<unk>": 1, "|": 2, "a": 3, "b": 4}))
+    transformers.Wav2Vec2CTCTokenizer("vocab.json").save_pretrained("ckpt")
+    assert problems(ckptdiff.verify("ckpt")) == rules
+
+
+@pytest.mark.parametrize(
+    ("name", "mended"), [("LLaMAForCausalLM", True), ("PeftModelForCausalLM", False)]
+)
+def test_a_class_name_that_servers_do_not_know(name, mended):
+    saved()
+    edit_config(architectures=[name])
+    assert problems(ckptdiff.verify("ckpt")) == ["class-mismatch"]
+    assert bool(ckptdiff.repair("ckpt", "out").applied) == mended
+
+
+def test_a_lightning_file_of_weights_alone():
+    (path,) = (FIXTURES / "layouts/lightning").rglob("*.ckpt")
+    whole = torch.load(path, weights_only=False)
+    torch.save({k: v for k, v in whole.items() if not k.startswith(("optim", "lr_"))}, "a.ckpt")
+    assert ckptdiff.verify("a.ckpt").resume == "weights-only"
