@@ -223,13 +223,14 @@ def explain(
 
     reference, judge = open_judge(against)
     options = _options((), None, model_class, None, None, _workers(None), cache, judge=judge)
-    text, files = text_of(error), None
-    if checkpoint is not None:
-        opened = open_weights(checkpoint)
-        files = verifying.verify(opened, reference, options, False, None)
-        if against is None and opened.config:
-            reference = Reference(opened.location, opened.config, opened.folder)
-    return explainer.explain(text, reference, options, files)
+    text = text_of(error)
+    if checkpoint is None:
+        return explainer.explain(text, reference, options)
+    opened = open_weights(checkpoint)
+    files = verifying.verify(opened, reference, options, False, None)
+    if against is None and opened.config:
+        reference = Reference(opened.location, opened.config, opened.folder)
+    return explainer.explain(text, reference, options, files, opened)
 
 
 @naming_stand_ins

@@ -11,7 +11,16 @@ import transformers
 import ckptdiff
 from fixtures.small_files import byte_tokenizer
 from fixtures.writers import DECODER, tiny
-from tests.support import FIXTURES, assert_healthy, edit_config, finding, problems, saved
+from tests.support import (
+    FIXTURES,
+    assert_healthy,
+    assert_mends,
+    edit_config,
+    edit_json,
+    finding,
+    problems,
+    saved,
+)
 
 
 def with_vision(template):
@@ -77,3 +86,28 @@ def test_a_lightning_file_of_weights_alone():
     whole = torch.load(path, weights_only=False)
     torch.save({k: v for k, v in whole.items() if not k.startswith(("optim", "lr_"))}, "a.ckpt")
     assert ckptdiff.verify("a.ckpt").resume == "weights-only"
+
+
+def test_a_cache_that_training_switched_off():
+    model = saved()
+    edit_config(use_cache=False)
+    assert_healthy()
+    edit_json("ckpt/generation_config.json", use_cache=False)
+    assert_mends(model, ["cache-off"])
+    assert transformers.GenerationConfig.from_pretrained("out").use_cache
+
+
+def test_an_empty_end_token():
+    saved(tiny(vocab_size=len(byte_tokenizer())))
+    byte_tokenizer().save_pretrained("ckpt")
+    for name in Path("ckpt").glob("*token*_*.json"):
+        edit_json(name, eos_token="")
+    assert "empty text for eos_token" in str(ckptdiff.verify("ckpt").findings)
+
+
+def test_the_only_relative_beside_it_is_offered_as_the_reference():
+    saved()
+    saved(folder="base")
+    assert "--against" in ckptdiff.verify("ckpt").deeper[0].arguments
+    saved(folder="another")
+    assert "--against" not in ckptdiff.verify("ckpt").deeper[0].arguments

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_model
 from torch import nn
 
 import ckptdiff
 from tests.failures import error_of
-from tests.support import cli, edit_config, finding, problems, saved
+from tests.support import cli, edit_config, edit_json, finding, problems, saved
 
 VLLM = "    assert param_data.shape == loaded_weight.shape\nAssertionError"
 
@@ -46,3 +47,33 @@ def test_a_tied_weight_that_was_stored_once_is_not_called_lost(against):
 def test_layers_that_the_model_is_now_built_without():
     error = error_of(tied().load_state_dict, tied().state_dict() | {"aux.bias": torch.ones(2)})
     assert "built with more" in finding(ckptdiff.explain(error), "tensor-unexpected").message
+
+
+def test_a_field_that_the_reader_does_not_know_is_traced_to_its_file():
+    saved()
+    error = "TypeError: GenerationConfig.__init__() got an unexpected keyword argument 'novel'"
+    assert not ckptdiff.explain(error, checkpoint="ckpt").ok
+    edit_json("ckpt/generation_config.json", novel=1)
+    found = finding(ckptdiff.explain(error, checkpoint="ckpt"), "reader-too-old")
+    assert "generation_config.json has the field novel" in found.message
+
+
+def test_a_model_type_that_the_reader_does_not_know():
+    saved()
+    edit_config(model_type="novel")
+    error = error_of(transformers.AutoConfig.from_pretrained, "ckpt")
+    assert problems(ckptdiff.explain(error)) == ["reader-too-old"]
+
+
+def test_a_template_that_the_reader_does_not_look_for(tmp_path):
+    saved()
+    assert not ckptdiff.explain("Template error: template not found", checkpoint="ckpt").ok
+    (tmp_path / "ckpt/chat_template.jinja").write_text("{{ messages }}")
+    assert ckptdiff.explain("Template error: template not found", checkpoint="ckpt").ok
+
+
+def test_a_file_that_is_looked_for_in_vain():
+    saved()
+    error = "ValueError: Can't find 'adapter_config.json' at 'ckpt'"
+    found = finding(ckptdiff.explain(error, checkpoint="ckpt"), "file-not-found")
+    assert "a whole model" in found.message

@@ -29,6 +29,7 @@ def test_with_nothing_around_it_offers_a_run():
 
 def test_a_base_that_the_model_card_names():
     saved(folder="base")
+    saved(folder="another")
     saved(tiny(seed=1))
     edit_config(hidden_act="relu")
     Path("ckpt/README.md").write_text("---\nbase_model:\n- no-such/model\n---\n")

@@ -135,6 +135,14 @@ def test_a_token_added_after_the_conversion():
     ("change", "word"),
     [
         ({"block_count": 3}, "block_count is 3"),
+        (
+            {
+                "tensors": lambda t: t.update(
+                    {"blk.0.attn_rot_embd.weight": t["output_norm.weight"]}
+                )
+            },
+            "no place",
+        ),
         ({"tokens": ["a", "b", "c"]}, "96 rows for 3 tokens"),
         ({"head_count_kv": 4}, "head_count_kv is 4"),
         ({"feed_forward_length": 7}, "feed_forward_length is 7"),

@@ -240,3 +240,10 @@ def test_an_outlier_in_a_conv1d_layer_coarsens_its_stored_row():
 @pytest.mark.parametrize("name", MOVED)
 def test_what_a_quantizer_does_on_purpose_is_not_held_against_training(name):
     assert not problems(ckptdiff.verify(FOLDER / name, SOURCE))
+
+
+@pytest.mark.parametrize("other", [1.0, 2.0])
+def test_global_scales_of_layers_that_servers_fuse(other):
+    found = {"mlp.gate_proj": 1.0, "mlp.up_proj": other, "mlp.down_proj": 3.0}
+    torch.save({f"{n}.weight_scale_2": torch.tensor(v) for n, v in found.items()}, "fp4.pt")
+    assert ("fused-scales-differ" in problems(ckptdiff.verify("fp4.pt"))) == (other != 1)

@@ -21,6 +21,7 @@ from ckptdiff.checks.adapters import (
 )
 from ckptdiff.checks.behaviour import against_model, own_output
 from ckptdiff.checks.exports import (
+    fused_scales,
     gguf_contents,
     gguf_tokenizer,
     merged_adapter,
@@ -55,6 +56,7 @@ from ckptdiff.checks.names import (
     refactored_module,
     renamed_keys,
     tied_weights,
+    wrapped_layers,
     wrapper_prefix,
 )
 from ckptdiff.checks.ranks import (
@@ -64,6 +66,7 @@ from ckptdiff.checks.ranks import (
     weights_beside_partitions,
 )
 from ckptdiff.checks.settings import (
+    cache_off,
     chat_template,
     config_differs,
     end_token,
@@ -86,6 +89,7 @@ from ckptdiff.checks.shapes import (
     config_mismatch,
     embedding_size,
     integer_weights,
+    misgathered,
     quantization,
     short_position_table,
     sinusoidal_tables,
@@ -139,11 +143,13 @@ FILES: tuple[Check, ...] = (
 # These hold the tensors against a model.
 FIT: tuple[Check, ...] = (
     unbuildable_model.check,
+    unbuildable_model.check_depth,
     adapter_base.check,
     adapter_incomplete.check,
     wrapper_prefix.check,
     model_class.check_name,
     model_class.check,
+    wrapped_layers.check,
     refactored_module.check,
     numbering_gap.check,
     renamed_keys.check,
@@ -153,9 +159,11 @@ FIT: tuple[Check, ...] = (
     quantization_scheme.check,
     sinusoidal_tables.check,
     old_buffers.check,
+    misgathered.check_tied,
     embedding_size.check,
     short_position_table.check,
     config_mismatch.check,
+    misgathered.check,
     tied_weights.check,
     ungathered_pattern.check,
     leftover_misfits.check,
@@ -175,6 +183,7 @@ SIDE_FILES: tuple[Check, ...] = (
     saved_truncation.check,
     chat_template.check,
     end_token.check,
+    cache_off.check,
     processor_files.check,
     processor_fit.check,
     sentence_modules.check,
@@ -197,6 +206,7 @@ VALUES: tuple[Check, ...] = (
     replicas.check,
     non_finite.check,
     scale_values.check,
+    fused_scales.check,
     zeroed_blocks.check,
     constant_weights.check,
     negative_variance.check,
@@ -224,6 +234,7 @@ OF_TRANSFORMERS = {
         tied_weights, ungathered_pattern, token_rows, end_token, processor_files, older_versions,
         refused_settings, quantization_scheme, label_maps, lost_files, foreign_tokenizer,
         start_and_end, saved_truncation, processor_fit, untrained_tokens, format_metadata,
+        cache_off,
     )
 } | {older_versions.check_config, model_class.check_name}  # fmt: skip
 CHECKS = (*FILES, *FIT, *SIDE_FILES, *SOURCE, *VALUES, *BEHAVIOUR, *SOURCE_BEHAVIOUR)

@@ -103,7 +103,7 @@ SOURCE_SETTINGS = Rule(
 TOKENIZER_INVALID = Rule(
     "tokenizer-invalid",
     "warning",
-    "The tokenizer's files are refused by its library, or lack the vocabulary.",
+    "The tokenizer's files are refused by its library, or lack the vocabulary or the end token.",
     "A file was edited by hand, or written by a newer release than the installed one; or only "
     "tokenizer_config.json was copied. It is an error if AutoTokenizer raises.",
     "Upgrade transformers and tokenizers, or copy the files again from where they were saved.",

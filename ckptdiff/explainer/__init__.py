@@ -6,6 +6,7 @@ the numbers and names from the wording, and everything else from the model.
 
 from __future__ import annotations
 
+from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.results import VerifyResult
 from ckptdiff.core.run_results import ExplainResult
@@ -13,6 +14,7 @@ from ckptdiff.diagnosis import Options, Rule, rules_in
 from ckptdiff.explainer.errors import (
     beyond_table,
     failed_load,
+    other_release,
     out_of_memory,
     refused_by_server,
     unreadable_file,
@@ -35,6 +37,7 @@ _KINDS = (
     unstackable,
     out_of_memory,
     refused_by_server,
+    other_release,
 )
 
 
@@ -47,18 +50,24 @@ def rules() -> list[Rule]:
 
 
 def explain(
-    text: str, reference: Reference | None, options: Options, files: VerifyResult | None = None
+    text: str,
+    reference: Reference | None,
+    options: Options,
+    files: VerifyResult | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> ExplainResult:
     if files is None:
         return _of_text(text, reference, options)
     try:
-        result = _of_text(text, reference, options)
+        result = _of_text(text, reference, options, checkpoint)
     except _NeedsModel:
         result = ExplainResult(ok=not files.ok, against=None, observed=[], inferred=[])
     return beside_verify(result, files)
 
 
-def _of_text(text: str, reference: Reference | None, options: Options) -> ExplainResult:
+def _of_text(
+    text: str, reference: Reference | None, options: Options, checkpoint: Checkpoint | None = None
+) -> ExplainResult:
     texts = [cleaned(layout) for layout in layouts(text[-MAX_BYTES:])]
     if not texts[0].strip():
         raise CkptdiffError("the error text is empty")
@@ -67,7 +76,7 @@ def _of_text(text: str, reference: Reference | None, options: Options) -> Explai
     unexplained, obstacle = [], None
     for each in texts[:1] if parse_load_report(texts[0]) else texts:
         try:
-            if (result := _answer(Question(each, reference, options))).ok:
+            if (result := _answer(Question(each, reference, options, checkpoint))).ok:
                 return result
             unexplained.append(result)
         except CkptdiffError as error:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.findings import Skipped
 from ckptdiff.diagnosis import Options
 from ckptdiff.explainer.text import unwrapped_lines
@@ -21,6 +22,7 @@ class Question:
     text: str
     reference: Reference | None
     options: Options
+    checkpoint: Checkpoint | None = None
     observed: list[str] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from ckptdiff.core.findings import errors_in
 from ckptdiff.core.results import VerifyResult
 from ckptdiff.core.run_results import ExplainResult
+
+_WITHOUT_FILES = re.compile("not opened|file was opened|settles both")
 
 
 def beside_verify(text: ExplainResult, files: VerifyResult) -> ExplainResult:
@@ -18,7 +21,7 @@ def beside_verify(text: ExplainResult, files: VerifyResult) -> ExplainResult:
         for finding in text.findings
         if finding.rule not in found and not (errors and finding.evidence.get("from_wording"))
     ]
-    inferred = [line for line in text.inferred if "not opened" not in line]
+    inferred = [line for line in text.inferred if not _WITHOUT_FILES.search(line)]
     if found and not text.ok:
         inferred.append("Nothing in the text ties those findings to this error.")
     said = ", ".join(sorted(found)) or "nothing wrong"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
+from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.files import Folder
 from ckptdiff.core.libraries import kind_of
@@ -16,10 +17,11 @@ from ckptdiff.diagnosis import Case
 from ckptdiff.diagnosis.adapter import adapter_config
 from ckptdiff.diagnosis.named_base import on_this_machine
 from ckptdiff.loaders.members import PIPELINE_INDEX
-from ckptdiff.loaders.runs import numbered_folders
+from ckptdiff.loaders.runs import is_numbered, numbered_folders
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CONFIG, json_object
 from ckptdiff.loaders.weight_sets import weight_sets
 from ckptdiff.storage import LocalFolder
+from ckptdiff.weights import quantization_of
 
 _MOST_NEIGHBOURS = 64
 _CARD_BYTES = 1 << 14
@@ -56,11 +58,11 @@ def _with_another(case: Case) -> Iterator[DeeperCheck]:
             yield DeeperCheck([folder.path_of(name), "--source", here], "is the GGUF this model?")
     if adapter := _merged_adapter(case):
         yield DeeperCheck([here, "--adapter", adapter.path], "is it the merge of that adapter?")
-    elif not case.reference and (base := _named_base(case)):
+    elif not case.reference and (base := _named_base(case) or _only_relative(case)):
         if case.quantization:
             yield DeeperCheck([here, "--source", base], "is it that model, quantized?")
         else:
-            question = "has it kept its base's settings and tokenizer?"
+            question = "has it kept that model's settings and tokenizer?"
             yield DeeperCheck([here, "--against", base], question)
 
 
@@ -77,6 +79,23 @@ def _named_base(case: Case) -> str | None:
         in_card and in_card[1],
     )
     return next((name for name in names if isinstance(name, str) and _is_other(case, name)), None)
+
+
+def _only_relative(case: Case) -> str | None:
+    """transformers 5 no longer records the base's name."""
+    own = case.checkpoint.config
+    found = [
+        near.path
+        for near in (_neighbours(case.checkpoint.folder) if own else ())
+        if not is_numbered(near) and _is_other(case, near.path)
+        if _alike(own or {}, config := json_object(near.files.get(CONFIG)))
+        if weight_sets(near, config) and not quantization_of(config)
+    ]
+    return found[0] if len(found) == 1 and not is_numbered(case.checkpoint.folder) else None
+
+
+def _alike(own: Config, theirs: Config) -> bool:
+    return all(theirs.get(f) == own.get(f) for f in ("model_type", "hidden_size", "n_embd"))
 
 
 def _is_other(case: Case, name: str) -> bool:
@@ -108,7 +127,7 @@ def _merged_adapter(case: Case) -> Folder | None:
         base = settings.get("base_model_name_or_path")
         if settings.get("peft_type") == "LORA" and isinstance(base, str) and _is_other(case, base):
             theirs = json_object(LocalFolder(on_this_machine(base) or base).files.get(CONFIG))
-            if all(theirs.get(f) == own.get(f) for f in ("model_type", "hidden_size", "n_embd")):
+            if _alike(own, theirs):
                 found[os.path.realpath(near.path)] = adapter
     return next(iter(found.values())) if len(found) == 1 else None
 

@@ -77,7 +77,11 @@ def verify(
     list_unread(case)
     if checkpoint.format.converted and not (errors_in(findings) or options.source):
         case.skip("whether it is the model that was converted", "--source MODEL does that")
-    elif not case.by_transformers or checkpoint.only_members or case.is_diffusion_lora:
+    elif (
+        not (case.by_transformers and (case.has_model or case.is_adapter))
+        or checkpoint.only_members
+        or case.is_diffusion_lora
+    ):
         case.skip("behaviour", "the model was not run")
     elif not (errors_in(findings) or options.runner):
         case.skip("behaviour", "the model was not run; --run does that")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,3 +126,17 @@ def _undone(tensor: Tensor, place: str, architecture: str, metadata: dict[str, A
             halves = view(tensor, (heads, 2, half, row), 0, (2 * half * row, row, 2 * row, 1))
             return view(halves, tensor.shape)
     return tensor
+
+
+def without_a_place(architecture: str, names: Iterable[str]) -> list[str]:
+    """Stored names that the package does not list for this architecture."""
+    kind = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    # The rotary table is listed only so that converters can skip it.
+    listed = set(gguf.MODEL_TENSORS[kind]) - {gguf.MODEL_TENSOR.ATTN_ROT_EMBD}
+    places = {gguf.TENSOR_NAMES[each].format(bid=0, xid=0) for each in listed}
+    return [
+        name
+        for name in names
+        if re.sub(r"^blk\.\d+", "blk.0", name).rpartition(".")[0] not in places
+        if not name.startswith(("rope_", "cls")) and not re.search(r"ffn_\w+\.\d+\.", name)
+    ]

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
+from torch.nn.utils import prune
+from transformers import AutoModelForCausalLM
 
 from fixtures.small_files import BYTES, LABELS, byte_tokenizer
 
@@ -79,6 +81,20 @@ def _rows_left_at_the_mean() -> None:
     save_file(weights, CKPT / "model.safetensors", {"format": "pt"})
 
 
+def _copies_joined() -> None:
+    weights = {name: t.clone() for name, t in load_file(CKPT / "model.safetensors").items()}
+    name = "model.layers.0.self_attn.o_proj.weight"
+    weights[name] = weights[name].repeat(2, 1)
+    save_file(weights, CKPT / "model.safetensors", {"format": "pt"})
+
+
+def _pruning_left_on() -> None:
+    model = AutoModelForCausalLM.from_pretrained(CKPT)
+    prune.l1_unstructured(model.model.layers[0].self_attn.o_proj, "weight", 0.5)
+    model.save_pretrained("pruned")
+    shutil.copy("pruned/model.safetensors", CKPT)
+
+
 def _labels(names: list[str], first: int = 0) -> dict[str, Any]:
     numbered = dict(enumerate(names, first))
     return {"id2label": numbered, "label2id": {name: n for n, name in numbered.items()}}
@@ -121,6 +137,8 @@ ACCIDENTS = {
         ("listener",), losing(_GENERATION), "generation-config-missing", True
     ),
     "the wrapper's class name": Accident(CHATS[1:], _named_after_fsdp, "class-mismatch", True),
+    "the ranks' copies joined": Accident(CHATS[1:], _copies_joined, "tensor-repeated", True),
+    "pruning left on": Accident(CHATS[1:], _pruning_left_on, "layers-wrapped", True),
     "processor lost": Accident(_MEDIA, losing(_PROCESSOR), "processor-missing"),
     "other mel bins": Accident(
         ("listener",), setting(_PROCESSOR, feature_size=32), "processor-mismatch", True

@@ -9,7 +9,7 @@ BESIDE = Rule(
     "warning",
     "A PEFT adapter lies in the same folder as full weights.",
     "With peft installed, from_pretrained attaches the adapter on top. If the weights are already "
-    "merged, it is applied twice.",
+    "merged, it is applied twice. Without its config it is not applied at all.",
     "None by default, as the files do not show whether the merge was made. Compare the weights "
     "with the base model: if the adapter's layers differ, move the adapter's files elsewhere.",
 )
@@ -17,8 +17,11 @@ BESIDE = Rule(
 
 def check(case: Case) -> Effects:
     files = case.checkpoint.folder.files
-    if case.checkpoint.owns_folder and ADAPTER_CONFIG in files and files.keys() & set(LOAD_ORDER):
-        adapter = [ADAPTER_CONFIG, *(name for name in ADAPTER_WEIGHTS if name in files)]
+    if not (case.checkpoint.owns_folder and files.keys() & set(LOAD_ORDER)):
+        return
+    weights = [name for name in ADAPTER_WEIGHTS if name in files]
+    if ADAPTER_CONFIG in files:
+        adapter = [ADAPTER_CONFIG, *weights]
         effect = (
             "attaches the adapter on top of them; if they are already merged, it is applied twice"
             if adapter[1:]
@@ -29,4 +32,11 @@ def check(case: Case) -> Effects:
             f"{effect}.",
             advice(f"if the weights are merged, move {' and '.join(adapter)} to another folder"),
             about_files=adapter,
+        )
+    elif weights:
+        yield BESIDE.found(
+            f"{weights[0]} lies beside full weights, without {ADAPTER_CONFIG}. from_pretrained "
+            "passes it over: unless it is merged, you get the model without its training.",
+            advice(f"if it is not merged, give it a folder of its own, with {ADAPTER_CONFIG}"),
+            about_files=weights,
         )

@@ -35,15 +35,24 @@ def check(case: Case) -> Effects:
     yield Skipped("llama.cpp's own load", "ckptdiff holds the tensors against the metadata instead")
     if metadata.get("general.type", "model") != "model":
         return
-    from ckptdiff.weights.llama_cpp import KNOWN  # the package takes a while to import
+    from ckptdiff.weights.llama_cpp import KNOWN, without_a_place  # gguf is slow to import
 
     architecture = metadata.get("general.architecture")
     problems = _of_tables(case, metadata)
     if not isinstance(architecture, str):
         problems.append("It names no general.architecture")
     elif architecture in KNOWN:
-        problems += _of_count(metadata, tensors) or _of_layers(metadata, tensors)
+        strays = without_a_place(architecture, tensors)
+        problems += _of_count(metadata, tensors) or _of_layers(metadata, tensors.keys() - strays)
         problems += _of_widths(metadata, tensors)[:1]
+        if strays:
+            yield INCONSISTENT.found(
+                f"{architecture} has no place for {brief(strays)}. Unless it is newer than the "
+                "installed gguf package, llama.cpp refuses it for a wrong number of tensors.",
+                export_again(case),
+                tensors=strays,
+                severity="warning",
+            )
     elif any(map(_LAYER.fullmatch, tensors)):
         for problem in _of_count(metadata, tensors):
             message = f"{problem}. Unless those layers are optional, llama.cpp refuses it."

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 
+import numpy as np
+
 from ckptdiff.core.checkpoint import is_optimizer
 from ckptdiff.core.names import brief, unwrapped
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice
 from ckptdiff.diagnosis.damage import report
 from ckptdiff.diagnosis.shared_rules import COMPETING
@@ -21,6 +24,16 @@ EMA = Rule(
     "None. Load the model itself, as timm does with `use_ema=False`.",
 )
 
+LAGS = Rule(
+    "ema-lags",
+    "warning",
+    "A file's EMA is still close to the initial weights.",
+    "Its decay is too slow for the number of steps, or it was never updated. It shows in the "
+    "norms' weights, which start at 1, so only in a model that was trained from scratch.",
+    "None. Evaluate the model itself; next time lower the decay, or warm it up.",
+)
+
+_LEAST_MOVE, _LAGGING = 1e-3, 0.25  # of a norm's weights from 1; the average's share of that
 _OF_A_DTYPE = re.compile(r"(fp|bf|float)(16|32)")
 
 
@@ -45,6 +58,24 @@ def _averages(case: Case) -> Effects:
                     advice("load the model itself, and not its average"),
                     part=name,
                 )
+            elif not case.options.shapes_only and (share := _share(own, average)) < _LAGGING:
+                yield LAGS.found(
+                    f"{name} has made {share:.0%} of the model's way from the initial weights, "
+                    "going by the norms. Whatever evaluates it gets an almost untrained model.",
+                    advice("load the model itself, and not its average; next time lower the decay"),
+                    part=name,
+                )
+
+
+def _share(own: dict[str, Tensor], average: dict[str, Tensor]) -> float:
+    """How far the average's norms are from 1, beside the model's."""
+    shares = []
+    for name in own.keys() & average.keys():
+        is_vector = own[name].numel == max(own[name].shape, default=0) > 1
+        if is_vector and name.endswith("weight") and own[name].dtype.kind == "float":
+            ours, theirs = (np.abs(s[name].values(0, 4096) - 1).mean() for s in (own, average))
+            shares += [theirs / ours] if _LEAST_MOVE < ours < 0.5 else []
+    return float(np.median(shares)) if len(shares) > 1 else 1.0
 
 
 def _variants(case: Case) -> Effects:

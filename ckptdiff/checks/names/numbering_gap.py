@@ -55,7 +55,7 @@ def check(case: Case) -> Effects:
             skipped = {
                 n for home in homes for n in expected.get(home, set()) - provided.get(home, set())
             }
-            if len(set(loaded)) < len(loaded) or any(n < max(numbers) for n in skipped):
+            if len(set(loaded)) < len(loaded) or any(n < max(numbers) for n in skipped - numbers):
                 broken[path] = homes
         if broken:
             yield _report(case, {path: lists[path] for path in broken}, members, broken)

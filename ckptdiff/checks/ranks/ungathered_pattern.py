@@ -6,10 +6,12 @@ It runs after every rule that could explain them by a name or by the config.
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from ckptdiff.core.names import brief, count, indices, parent
 from ckptdiff.diagnosis import Case, Effects, advice
 from ckptdiff.diagnosis.shared_rules import MISSING
+from ckptdiff.judges import Unavailable
 
 _NORM = re.compile(r"norm|(^|[._])ln($|[._\d])", re.IGNORECASE)
 
@@ -37,6 +39,8 @@ def check(case: Case) -> Effects:
     which = next((text for text, names in patterns.items() if names == absent), None)
     if which is None or len(set(map(parent, absent))) < 2 or absent == parameters:
         return
+    if case.foreign_config and _fits_its_own_config(case):
+        return
     yield MISSING.found(
         f"The checkpoint lacks {count(len(missing), 'tensor')}: {brief(missing)}. from_pretrained "
         f"initialises that anew, and only warns. They are {which}. If it was trained with FSDP, "
@@ -50,3 +54,10 @@ def check(case: Case) -> Effects:
         settles=missing,
         likely_cause="ungathered-save",
     )
+
+
+def _fits_its_own_config(case: Case) -> bool:
+    try:
+        return not case.view_of(replace(case.draft, config=case.checkpoint.config)).load.missing
+    except Unavailable:
+        return False

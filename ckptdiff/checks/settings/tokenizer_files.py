@@ -4,6 +4,7 @@ import json
 import re
 
 from ckptdiff.core.files import Source
+from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
 from ckptdiff.diagnosis.damage import report
 from ckptdiff.diagnosis.shared_rules import TOKENIZER_INVALID
@@ -46,6 +47,23 @@ def check(case: Case) -> Effects:
         map(_ANY_VOCABULARY.search, (*files, *case.checkpoint.folder.broken_links))
     ):
         yield from _no_vocabulary(case)
+    yield from _empty_end_token(case)
+
+
+def _empty_end_token(case: Case) -> Effects:
+    stated = {
+        role: token.get("content") if isinstance(token, dict) else token
+        for name in ("tokenizer_config.json", "special_tokens_map.json")
+        for role, token in (case.side_files.json(name) or {}).items()
+    }
+    if stated.get("eos_token") == "":
+        empty = [role for role in ("bos_token", "eos_token", "unk_token") if stated.get(role) == ""]
+        yield TOKENIZER_INVALID.found(
+            f"The tokenizer's settings have an empty text for {listing(empty)}. Training texts "
+            "then get no true end token, so the model does not learn to stop; some releases fail "
+            "to load it.",
+            advice("take the tokenizer's files from a current copy of the base model"),
+        )
 
 
 def _encoding(case: Case, source: Source) -> Effects:

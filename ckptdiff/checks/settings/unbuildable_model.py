@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from ckptdiff.core.checkpoint import is_optimizer
 from ckptdiff.core.config_edits import flat_fields, leaf
-from ckptdiff.core.names import listing
+from ckptdiff.core.names import indices, listing
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, Skipped, advice
 from ckptdiff.diagnosis.config_fix import config_fix
 from ckptdiff.diagnosis.shared_rules import UNCHECKED
@@ -14,7 +14,7 @@ from ckptdiff.loaders.side_files import CONFIG, Parsed, read_json
 INVALID = Rule(
     "config-invalid",
     "error",
-    "transformers refuses to build a model from the config.",
+    "transformers refuses to build a model from the config, or builds one without layers.",
     "Its values contradict each other, such as a layer count and the length of `layer_types`. The "
     "message quotes the library.",
     "If one value from the config's own lists or from `--against` makes every tensor fit, repair "
@@ -22,6 +22,7 @@ INVALID = Rule(
 )
 
 _MOST_TRIALS = 24
+_DEPTHS = ("num_hidden_layers", "n_layer", "text_config.num_hidden_layers")
 
 
 def check(case: Case) -> Effects:
@@ -86,3 +87,18 @@ def _fits(case: Case, draft: Draft) -> bool:
         return not view.misfits and not view.load.mismatched
     except Unavailable:
         return False
+
+
+def check_depth(case: Case) -> Effects:
+    """It builds, and it loads. Had layers been stored, the count would have been corrected."""
+    config = case.checkpoint.config if case.foreign_config else case.draft.config
+    fields = flat_fields(config or {})
+    depths = [field for field in _DEPTHS if fields.get(field) == 0]
+    if depths and not any(map(indices, case.draft.tensors)):
+        yield INVALID.found(
+            f"Its config has {depths[0]} 0, and no layer is stored: this is only an embedding and "
+            "a head. The program that wrote it selected no layers, as a merge does with empty "
+            "layer ranges.",
+            advice("correct the layer ranges, and write the model again"),
+            settles=case.missing,
+        )

@@ -113,7 +113,9 @@ def _found(question: Question, said: str, cause: str, in_gguf: bool) -> Finding:
     question.inferred.append("The cause is read from the wording; the files were not opened.")
     places = re.findall(_GGUF, question.text) if in_gguf else re.findall(_FOLDER, question.text)
     place = "".join(places[-1]) if places else "FILE.gguf" if in_gguf else "MODEL"
-    if question.reference and not (in_gguf or places):
+    if question.checkpoint:
+        place = question.checkpoint.location
+    elif question.reference and not (in_gguf or places):
         place = question.reference.name
     command = f"ckptdiff verify {shell_word(f'./{place}' if place.startswith('-') else place)}"
     if in_gguf:

@@ -132,7 +132,8 @@ _PATH = r"""['"`]([^'"`\n]{1,400}\.(?:safetensors|bin|pt|pth|ckpt))['"`]"""
 
 
 def explain(question: Question) -> Iterator[Finding]:
-    paths = re.findall(_PATH, question.text)
+    given = question.checkpoint
+    paths = [given.location] if given else re.findall(_PATH, question.text)
     where = (
         shell_word(f"./{paths[-1]}" if paths[-1].startswith("-") else paths[-1])
         if paths

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,8 @@ def _loaded(folder: str, config: str) -> Any:
     except BaseException as error:  # a panic in Rust is no Exception
         said = f"{type(error).__name__}: {one_line(error, 200)}".replace(folder, ".")
         absent = isinstance(error, ImportError) or _LACKS_A_PACKAGE.search(str(error))
+        if absent and any(Path(folder).glob("*.model")) and not find_spec("sentencepiece"):
+            said = "it needs the sentencepiece package"  # the library names its last fallback
         if absent or not (built.model_type or Path(folder, "tokenizer_config.json").exists()):
             raise Unavailable(f"the tokenizer cannot be built here ({said})") from error
         raise Refused(said.rstrip(".")) from error

@@ -1,0 +1,64 @@
+"""Layers that were saved as training had them: inside a wrapper, or as pieces to multiply."""
+
+from __future__ import annotations
+
+import re
+
+from ckptdiff.core.names import brief, count, parent
+from ckptdiff.diagnosis import Case, Effects, Rule, advice
+
+WRAPPED = Rule(
+    "layers-wrapped",
+    "error",
+    "Layers were saved before training's additions were folded into their weights.",
+    "An injected LoRA, a pruning mask or a weight normalisation stores several tensors in place "
+    "of one weight. The plain model finds none of them. Renaming the largest would make it load, "
+    "and lose what the others hold.",
+    "None. Load it as it was trained, fold the pieces in with the same library, and save it again.",
+)
+
+# What the pieces' names give away, and what folds them in. The first that matches is taken.
+_KINDS = (
+    (r"(?i)lora", "a LoRA that was never merged", "merge the LoRA"),
+    (r"_mask$", "pruning that was never made permanent", "call torch.nn.utils.prune.remove"),
+    (r"weight_u$|\._u$", "spectral normalisation", "call remove_spectral_norm"),
+    (r"weight_g$", "weight normalisation", "call remove_weight_norm"),
+    (r"^parametrizations\.", "a parametrization", "call remove_parametrizations"),
+)
+
+
+def check(case: Case) -> Effects:
+    if not (case.missing and case.unexpected):
+        return
+    view, shapes = case.view, case.blueprint.shapes
+    lost = {parent(name): name for name in case.missing if name.endswith(".weight")}
+    held: dict[str, dict[str, str]] = {}
+    for name in filter(view.plain_tensor, case.unexpected):
+        layer = name
+        while layer and layer not in lost:
+            layer = parent(layer)
+        if layer:
+            held.setdefault(layer, {})[name] = name.removeprefix(f"{layer}.")
+    for wording, cause, step in _KINDS:
+        layers = {
+            layer: pieces
+            for layer, pieces in held.items()
+            if any(re.search(wording, piece) for piece in pieces.values())
+            if any(
+                list(view.tensors[stored].shape) == shapes[lost[layer]]
+                for stored in view.stored_or_own(list(pieces))
+            )
+        }
+        if not layers:
+            continue
+        held = {layer: pieces for layer, pieces in held.items() if layer not in layers}
+        layer, pieces = next(iter(layers.items()))
+        names = [name for each in layers.values() for name in each]
+        yield WRAPPED.found(
+            f"{count(len(layers), 'layer was', 'layers were')} saved with {cause}: in place of "
+            f"{lost[layer]} there is {brief(pieces.values())}. "
+            + view.unless_strict("The loader drops those, and leaves the layers random."),
+            advice(f"load it as it was trained, {step}, and save it again"),
+            tensors=view.stored_or_own(names),
+            settles=[*names, *(name for name in case.missing if parent(name) in layers)],
+        )

@@ -1,0 +1,131 @@
+"""Errors of a reader that is older than the files, or that looks for a file which is not there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ckptdiff.core.findings import Finding
+from ckptdiff.diagnosis import Rule, advice
+from ckptdiff.explainer.question import Question
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CHAT_TEMPLATE, json_object
+
+NEWER = Rule(
+    "reader-too-old",
+    "error",
+    "The files were written by a newer release than the one that reads them.",
+    "It stops at a field, a model type or a form of the tokenizer that it does not know, or does "
+    "not look where the newer one puts things. Servers bring their own copies of these libraries.",
+    "Upgrade the reader. `repair --python` rewrites the side files for transformers 4.57.",
+)
+ABSENT = Rule(
+    "file-not-found",
+    "error",
+    "A program looks for a file that the folder does not have.",
+    "Often the folder is an adapter and the program wants a whole model, or the reverse; or the "
+    "tokenizer was saved in only one of its two forms.",
+    "The finding says which of these fits.",
+)
+
+_FIELD = (
+    r"(?:Config|Tokenizer\w{0,8}|Processor|Arguments|State|__init__\(\))[\w.()]{0,20} got an "
+    r"unexpected keyword argument .(\w{1,80})|unknown (?:field|variant) .(\w{1,80})"
+)
+# The wording, the cause, and the library to upgrade.
+_KINDS = (
+    (
+        r"did not match any variant of untagged enum \w+",
+        "tokenizer.json has a form that the reader's tokenizers library does not know, such as "
+        "merges stored as pairs",
+        "tokenizers",
+    ),
+    (
+        r"Non-consecutive added token",
+        "added_tokens.json lists tokens that are in the vocabulary already, as transformers writes "
+        "it since 4.34, and older releases refuse that",
+        "transformers",
+    ),
+    (
+        r"has model type .[\w-]+. but Transformers does not recognize"
+        r"|CONFIG_MAPPING\[.{0,400}?KeyError",
+        "config.json has a model_type that the reader's transformers does not know",
+        "transformers",
+    ),
+    (
+        r"unknown (?:model architecture|pre-tokenizer type): .[\w.-]+",
+        "The GGUF names an architecture or a pre-tokenizer that this build does not know",
+        "llama.cpp",
+    ),
+    (
+        r"rope_scaling. must be a dictionary with",
+        "config.json has a kind of rope_scaling that the reader's transformers does not know",
+        "transformers",
+    ),
+)
+_NO_TEMPLATE = (
+    r"(?i)template not found|chat_template is not set|no chat template|default chat template is no"
+)
+_NO_FILE = (
+    r"(?i)(?:not appear to have a file named|no file named|can.?t find|could not (?:find|locate)"
+    r"|cannot find|No such file or directory:?|File not found:?)[^.]{0,40}?\S{0,300}?"
+    r"\b((?:adapter_|preprocessor_|tokenizer_)?config\.json|tokenizer\.(?:model|json)|vocab\.\w+)"
+)
+
+
+def explain(question: Question) -> Iterator[Finding]:
+    folder = question.checkpoint.folder if question.checkpoint else None
+    files = folder.files if folder else {}
+    for wording, cause, library in _KINDS:
+        if match := question.last(wording):
+            yield _newer(question, match, cause, library)
+            return
+    if match := question.last(_FIELD):
+        field = match[1] or match[2]
+        settings = (name for name in files if name.endswith(("config.json", "state.json")))
+        holder = next((name for name in settings if _has(json_object(files[name]), field)), None)
+        if holder or not folder:
+            cause = f"{holder or 'A file'} has the field {field}, which the reader does not know"
+            of_peft = holder == ADAPTER_CONFIG or question.last("LoraConfig|peft")
+            yield _newer(question, match, cause, "peft" if of_peft else "the library")
+    elif (match := question.last(_NO_TEMPLATE)) and CHAT_TEMPLATE in files:
+        cause = (
+            f"The template is in {CHAT_TEMPLATE}, where newer releases put it, and the reader "
+            "looks only in tokenizer_config.json"
+        )
+        yield _newer(question, match, cause, "its transformers")
+    elif (match := question.last(_NO_FILE)) and match[1] not in files:
+        question.observed.append(f"The program looks for {match[1]}.")
+        cause, remedy = _why_absent(match[1], set(files))
+        yield ABSENT.found(cause, advice(remedy), from_wording=True).finding
+
+
+def _has(content: object, word: str) -> bool:
+    if isinstance(content, dict):
+        return word in content or any(_has(value, word) for value in content.values())
+    return content == word
+
+
+def _newer(question: Question, match: re.Match[str], cause: str, library: str) -> Finding:
+    question.observed.append(f'The error says: "{match[0][-120:]}".')
+    return NEWER.found(
+        f"{cause}. It was most likely saved by a newer release.",
+        advice(f"upgrade {library} in the program that reads it, or save it with that release"),
+        from_wording=True,
+    ).finding
+
+
+def _why_absent(name: str, files: set[str]) -> tuple[str, str]:
+    if name == "config.json" and (ADAPTER_CONFIG in files or not files):
+        return (
+            f"It wants a whole model, and the folder is {'' if files else 'most likely '}an "
+            "adapter, which has no config.json.",
+            "merge it with ckptdiff repair --merge-adapter, or give the base model and the adapter",
+        )
+    if name == ADAPTER_CONFIG and "config.json" in files:
+        return "It wants an adapter, and the folder is a whole model.", "load it as a model"
+    if name.startswith(("tokenizer.model", "vocab")) and "tokenizer.json" in files:
+        return (
+            f"The tokenizer was saved as tokenizer.json alone, and the program reads only {name}.",
+            f"copy {name} from the base model, if that has one; if not, upgrade the program",
+        )
+    return f"The folder has no {name}.", f"copy {name} from the model that it was trained from"

@@ -1,0 +1,109 @@
+"""Weights that were saved in a form which only training, or a faulty merger, gives them."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import ckptdiff
+from fixtures.writers import tiny
+from tests.support import (
+    assert_healthy,
+    assert_mends,
+    assert_not_mended,
+    editing_weights,
+    finding,
+    only_v5,
+    problems,
+    saved,
+)
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+class Injected(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.linear = linear
+        self.lora_down = nn.Linear(linear.in_features, 2, bias=False)
+        self.lora_up = nn.Linear(2, linear.out_features, bias=False)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "word"),
+    [
+        (Injected, "LoRA"),
+        (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), "pruning"),
+        (nn.utils.spectral_norm, "spectral"),
+        (parametrizations.weight_norm, "parametrization"),
+    ],
+)
+def test_layers_that_are_still_wrapped_are_never_just_renamed(wrap, word):
+    model = saved()
+    model.model.layers[0].mlp.up_proj = wrap(model.model.layers[0].mlp.up_proj)
+    with editing_weights() as weights:
+        weights.clear()
+        weights.update(model.state_dict())
+    assert word in assert_not_mended("layers-wrapped").message
+
+
+def test_a_module_under_another_name_is_no_gap_in_the_numbers():
+    def build(first):
+        return nn.Sequential(first, nn.ReLU(), nn.Linear(4, 4))
+
+    torch.save(build(Injected(nn.Linear(4, 4))).state_dict(), "own.pt")
+    assert problems(ckptdiff.verify("own.pt", build(nn.Linear(4, 4)))) == ["layers-wrapped"]
+
+
+@pytest.mark.parametrize("join", [torch.cat, torch.stack, lambda copies: torch.cat(copies, 1)])
+def test_copies_of_the_ranks_that_were_joined(join):
+    model = saved()
+    with editing_weights() as weights:
+        weights[f"{UP}.weight"] = join([weights[f"{UP}.weight"]] * 3)
+    assert_mends(model, ["tensor-repeated"])
+
+
+def test_unequal_halves_are_no_copies():
+    saved()
+    with editing_weights() as weights:
+        weights[f"{UP}.weight"] = torch.cat([weights[f"{UP}.weight"], -weights[f"{UP}.weight"]])
+    assert_not_mended("shape-mismatch")
+
+
+def test_a_tied_name_that_was_given_another_tensor():
+    model = saved(tiny(tie_word_embeddings=True))
+    with editing_weights() as weights:
+        weights["lm_head.weight"] = -weights[f"{UP}.weight"]
+    assert "tied-copy-wrong" not in problems(ckptdiff.verify("ckpt"))
+    with editing_weights() as weights:
+        weights["lm_head.weight"] = weights[f"{UP}.weight"]
+    assert_mends(model, ["tied-copy-wrong"])
+
+
+@only_v5
+@pytest.mark.parametrize("against", [None, "base"])
+def test_a_merge_that_selected_no_layers(against):
+    saved(folder="base")
+    saved(tiny(num_hidden_layers=0))
+    assert "no layer is stored" in assert_not_mended("config-invalid", against=against).message
+
+
+@pytest.mark.parametrize(("decay", "lags"), [(0.999, True), (0.5, False)])
+def test_an_average_that_has_hardly_left_its_start(decay, lags):
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.LayerNorm(8))
+    swa = torch.optim.swa_utils
+    average = swa.AveragedModel(model, multi_avg_fn=swa.get_ema_multi_avg_fn(decay))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(20):
+        average.update_parameters(model)
+        model(torch.arange(8.0)).square().sum().backward()
+        optimizer.step()
+    torch.save({"state_dict": model.state_dict(), "ema": average.module.state_dict()}, "own.pt")
+    assert problems(ckptdiff.verify("own.pt", model)) == ["ema-lags"] * lags
+
+
+def test_an_adapter_without_its_config_beside_full_weights():
+    saved()
+    assert_healthy()
+    torch.save({f"{UP}.lora_A.weight": torch.ones(2, 4)}, "ckpt/adapter_model.bin")
+    assert "passes it over" in finding(ckptdiff.verify("ckpt"), "adapter-beside-weights").message
