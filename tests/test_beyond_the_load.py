@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import ckptdiff
-from fixtures.small_files import byte_tokenizer
+from fixtures.small_files import byte_tokenizer, write_listener
 from fixtures.writers import DECODER, tiny
 from tests.support import (
     FIXTURES,
@@ -17,6 +17,7 @@ from tests.support import (
     assert_mends,
     edit_config,
     edit_json,
+    editing_weights,
     finding,
     problems,
     saved,
@@ -111,3 +112,30 @@ def test_the_only_relative_beside_it_is_offered_as_the_reference():
     assert "--against" in ckptdiff.verify("ckpt").deeper[0].arguments
     saved(folder="another")
     assert "--against" not in ckptdiff.verify("ckpt").deeper[0].arguments
+
+
+def test_a_model_that_was_saved_without_its_head():
+    saved(folder="base").model.save_pretrained("ckpt")
+    assert_healthy()
+    found = ckptdiff.verify("ckpt", "base", ignore=["same-as-base"])
+    assert problems(found) == ["class-mismatch"]
+    error = "ValueError: Model architectures ['LlamaModel'] are not supported for now."
+    assert "without its head" in ckptdiff.explain(error).findings[0].message
+
+
+@pytest.mark.parametrize(("layer", "rules"), [(0, []), (7, ["generation-config-invalid"])])
+def test_alignment_heads_of_a_larger_whisper(layer, rules):
+    write_listener(Path("base"), Path("ckpt"))
+    edit_json("ckpt/generation_config.json", alignment_heads=[[layer, 0]])
+    assert problems(ckptdiff.verify("ckpt")) == rules
+
+
+def test_a_model_for_mlx_is_not_called_another_model():
+    saved()
+    edit_config(quantization={"group_size": 8, "bits": 4})
+    with editing_weights() as weights:
+        rows, columns = weights["lm_head.weight"].shape
+        weights["lm_head.weight"] = torch.ones(rows, columns // 8).to(torch.uint32)
+        weights |= {f"lm_head.{n}": torch.rand(rows, columns // 8) for n in ("scales", "biases")}
+    result = ckptdiff.verify("ckpt")
+    assert result.ok and "for MLX" in finding(result, "quantization-mismatch").message

@@ -77,3 +77,19 @@ def test_a_file_that_is_looked_for_in_vain():
     error = "ValueError: Can't find 'adapter_config.json' at 'ckpt'"
     found = finding(ckptdiff.explain(error, checkpoint="ckpt"), "file-not-found")
     assert "a whole model" in found.message
+
+
+def test_moments_in_another_order_are_not_put_down_to_a_resize_alone():
+    parameters = [nn.Parameter(torch.ones(size)) for size in (2, 3)]
+    first, second = torch.optim.Adam(parameters), torch.optim.Adam(parameters[::-1])
+    sum(map(torch.sum, parameters)).backward()
+    first.step()
+    second.load_state_dict(first.state_dict())
+    found = finding(ckptdiff.explain(error_of(second.step)), "optimizer-mismatch")
+    assert "another order" in found.message
+
+
+def test_an_entry_that_a_saved_state_lacks():
+    optimizer = torch.optim.Adam(tied().parameters())
+    error = error_of(optimizer.load_state_dict, {"state": {}})
+    assert "param_groups" in finding(ckptdiff.explain(error), "state-entry-missing").message

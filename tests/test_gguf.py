@@ -161,6 +161,7 @@ def test_a_file_that_contradicts_itself(change, word):
     [
         ({"model": "gpt2"}, "no merges"),
         ({"model": None}, "no tokenizer"),
+        ({"tokens": [f"<0x{n:X}>" for n in range(96)], "token_type": [6] * 96}, "'<0x0>'"),
         ({"token_type": [1] * 96, "chat_template": "{{ '</s>' }}"}, "'</s>', stored as ordinary"),
     ],
 )

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 import ckptdiff
 from ckptdiff.judges import process
 from fixtures import libraries
+from fixtures.small_files import byte_tokenizer
+from fixtures.writers import tiny
 from tests.support import assert_healthy, cli, digest, edit_json, finding, problems
 from tests.test_worker import interpreter_with
 
@@ -227,3 +229,20 @@ def test_a_published_sentence_model_and_its_copies():
     assert ckptdiff.compare(name, "saved", strict=True).ok
     assert ckptdiff.repair(name, "out").ok
     assert libraries.use_embedder("out") == libraries.use_embedder("saved")
+
+
+def test_a_length_limit_that_counts_robertas_reserved_positions():
+    from sentence_transformers import SentenceTransformer
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    words = byte_tokenizer()
+    model = tiny("RobertaModel", vocab_size=len(words), max_position_embeddings=34, **sizes)
+    for each in (model, words):
+        each.save_pretrained("plain")
+    for limit, rules in ((32, []), (34, ["parts-mismatch"])):
+        encoder = SentenceTransformer("plain")
+        encoder.max_seq_length = limit
+        encoder.save("ckpt")
+        assert problems(ckptdiff.verify("ckpt")) == rules
+    with pytest.raises((IndexError, RuntimeError)):
+        encoder.encode("a" * 50)

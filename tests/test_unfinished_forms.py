@@ -13,6 +13,7 @@ from tests.support import (
     assert_not_mended,
     editing_weights,
     finding,
+    logits,
     only_v5,
     problems,
     saved,
@@ -107,3 +108,23 @@ def test_an_adapter_without_its_config_beside_full_weights():
     assert_healthy()
     torch.save({f"{UP}.lora_A.weight": torch.ones(2, 4)}, "ckpt/adapter_model.bin")
     assert "passes it over" in finding(ckptdiff.verify("ckpt"), "adapter-beside-weights").message
+
+
+def test_a_policy_beside_the_heads_that_trained_it():
+    model = saved(saved(), "base")
+    with editing_weights() as weights:
+        own = dict(weights)
+        weights.clear()
+        weights |= {f"base_model.{name}": tensor for name, tensor in own.items()}
+        weights |= {f"frozen_head.{n}": t for n, t in own.items() if "layers.1" in n}
+    assert problems(ckptdiff.verify("ckpt")) == ["wrapper-prefix", "tensor-unexpected"]
+    assert ckptdiff.repair("ckpt", "out").ok
+    assert torch.equal(
+        logits(type(model).from_pretrained("out")), logits(type(model).from_pretrained("base"))
+    )
+
+
+def test_a_stack_of_experts_that_was_transposed():
+    experts = torch.randn(4, 32, 32, generator=torch.Generator().manual_seed(0))
+    result = ckptdiff.compare({"experts": experts}, {"experts": experts.mT.contiguous()})
+    assert "transposed" in str(result)

@@ -149,6 +149,7 @@ FIT: tuple[Check, ...] = (
     wrapper_prefix.check,
     model_class.check_name,
     model_class.check,
+    model_class.check_head,
     wrapped_layers.check,
     refactored_module.check,
     numbering_gap.check,
@@ -236,7 +237,7 @@ OF_TRANSFORMERS = {
         start_and_end, saved_truncation, processor_fit, untrained_tokens, format_metadata,
         cache_off,
     )
-} | {older_versions.check_config, model_class.check_name}  # fmt: skip
+} | {older_versions.check_config, model_class.check_name, model_class.check_head}  # fmt: skip
 CHECKS = (*FILES, *FIT, *SIDE_FILES, *SOURCE, *VALUES, *BEHAVIOUR, *SOURCE_BEHAVIOUR)
 
 

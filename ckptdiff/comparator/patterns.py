@@ -89,7 +89,7 @@ class Matcher:
             return None
         with np.errstate(all="ignore"):
             if ours.shape != theirs.shape:
-                turned = len(ours.shape) == 2 and ours.shape == theirs.shape[::-1]
+                turned = _turned(ours) == theirs.shape
                 return _transposed(ours, theirs) if turned else None
             x, y = _sample(ours), _sample(theirs)
             if not 0 < _norm(x - y) < math.inf:
@@ -123,7 +123,7 @@ class Matcher:
         allowed = min(gap, math.sqrt(2) * _norm(x)) * (
             _LEFT_OVER_IF_FAR if far and x.size >= 64 else _LEFT_OVER
         )
-        square = is_matrix and len(ours.shape) == 2 and ours.shape[0] == ours.shape[1]
+        square = is_matrix and _turned(ours) == ours.shape
         found = _transposed(ours, theirs) if square else None
         found = found or self._moved(x, ours, theirs, allowed)
         found = found or self._permuted(name, x, y, theirs, allowed)
@@ -204,8 +204,15 @@ def _arithmetic(x: Array, y: Array, ours: Tensor, theirs: Tensor) -> Match | Non
     return None
 
 
+def _turned(tensor: Tensor) -> Shape | None:
+    """The shape of a matrix, or of a stack of experts, once it is transposed."""
+    shape = tensor.shape
+    is_stack = len(shape) == 3 and min(shape[1:]) > 16
+    return (*shape[:-2], shape[-1], shape[-2]) if is_stack or len(shape) == 2 else None
+
+
 def _transposed(ours: Tensor, theirs: Tensor) -> Match | None:
-    size = min(_ROWS, *ours.shape)
+    size = min(_ROWS, *ours.shape[-2:])
     x, y = (_rows(t, range(size))[:, :size] for t in (ours, theirs))
     apart = ~np.eye(size, dtype=bool)
     close = _norm((x - y.T)[apart]) < FAR * _norm(y[apart])

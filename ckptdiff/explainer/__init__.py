@@ -62,7 +62,7 @@ def explain(
         result = _of_text(text, reference, options, checkpoint)
     except _NeedsModel:
         result = ExplainResult(ok=not files.ok, against=None, observed=[], inferred=[])
-    return beside_verify(result, files)
+    return beside_verify(result, files, text[-MAX_BYTES:])
 
 
 def _of_text(

@@ -8,13 +8,19 @@ from dataclasses import replace
 from ckptdiff.core.findings import errors_in
 from ckptdiff.core.results import VerifyResult
 from ckptdiff.core.run_results import ExplainResult
+from ckptdiff.diagnosis.shared_rules import UNCHECKED
 
+_MOST_NAMES = 50
 _WITHOUT_FILES = re.compile("not opened|file was opened|settles both")
 
 
-def beside_verify(text: ExplainResult, files: VerifyResult) -> ExplainResult:
+def beside_verify(text: ExplainResult, files: VerifyResult, error: str) -> ExplainResult:
     errors = errors_in(files.findings)
-    warnings = [finding for finding in files.findings if finding.severity == "warning"]
+    warnings = [
+        finding
+        for finding in files.findings
+        if finding.severity == "warning" and finding.rule != UNCHECKED.name
+    ]
     found = {finding.rule for finding in (*errors, *warnings)}
     kept = [
         finding
@@ -22,13 +28,20 @@ def beside_verify(text: ExplainResult, files: VerifyResult) -> ExplainResult:
         if finding.rule not in found and not (errors and finding.evidence.get("from_wording"))
     ]
     inferred = [line for line in text.inferred if not _WITHOUT_FILES.search(line)]
-    if found and not text.ok:
+    named = any(
+        name in error for each in (*errors, *warnings) for name in each.tensors[:_MOST_NAMES]
+    )
+    if found and not (text.ok or named):
         inferred.append("Nothing in the text ties those findings to this error.")
     said = ", ".join(sorted(found)) or "nothing wrong"
+    unchecked = (
+        f"Of {files.checkpoint}: {f.message}" for f in files.findings if f.rule == UNCHECKED.name
+    )
     return replace(
         text,
+        ok=text.ok or named,
         findings=[*errors, *kept, *warnings],
-        observed=[*text.observed, f"verify finds {said} in {files.checkpoint}."],
+        observed=[*text.observed, f"verify finds {said} in {files.checkpoint}.", *unchecked],
         inferred=inferred,
         skipped=[*text.skipped, *(each for each in files.skipped if each not in text.skipped)],
         checkpoint=files.checkpoint,

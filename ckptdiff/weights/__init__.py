@@ -21,8 +21,9 @@ from ckptdiff.weights import (
 )
 from ckptdiff.weights.transform import Packed, Stored, Transform
 
-__all__ = ["Packed", "Unpacked", "as_stored", "quantization_of", "real_values", "unpack"]
+__all__ = ["MLX", "Packed", "Unpacked", "as_stored", "quantization_of", "real_values", "unpack"]
 
+MLX = "MLX"  # it has a section of its own, which names no method
 # The first that knows a tensor takes it.
 _TRANSFORMS: tuple[Transform, ...] = (
     bitsandbytes.find,
@@ -65,6 +66,8 @@ def unpack(
 
 
 def quantization_of(config: Config | None) -> dict[str, Any]:
+    if isinstance(of_mlx := (config or {}).get("quantization"), dict) and "group_size" in of_mlx:
+        return of_mlx | {"quant_method": MLX}
     for section in (config, (config or {}).get("text_config")):
         if isinstance(section, dict) and isinstance(section.get("quantization_config"), dict):
             return dict(section["quantization_config"])
@@ -93,7 +96,9 @@ def real_values(
             plain[name] = transposed(layer.values) if turned else layer.values
     undecoded = [name for name, layer in found.packed.items() if not layer.values]
     if section:  # in a form that no transform knows
-        narrow = (n for n, t in plain.items() if t.dtype.bits <= 8 or t.dtype.name == "int32")
+        narrow = (
+            n for n, t in plain.items() if t.dtype.bits <= 8 or t.dtype.name.endswith("int32")
+        )
         undecoded += [n for n in narrow if "weight" in n and n not in found.packed]
     lost = set(undecoded)
     return {name: plain[name] for name in plain if name not in lost}, undecoded

@@ -19,7 +19,8 @@ TOKENIZER = Rule(
 )
 
 _MARKER = re.compile(r"<[^<>\s]{1,60}>")
-_ORDINARY = 1
+_A_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_ORDINARY, _BYTE = 1, 6
 _WITHOUT_MERGES = ("kimi-k2",)
 
 
@@ -55,6 +56,19 @@ def check(case: Case) -> Effects:
             severity="warning",
         )
     yield from _of_markers(case, metadata, tokens)
+    yield from _of_bytes(case, metadata, tokens)
+
+
+def _of_bytes(case: Case, metadata: dict[str, Any], tokens: list[str]) -> Effects:
+    types = metadata.get("tokenizer.ggml.token_type")
+    pairs = zip(tokens, types if isinstance(types, list) else (), strict=False)
+    odd = [t for t, kind in pairs if kind == _BYTE and len(t) > 1 and not _A_BYTE.fullmatch(t)]
+    if odd and metadata["tokenizer.ggml.model"] == "llama":
+        yield TOKENIZER.found(
+            f"Its byte tokens {quoted(odd)} are not spelled as <0x0A> is. llama.cpp looks a byte "
+            "up by that spelling, and aborts on a text that needs one, such as a line break.",
+            export_again(case),
+        )
 
 
 def _of_markers(case: Case, metadata: dict[str, Any], tokens: list[str]) -> Effects:

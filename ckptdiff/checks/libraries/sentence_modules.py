@@ -18,6 +18,7 @@ from ckptdiff.diagnosis import (
 )
 from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.diagnosis.damage import FILE_MISSING, INVALID_JSON, report
+from ckptdiff.diagnosis.positions import position_tables
 from ckptdiff.diagnosis.shared_rules import PARTS_MISMATCH
 from ckptdiff.loaders.members import (
     MODULES,
@@ -49,6 +50,7 @@ DIFFER = Rule(
 )
 
 _LENGTH = "max_seq_length"
+_RESERVED_ROWS = 2  # RoBERTa's positions start after the pad id
 _NEED_NO_FILES = ("Normalize", "Dropout")
 
 
@@ -74,6 +76,24 @@ def check(case: Case) -> Effects:
         yield from _files(case, listed)
         yield from _widths(case, listed)
         yield from _settings(case, model)
+        yield from _length(case)
+
+
+def _length(case: Case) -> Effects:
+    if not (case.has_model and case.by_transformers):
+        return
+    limit = sentence_settings(case.side_files.folder).get(_LENGTH)
+    rows = case.blueprint.fields.get("max_position_embeddings")
+    if type(limit) is not int or type(rows) is not int or limit <= rows - _RESERVED_ROWS:
+        return
+    for table in position_tables(case.view.model):
+        if table.kind == "learned" and table.longest < min(limit, rows):
+            yield PARTS_MISMATCH.found(
+                f"Texts are cut at {min(limit, rows):,} tokens, but {table} takes only "
+                f"{table.longest:,}. encode() raises on a long text.",
+                advice(f"set the model's {_LENGTH} to {table.longest}, and save it again"),
+                severity="warning",
+            )
 
 
 def _lost(case: Case, own: Folder, model: Folder | None) -> Diagnosis:

@@ -8,6 +8,7 @@ from ckptdiff.core.names import brief, indices
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, advice
 from ckptdiff.diagnosis.config_fix import config_fix
 from ckptdiff.judges import Unavailable
+from ckptdiff.loaders.members import is_sentence_model
 
 WRONG_CLASS = Rule(
     "class-mismatch",
@@ -45,6 +46,22 @@ def check_name(case: Case) -> Effects:
             f"architectures names {name}, which is no class of the type "
             f"{config.get('model_type')}: {effect}, or build another model.",
             advice("if it computes what a plain class does, name that with repair --class"),
+            severity="warning",
+        )
+
+
+def check_head(case: Case) -> Effects:
+    """AutoModel drops the head without a word, and saves a folder that is sound in itself."""
+    theirs = case.reference.config.get("architectures") if case.reference else None
+    if not (isinstance(theirs, list) and theirs and str(theirs[0]).endswith("ForCausalLM")):
+        return
+    bare = _is_base(case) and not (case.blueprint.generates or case.options.model_class)
+    untied = case.blueprint.fields.get("tie_word_embeddings") is False
+    if bare and untied and not is_sentence_model(case.checkpoint.folder):
+        yield WRONG_CLASS.found(
+            f"It was saved as the bare {case.blueprint.class_name}, as AutoModel loads it, without "
+            f"the head of {theirs[0]}. It cannot generate text.",
+            advice("unless it is to make embeddings, load it with AutoModelForCausalLM to save it"),
             severity="warning",
         )
 

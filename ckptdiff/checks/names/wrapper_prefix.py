@@ -19,6 +19,7 @@ WRAPPER = Rule(
 )
 
 _MAX_PREFIX_SEGMENTS = 3
+_FOR_TRAINING = ("v_head", "value_head", "frozen_head", "ref_model")  # beside a policy
 
 
 def check(case: Case) -> Effects:
@@ -87,6 +88,7 @@ def _unplaced(case: Case, draft: Draft, new_names: dict[str, str]) -> set[str]:
 
 def _dominant_prefixes(names: list[str]) -> Iterator[str]:
     """Prefixes of nearly all names. With two models in one file, neither is the obvious one."""
+    names = [name for name in names if name.partition(".")[0] not in _FOR_TRAINING]
     for depth in range(1, _MAX_PREFIX_SEGMENTS + 1):
         split = (name.split(".", depth) for name in names)
         prefixes = Counter(".".join(parts[:-1]) + "." for parts in split if len(parts) > depth)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
 from ckptdiff.loaders.side_files import GENERATION_CONFIG, TRAINER_STATE, read_json
@@ -10,7 +12,8 @@ GENERATION = Rule(
     "generation-config-invalid",
     "error",
     "transformers refuses generation_config.json, and with it the whole model.",
-    "from_pretrained validates the file as it loads. The message quotes the library.",
+    "from_pretrained validates the file as it loads. The message quotes the library. Whisper's "
+    "`alignment_heads` beyond its decoder fail only with timestamps, and are a warning.",
     "Correct the field by hand.",
 )
 STATE = Rule(
@@ -46,6 +49,25 @@ def check(case: Case) -> Effects:
             advice("correct the file by hand"),
             about_files=[GENERATION_CONFIG],
         )
+    elif absent := _absent_heads(settings.get("alignment_heads"), case.blueprint.fields):
+        yield GENERATION.found(
+            f"{GENERATION_CONFIG} is a larger model's: its alignment_heads name {listing(absent)}, "
+            "which this decoder does not have. Word timestamps raise an IndexError.",
+            advice("list heads of this decoder's last layers as alignment_heads"),
+            severity="warning",
+        )
+
+
+def _absent_heads(named: Any, fields: dict[str, Any]) -> list[str]:
+    sizes = [fields.get(field) for field in ("decoder_layers", "decoder_attention_heads")]
+    return [
+        str(pair)
+        for pair in (named if isinstance(named, list) else ())
+        if isinstance(pair, list)
+        if any(
+            type(n) is type(size) is int and n >= size for n, size in zip(pair, sizes, strict=False)
+        )
+    ]
 
 
 def _trainer_state(case: Case) -> Effects:

@@ -8,7 +8,7 @@ from ckptdiff.core.names import brief, count, parent
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Skipped, advice, lossless
 from ckptdiff.diagnosis.config_fix import config_fix
 from ckptdiff.diagnosis.shared_rules import QUANTIZATION
-from ckptdiff.weights import Packed
+from ckptdiff.weights import MLX, Packed
 
 _ALWAYS_PACKED = ("bitsandbytes", "gptq", "awq", "fp8")
 _SAMPLED_VALUES = 1 << 16
@@ -25,6 +25,12 @@ def check(case: Case) -> Effects:
             "quantization_config has no quant_method, so from_pretrained refuses the config. "
             "Another tool, such as MLX, may have written it.",
             advice("load it with that tool, or give the method with --set"),
+        )
+    if method == MLX:
+        yield QUANTIZATION.found(
+            "It is quantized for MLX, which from_pretrained and vLLM cannot load.",
+            advice("for anything but MLX, fuse or convert it again with --dequantize"),
+            severity="warning",
         )
     if section or packed:
         yield from _excuse_what_packing_hides(case, method)

@@ -1,4 +1,4 @@
-"""Errors of a reader that is older than the files, or that looks for a file which is not there."""
+"""Errors of a reader that expects other files, fields or entries than the writer left."""
 
 from __future__ import annotations
 
@@ -26,7 +26,18 @@ ABSENT = Rule(
     "tokenizer was saved in only one of its two forms.",
     "The finding says which of these fits.",
 )
+ENTRY = Rule(
+    "state-entry-missing",
+    "error",
+    "A resume raised KeyError for an entry of the saved state.",
+    "Releases of Accelerate, Lightning and DeepSpeed add entries that their older files lack.",
+    "Resume with the release that saved it, or load the weights alone.",
+)
 
+_NO_ENTRY = (
+    r"in _?(?:load_state|load_(?:from_)?checkpoint|restore_\w{1,40}|load_state_dict"
+    r"|resume\w{0,40})\b(?:(?!File ).){0,400}?KeyError: .([\w-]{1,80})['\"]"
+)
 _FIELD = (
     r"(?:Config|Tokenizer\w{0,8}|Processor|Arguments|State|__init__\(\))[\w.()]{0,20} got an "
     r"unexpected keyword argument .(\w{1,80})|unknown (?:field|variant) .(\w{1,80})"
@@ -93,6 +104,14 @@ def explain(question: Question) -> Iterator[Finding]:
             "looks only in tokenizer_config.json"
         )
         yield _newer(question, match, cause, "its transformers")
+    elif match := question.last(_NO_ENTRY):
+        question.observed.append(f"The resume looks for the entry {match[1]}.")
+        yield ENTRY.found(
+            f"The saved state has no entry {match[1]}, which this loader asks for. Another release "
+            "or another script wrote it, or only the weights were saved.",
+            advice("resume with the release that saved it, or load the weights alone"),
+            from_wording=True,
+        ).finding
     elif (match := question.last(_NO_FILE)) and match[1] not in files:
         question.observed.append(f"The program looks for {match[1]}.")
         cause, remedy = _why_absent(match[1], set(files))

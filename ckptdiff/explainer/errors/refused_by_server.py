@@ -45,6 +45,7 @@ _STRAYS = (
 )
 _VOCABULARY = "The embedding's rows, the config's vocab_size and the tokenizer do not agree"
 _SHAPE = "A tensor has another shape than the config implies"
+_UNSUPPORTED = "(?:are|is) not supported"
 _LOST = "Tensors that the model needs are not in the files"
 # The wording, the cause, and whether the file at fault is a GGUF.
 _KINDS = (
@@ -61,9 +62,19 @@ _KINDS = (
     (r"Cannot find any model weights with", "The folder has no weights of a whole model", False),
     (
         r"While loading.{1,400}?expected target modules in|is unsupported LoRA weight"
-        r"|only supports modules_to_save being None",
-        "The adapter holds more than LoRA factors for layers that the server adapts; merge it with "
-        "repair --merge-adapter",
+        r"|only supports modules_to_save being None|in parse_fine_tuned_lora_name",
+        "The adapter holds more than LoRA factors for layers that the server adapts, such as a "
+        "whole embedding or head; merge it with repair --merge-adapter",
+        False,
+    ),
+    (
+        rf"Model (?:architectures \[)?.?\w+(?<!LMHead)Model.?\]? {_UNSUPPORTED}",
+        "architectures names the bare model: it was saved from AutoModel, without its head",
+        False,
+    ),
+    (
+        rf"Model (?:architectures \[)?.?\w+.?\]? {_UNSUPPORTED}",
+        "architectures names a class that this release of the server does not have",
         False,
     ),
     (r"tensor .(?:token_embd|output)\.weight. has wrong shape[^'\"]{0,70}", _VOCABULARY, True),

@@ -123,8 +123,8 @@ _KINDS = (
     (
         r"exp_avg.{0,600}?size of tensor a \(\d+\) must match the size of tensor b \(\d+\)",
         MISMATCH,
-        "The optimizer's moments have another size than the weights, which were resized after the "
-        "save",
+        "The optimizer's moments went to parameters of another size. They are matched by position: "
+        "either the parameters are now listed in another order, as from a set, or were resized",
     ),
 )
 _GLOBAL = r"Unsupported (?:global: GLOBAL|class) ([\w.]{1,200})|Weights only load failed"
