@@ -1,6 +1,7 @@
 """Folders that from_pretrained loads, and that fail in a later call or in another program."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from tests.support import (
     editing_weights,
     finding,
     problems,
+    rename_weights,
     saved,
 )
 
@@ -139,3 +141,18 @@ def test_a_model_for_mlx_is_not_called_another_model():
         weights |= {f"lm_head.{n}": torch.rand(rows, columns // 8) for n in ("scales", "biases")}
     result = ckptdiff.verify("ckpt")
     assert result.ok and "for MLX" in finding(result, "quantization-mismatch").message
+    rename_weights(lambda name: name.replace("model.layers", "model.model.layers"))
+    assert problems(ckptdiff.verify("ckpt")) == ["quantization-mismatch"]
+
+
+def test_a_turn_that_ends_with_text_which_is_no_token():
+    with_vision("{% for m in messages %}<image>{{ m.content }}<|im_end|>{% endfor %}")
+    assert "no token" in finding(ckptdiff.verify("ckpt"), "eos-not-stopped").message
+
+
+def test_a_run_that_was_moved_with_its_best_checkpoint():
+    shutil.copytree(FIXTURES / "gpt2-run", "run")
+    for best, moved in (("/old/run", False), ("/old/output", True)):
+        state = "run/checkpoint-4/trainer_state.json"
+        edit_json(state, best_model_checkpoint=f"{best}/checkpoint-4")
+        assert ("was moved" in str(ckptdiff.verify("run/checkpoint-4").findings)) == moved

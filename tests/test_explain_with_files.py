@@ -93,3 +93,16 @@ def test_an_entry_that_a_saved_state_lacks():
     optimizer = torch.optim.Adam(tied().parameters())
     error = error_of(optimizer.load_state_dict, {"state": {}})
     assert "param_groups" in finding(ckptdiff.explain(error), "state-entry-missing").message
+
+
+@pytest.mark.parametrize(
+    ("error", "rule"),
+    [
+        ("ValueError: Tokenizer class TokenizersBackend does not exist", "reader-too-old"),
+        ("Error: invalid file magic", "server-refused"),
+        ("lora key not loaded: blocks.0.q.lora_A.default.weight", "server-refused"),
+        ("if metadata.get('format'):\nAttributeError: 'NoneType'", "format-metadata-missing"),
+    ],
+)
+def test_errors_of_other_programs_and_releases(error, rule):
+    assert problems(ckptdiff.explain(error)) == [rule]

@@ -161,12 +161,15 @@ def test_a_file_that_contradicts_itself(change, word):
     [
         ({"model": "gpt2"}, "no merges"),
         ({"model": None}, "no tokenizer"),
+        ({"chat_template": "{{ text }}<|im_end|>"}, "which is no token"),
+        ({"tokens": list(map(str, range(96))), "eos_token_id": None}, "default ids"),
         ({"tokens": [f"<0x{n:X}>" for n in range(96)], "token_type": [6] * 96}, "'<0x0>'"),
         ({"token_type": [1] * 96, "chat_template": "{{ '</s>' }}"}, "'</s>', stored as ordinary"),
     ],
 )
 def test_a_tokenizer_that_llama_cpp_cannot_use(change, word):
-    assert word in finding(ckptdiff.verify(rewritten(**change)), "gguf-tokenizer").message
+    found = ckptdiff.verify(rewritten(**change)).findings
+    assert any(word in each.message for each in found if each.rule == "gguf-tokenizer")
 
 
 def test_an_unknown_conversion_is_undecided_and_not_broken():

@@ -236,6 +236,7 @@ def test_a_length_limit_that_counts_robertas_reserved_positions():
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     words = byte_tokenizer()
+    words.pad_token = words.eos_token
     model = tiny("RobertaModel", vocab_size=len(words), max_position_embeddings=34, **sizes)
     for each in (model, words):
         each.save_pretrained("plain")

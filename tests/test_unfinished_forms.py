@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -128,3 +129,24 @@ def test_a_stack_of_experts_that_was_transposed():
     experts = torch.randn(4, 32, 32, generator=torch.Generator().manual_seed(0))
     result = ckptdiff.compare({"experts": experts}, {"experts": experts.mT.contiguous()})
     assert "transposed" in str(result)
+
+
+def test_position_numbers_that_a_merge_blended():
+    right = torch.arange(77)[None]
+    save_file({"text.position_ids": right * 0.05 + right * 0.95}, "merged.safetensors")
+    assert not torch.equal(load_file("merged.safetensors")["text.position_ids"].long(), right)
+    assert ckptdiff.repair("merged.safetensors", "out.safetensors").applied
+    assert torch.equal(load_file("out.safetensors")["text.position_ids"], right)
+
+
+def test_an_optimizer_whose_scheduler_was_not_saved():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(state, "own.pt")
+    assert problems(ckptdiff.verify("own.pt", model)) == ["resume-loses-state"]
+    torch.save(state | {"more": {"lr": scheduler.state_dict()}}, "own.pt")
+    assert problems(ckptdiff.verify("own.pt", model)) == []

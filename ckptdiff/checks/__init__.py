@@ -108,6 +108,7 @@ from ckptdiff.checks.values import (
     negative_variance,
     non_finite,
     not_by_training,
+    position_ids,
     same_as_base,
     untrained_tokens,
     zeroed_blocks,
@@ -138,6 +139,7 @@ FILES: tuple[Check, ...] = (
     diffusion_lora.check,
     adapter_contents.check,
     adapter_saved_as_model.check,
+    position_ids.check,  # repair checks the other values as it copies, too late for a fix
     older_versions.check_config,
 )
 # These hold the tensors against a model.

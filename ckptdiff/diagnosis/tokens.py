@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ckptdiff.core.config_edits import leaf
@@ -14,6 +14,7 @@ from ckptdiff.loaders.side_files import GENERATION_CONFIG
 
 _SPECIAL_ID = re.compile(r"(pad|bos|eos|decoder_start|forced_bos|forced_eos|sep)_token_id")
 MARKUP = re.compile(r"<.+>|\[.+\]")
+_END_MARKER = re.compile(r"<\|?[\w▁]{0,20}(?:end|eot)[\w▁]{0,20}\|?>|</s>")
 _RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's
 
 
@@ -75,3 +76,9 @@ def as_ids(value: Any) -> list[int]:
 
 def quoted(tokens: Iterable[str]) -> str:
     return listing([repr(token) for token in tokens], 5)
+
+
+def end_that_is_no_token(template: str, tokens: Collection[str]) -> str | None:
+    """A template's end marker, if the tokenizer has no end of a turn that the template writes."""
+    ends = _END_MARKER.findall(template)
+    return ends[0] if ends and "eos_token" not in template and not set(ends) & set(tokens) else None

@@ -207,13 +207,18 @@ def _title(finding: Finding) -> str:
     return f"{finding.rule}, in {finding.part}" if finding.part else finding.rule
 
 
+# What does no harm here may be the very cause in another release or program.
+_NOTE_LABELS = {"requested-change": "Asked"} | dict.fromkeys(
+    ("version-dependent", "format-metadata-missing", "tokenizer-truncates", "adapter-names"),
+    "Readers",
+)
+
+
 def footer(page: Page, result: Result) -> None:
     notes = [finding for finding in result.findings if finding.severity == "note"]
-    page.labelled("Asked", [f.message for f in notes if f.rule == "requested-change"])
-    page.labelled(
-        "Harmless",
-        [f"{f.part}: " * bool(f.part) + f.message for f in notes if f.rule != "requested-change"],
-    )
+    for label in ("Asked", "Readers", "Harmless"):
+        own = (f for f in notes if _NOTE_LABELS.get(f.rule, "Harmless") == label)
+        page.labelled(label, [f"{f.part}: " * bool(f.part) + f.message for f in own])
     remarks(page, result)
 
 

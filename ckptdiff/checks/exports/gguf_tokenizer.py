@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
 from ckptdiff.diagnosis.shared_rules import export_again
-from ckptdiff.diagnosis.tokens import quoted
+from ckptdiff.diagnosis.tokens import end_that_is_no_token, quoted
 from ckptdiff.weights import gguf_settings
 
 TOKENIZER = Rule(
@@ -14,7 +14,8 @@ TOKENIZER = Rule(
     "error",
     "A GGUF's tokenizer is incomplete, or cuts text otherwise than in training.",
     "llama.cpp refuses one without its tokens or its merges. It is a warning if the file loads: "
-    "with no pre-tokenizer named, or with a chat template's markers stored as ordinary tokens.",
+    "with no pre-tokenizer or end token named, or with a chat template's markers absent or stored "
+    "as ordinary tokens.",
     "None: ckptdiff does not write GGUF. Mend the tokenizer that it came from, and convert again.",
 )
 
@@ -48,6 +49,14 @@ def check(case: Case) -> Effects:
             advice("convert it again with a current llama.cpp"),
             severity="warning",
         )
+    stated = any(f"tokenizer.ggml.{end}_token_id" in metadata for end in ("eos", "eot"))
+    if kind in ("llama", "gpt2") and tokens and not stated and tokens[2:3] != ["</s>"]:
+        yield TOKENIZER.found(
+            "It has no tokenizer.ggml.eos_token_id. llama.cpp then takes default ids for the start "
+            "and the end of a text, which are other tokens in this vocabulary.",
+            export_again(case),
+            severity="warning",
+        )
     if twice := [token for token, times in Counter(tokens).items() if times > 1 and token]:
         yield TOKENIZER.found(
             f"It lists {quoted(twice)} under more than one id, which some builds of llama.cpp "
@@ -75,6 +84,13 @@ def _of_markers(case: Case, metadata: dict[str, Any], tokens: list[str]) -> Effe
     template, types = (metadata.get(f"tokenizer.{k}") for k in ("chat_template", "ggml.token_type"))
     if not (isinstance(template, str) and isinstance(types, list)):
         return
+    if marker := end_that_is_no_token(template, tokens):
+        yield TOKENIZER.found(
+            f"The chat template ends a turn with {marker!r}, which is no token. Nothing stops "
+            "generation there, so the model goes on to write the next turn.",
+            advice("give the server that text as a stop string"),
+            severity="warning",
+        )
     written = set(_MARKER.findall(template))
     pairs = zip(tokens, types, strict=False)
     if ordinary := [token for token, kind in pairs if token in written and kind == _ORDINARY]:

@@ -5,6 +5,7 @@ from itertools import pairwise
 from ckptdiff.core.names import brief, count, indices, parent, pattern
 from ckptdiff.diagnosis import Case, Effects, lossless
 from ckptdiff.diagnosis.refactoring import RENAMED
+from ckptdiff.weights import MLX
 
 _OLD_LEAVES = {
     "gamma": "weight",
@@ -18,7 +19,8 @@ Change = tuple[str, str]
 
 
 def check(case: Case) -> Effects:
-    if not (case.missing and case.unexpected):
+    # MLX has names of its own, and nothing else could load the tensors under any.
+    if not (case.missing and case.unexpected) or case.quantization.get("quant_method") == MLX:
         return
     pairs = _trusted(_pairs(case))
     view = case.view

@@ -2,7 +2,15 @@ from __future__ import annotations
 
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, advice, lossless, undecided
 from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER
-from ckptdiff.diagnosis.tokens import MARKUP, fills, quoted, stop_ids, token_table
+from ckptdiff.diagnosis.tokens import (
+    MARKUP,
+    end_that_is_no_token,
+    fills,
+    quoted,
+    stop_ids,
+    token_table,
+)
+from ckptdiff.loaders.harmless import chat_template
 from ckptdiff.loaders.side_files import GENERATION_CONFIG, read_json
 from ckptdiff.loaders.tokenizer import Vocabulary
 
@@ -40,6 +48,18 @@ def _of_turns(case: Case, vocabulary: Vocabulary, rows: int, reported: int | Non
     tokenizer = case.side_files.tokenizer
     if not (tokenizer and (template := tokenizer.templates.get("default"))):
         return
+    text = chat_template(case.side_files.folder)
+    tokens = [*tokenizer.added, *vocabulary.ids]
+    if (
+        isinstance(text, str)
+        and vocabulary.complete
+        and (marker := end_that_is_no_token(text, tokens))
+    ):
+        yield NOT_STOPPED.found(
+            f"The chat template ends a turn with {marker!r}, which is no token of this tokenizer. "
+            "generate() will run on past the end.",
+            advice("pass that text as stop_strings, or use the tokenizer that it was trained with"),
+        )
     # Some models stop where the next turn opens.
     stops = {*stop_ids(case), reported}
     if any(tokenizer.added[token] in stops for token in template.in_turns):

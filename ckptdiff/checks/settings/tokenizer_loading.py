@@ -64,13 +64,14 @@ def _loading(case: Case, reading: Reading) -> Effects:
             advice("load it with PreTrainedTokenizerFast, or with the release that saved it"),
             severity="warning",
         )
-    if (
-        isinstance(settings.get("extra_special_tokens"), list)
-        and not environment.has_transformers_4
-    ):
+    of_5 = {
+        "extra_special_tokens as a list": isinstance(settings.get("extra_special_tokens"), list),
+        "the class TokenizersBackend": settings.get("tokenizer_class") == "TokenizersBackend",
+    }
+    if any(of_5.values()) and not environment.has_transformers_4:
         yield VERSION.found(
-            f"{TOKENIZER_CONFIG} has extra_special_tokens as a list, which transformers 4 cannot "
-            "read.",
+            f"{TOKENIZER_CONFIG} has {' and '.join(filter(of_5.get, of_5))}, which transformers 4 "
+            "cannot read.",
             advice("for 4.x, repair with --python and that environment"),
         )
 

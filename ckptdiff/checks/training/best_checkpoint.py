@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import os
 import re
 
+from ckptdiff.core.findings import Severity
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
 from ckptdiff.diagnosis.training import Training
 from ckptdiff.loaders.runs import numbered_folders
@@ -10,7 +12,7 @@ from ckptdiff.loaders.side_files import TRAINER_STATE
 MISSING = Rule(
     "best-checkpoint-missing",
     "warning",
-    "The checkpoint that trainer_state.json calls the best is gone.",
+    "The checkpoint that trainer_state.json calls the best is gone, or has moved.",
     "With `load_best_model_at_end`, a resumed run ends without the model that it was meant to "
     "keep. Without that setting it is a note. Only a run's newest checkpoint is asked, as older "
     "ones rightly name folders that have since been rotated away.",
@@ -26,13 +28,28 @@ def check(case: Case) -> Effects:
     *above, name = re.split(r"[/\\]", best.rstrip("/\\"))
     siblings = [sibling.name for sibling in numbered_folders(folder.parent)]
     in_its_run = len(siblings) > 1 or above[-1:] == [folder.parent.name]
-    if name in siblings or siblings[-1:] != [folder.name] or not in_its_run:
+    loads_it = training.arguments.get("load_best_model_at_end", True)
+    severity: Severity = "warning" if loads_it else "note"
+    if siblings[-1:] != [folder.name]:
+        return
+    if name in siblings:
+        # Only another run's name shows a move: the machine that trains may mount it elsewhere.
+        if above[-1:] not in ([], [folder.parent.name]) and not os.path.isdir(best):
+            yield MISSING.found(
+                f"The run was moved: {TRAINER_STATE} has its best checkpoint at {best}, which is "
+                "not there. Some releases of Trainer fail on that when a resumed run ends.",
+                advice(f"set best_model_checkpoint to the path that {name} has now"),
+                severity=severity,
+                about_files=[TRAINER_STATE],
+            )
+        return
+    if not in_its_run:
         return
     survivor = _best_survivor(training, siblings)
     yield MISSING.found(
         f"{TRAINER_STATE} names {name} as the best checkpoint, and the run no longer has it.",
         advice(f"the best of those that survive is {survivor}" if survivor else "restore it"),
-        severity="warning" if training.arguments.get("load_best_model_at_end", True) else "note",
+        severity=severity,
         about_files=[TRAINER_STATE],
         best_surviving=survivor,
     )

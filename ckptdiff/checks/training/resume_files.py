@@ -5,6 +5,7 @@ from typing import Any
 
 from ckptdiff.core.checkpoint import MAX_RANKS, is_optimizer
 from ckptdiff.core.names import brief, count, listing, pattern_of_digits
+from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
 from ckptdiff.diagnosis.damage import FILE_MISSING
 from ckptdiff.loaders.partitions.zero import LATEST
@@ -30,7 +31,8 @@ PARTIAL = Rule(
     "Without the optimizer or the scheduler, Trainer starts both afresh; without the RNG file the "
     "randomness differs. And Trainer resumes with load_state_dict, which skips tensors that are "
     "stored under names that only from_pretrained translates. `save_only_model` is not reported. "
-    "Outside Trainer it is a scheduler, or the rest of a sharded save, with no optimizer.",
+    "Outside Trainer it is a scheduler, or the rest of a sharded save, with no optimizer; or "
+    "an optimizer without its scheduler.",
     "None. For names, build the model with from_pretrained on the checkpoint itself before "
     "resuming.",
 )
@@ -57,6 +59,7 @@ def check(case: Case) -> Effects:
         )
     if case.training.writer != "trainer":
         yield from _own_loop(case)
+        yield from _schedule(case)
         return
     has_optimizer = "optimizer" in checkpoint.parts
     if TRAINER_STATE not in folder.files:
@@ -172,6 +175,31 @@ def _own_loop(case: Case) -> Effects:
             advice("fetch the optimizer's file if it was saved; if not, save it from now on"),
             about_files=traces,
         )
+
+
+def _schedule(case: Case) -> Effects:
+    """A scheduler leaves initial_lr in the optimizer's groups."""
+    checkpoint, groups = case.checkpoint, case.training.groups
+    files = checkpoint.part().files if not (checkpoint.owns_folder or case.training.writer) else []
+    if len(files) != 1 or any(map(_SCHEDULER.search, checkpoint.folder.files)):
+        return
+    rates = [(group.get("initial_lr"), group.get("lr")) for group in groups]
+    scheduled = any(type(first) is type(now) is float and first != now for first, now in rates)
+    if scheduled and not _holds_a_schedule(files[0].root, 3):
+        yield PARTIAL.found(
+            "A scheduler has changed the optimizer's learning rate, but its own state is not "
+            "saved. Unless your script winds it on to the saved step, the schedule restarts.",
+            advice("save the scheduler's state_dict too; for now, step it to the saved step"),
+        )
+
+
+def _holds_a_schedule(saved: Any, depth: int) -> bool:
+    entries = saved.items() if isinstance(saved, dict) and depth else ()
+    return _is_scheduler(saved) or any(
+        (value and _SCHEDULER.search(str(key))) or _holds_a_schedule(value, depth - 1)
+        for key, value in entries
+        if not isinstance(value, Tensor)
+    )
 
 
 def _root_of(case: Case, name: str) -> Any:

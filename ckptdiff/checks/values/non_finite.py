@@ -44,7 +44,11 @@ def check(case: Case) -> Effects:
         f"{first}{found[first].positions(tensors[first].shape)[0]}."
         + " Only infinities, in float16: a cast probably overflowed."
         * overflowed,
-        advice("go back to a checkpoint from before they appeared"),
+        advice(
+            "these are the quantizer's scales, which overflowed or met NaN; quantize it again"
+            if case.quantization and all("scale" in name for name in found)
+            else "go back to a checkpoint from before they appeared"
+        ),
         tensors=found,
         severity="error" if any(_is_loaded(case, name) for name in found) else "warning",
         values={

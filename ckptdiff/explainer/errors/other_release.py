@@ -51,6 +51,12 @@ _KINDS = (
         "tokenizers",
     ),
     (
+        r"Tokenizer class \w{1,80} does not exist",
+        "tokenizer_config.json names a class that the reader's transformers does not have, such as "
+        "5's TokenizersBackend",
+        "transformers",
+    ),
+    (
         r"Non-consecutive added token",
         "added_tokens.json lists tokens that are in the vocabulary already, as transformers writes "
         "it since 4.34, and older releases refuse that",

@@ -13,7 +13,7 @@ from ckptdiff.explainer.question import Question
 REFUSED = Rule(
     "server-refused",
     "error",
-    "vLLM, llama.cpp or its converter refused the model's files.",
+    "vLLM, llama.cpp, its converter or a loader of LoRAs refused the model's files.",
     "The wording, and the tensor that it names, give the likely cause. If verify then finds "
     "nothing, the files suit transformers, and the server's release is too old or too new.",
     "Run the command that the finding gives.",
@@ -59,6 +59,12 @@ _KINDS = (
         f"{_SHAPE}, or is packed or empty",
         False,
     ),
+    (
+        r"lora key not loaded|Found missing adapter keys|Loading adapter weights .{0,80}?led to",
+        "The adapter's names are not those that the loader looks for: it was saved with training's "
+        "prefix or adapter name, or made on another class",
+        False,
+    ),
     (r"Cannot find any model weights with", "The folder has no weights of a whole model", False),
     (
         r"While loading.{1,400}?expected target modules in|is unsupported LoRA weight"
@@ -92,7 +98,7 @@ _KINDS = (
         True,
     ),
     (
-        r"invalid magic (?:characters|number)",
+        r"invalid magic (?:characters|number)|invalid file magic",
         "The file is no GGUF, such as a Git LFS pointer",
         True,
     ),
@@ -102,7 +108,7 @@ _KINDS = (
         True,
     ),
 )
-_OF_LLAMA_CPP = r"llama_|gguf|ggml"
+_OF_LLAMA_CPP = r"llama[_ ]|gguf|ggml|file magic"
 _GGUF = r"""(?:from |['"])([^'"\n ]{1,400}\.gguf)"""
 _FOLDER = r"""\bmodel=['"]([^'"\n]{1,400})['"]|convert[\w-]*\.py +([^\s-]\S{0,400})"""
 

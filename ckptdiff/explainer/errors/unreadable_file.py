@@ -93,7 +93,7 @@ _KINDS = (
     ),
     (
         r"safetensors archive passed at.{1,400}?does not contain the valid metadata"
-        r"|Incompatible safetensors file",
+        r"|Incompatible safetensors file|metadata\.get\(.format.\).{0,200}?NoneType",
         METADATA,
         "The file lacks the format entry in its metadata, which older loaders ask for",
     ),
