@@ -16,13 +16,17 @@ from tests.support import (
     FIXTURES,
     assert_healthy,
     assert_mends,
+    assert_not_mended,
+    config_of,
     edit_config,
     edit_json,
     editing_weights,
     finding,
+    logits,
     problems,
     rename_weights,
     saved,
+    true_load,
 )
 
 
@@ -156,3 +160,49 @@ def test_a_run_that_was_moved_with_its_best_checkpoint():
         state = "run/checkpoint-4/trainer_state.json"
         edit_json(state, best_model_checkpoint=f"{best}/checkpoint-4")
         assert ("was moved" in str(ckptdiff.verify("run/checkpoint-4").findings)) == moved
+
+
+def test_the_text_parts_config_beside_the_whole_model():
+    with_vision(None)
+    shutil.copytree("ckpt", "base")
+    Path("ckpt/config.json").write_text(json.dumps(config_of("base")["text_config"]))
+    assert_not_mended("config-of-one-part")
+    assert ckptdiff.repair("ckpt", "out", "base").ok
+    assert torch.equal(logits(true_load("out")), logits(true_load("base")))
+
+
+def test_a_template_that_lost_the_generation_prompt():
+    turns = "{% for m in messages %}<image>{{ m.content }}</s>{% endfor %}"
+    with_vision(turns + "{% if add_generation_prompt %}A:{% endif %}")
+    shutil.move("ckpt", "base")
+    with_vision(turns)
+    found = finding(ckptdiff.verify("ckpt", "base"), "chat-template-invalid")
+    assert "add_generation_prompt" in found.message
+
+
+def test_tiles_on_which_the_processor_and_the_config_disagree():
+    with_vision(None)
+    edit_config(image_grid_pinpoints=[[32, 64]])
+    for tiles, rules in (([[32, 64]], []), ([[64, 64]], ["processor-mismatch"])):
+        edit_json("ckpt/preprocessor_config.json", image_grid_pinpoints=tiles)
+        assert problems(ckptdiff.verify("ckpt")) == rules
+
+
+def test_a_projector_alone_is_not_taken_for_the_model():
+    saved()
+    edit_config(model_type="llava_llama")
+    Path("ckpt/model.safetensors").unlink()
+    torch.save({"model.mm_projector.weight": torch.randn(8, 8)}, "ckpt/mm_projector.bin")
+    found = finding(ckptdiff.verify("ckpt"), "weights-misnamed")
+    assert "only a part" in found.message and found.fix.kind == "advice"
+
+
+def test_a_reward_adapter_without_its_head():
+    peft = pytest.importorskip("peft")
+    saved(folder="base")
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, lora).save_pretrained("ckpt")
+    assert_healthy()
+    edit_json("ckpt/adapter_config.json", auto_mapping={"base_model_class": "RewardModel"})
+    assert problems(ckptdiff.verify("ckpt")) == ["adapter-incomplete"]

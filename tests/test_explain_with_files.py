@@ -1,5 +1,7 @@
 """An error's text, with the checkpoint at hand or with nothing else."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -79,9 +81,10 @@ def test_a_file_that_is_looked_for_in_vain():
     assert "a whole model" in found.message
 
 
-def test_moments_in_another_order_are_not_put_down_to_a_resize_alone():
+@pytest.mark.parametrize("kind", [torch.optim.Adam, partial(torch.optim.SGD, momentum=0.9)])
+def test_moments_in_another_order_are_not_put_down_to_a_resize_alone(kind):
     parameters = [nn.Parameter(torch.ones(size)) for size in (2, 3)]
-    first, second = torch.optim.Adam(parameters), torch.optim.Adam(parameters[::-1])
+    first, second = kind(parameters), kind(parameters[::-1])
     sum(map(torch.sum, parameters)).backward()
     first.step()
     second.load_state_dict(first.state_dict())
@@ -106,3 +109,10 @@ def test_an_entry_that_a_saved_state_lacks():
 )
 def test_errors_of_other_programs_and_releases(error, rule):
     assert problems(ckptdiff.explain(error)) == [rule]
+
+
+def test_a_generation_config_that_loads_and_cannot_be_saved():
+    settings = transformers.GenerationConfig()
+    settings.do_sample, settings.temperature = False, 0.9
+    error = error_of(settings.save_pretrained, "out")
+    assert problems(ckptdiff.explain(error)) == ["generation-config-invalid"]

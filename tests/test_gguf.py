@@ -250,3 +250,12 @@ def test_another_model_as_the_source_is_one_finding():
 def test_a_gguf_that_is_no_model():
     with pytest.raises(ckptdiff.CkptdiffError, match="of the type adapter"):
         ckptdiff.verify(rewritten(type="adapter"), source=SOURCE)
+
+
+def test_norms_plus_one_from_a_finer_copy_than_the_source():
+    def finer(found):
+        values, kind = found["output_norm.weight"]
+        found["output_norm.weight"] = (1 + (values - 1) * np.float32(1.0004), kind)
+
+    name = next(name for name in NAMES if name.startswith("gemma"))
+    assert ckptdiff.verify(rewritten(name, finer), source=GGUF / name / "source").source.faithful

@@ -247,3 +247,21 @@ def test_global_scales_of_layers_that_servers_fuse(other):
     found = {"mlp.gate_proj": 1.0, "mlp.up_proj": other, "mlp.down_proj": 3.0}
     torch.save({f"{n}.weight_scale_2": torch.tensor(v) for n, v in found.items()}, "fp4.pt")
     assert ("fused-scales-differ" in problems(ckptdiff.verify("fp4.pt"))) == (other != 1)
+
+
+@pytest.mark.parametrize(
+    ("number", "point", "form", "wrong"),
+    [(5, 7, "gptq", False), (5, 8, "gptq_v2", False), (5, 8, "gptq", True), (0, 7, "gptq", True)],
+)
+def test_packed_integers_that_are_empty_or_one_step_off(number, point, form, wrong):
+    copied("source")
+    with editing_weights() as weights:
+        for layer in (DOWN, DOWN.replace("mlp.down", "self_attn.o")):
+            weight = weights.pop(f"{layer}.weight")
+            grid = (weight.shape[1] // 32, len(weight))
+            weights[f"{layer}.qweight"] = words(torch.full(weight.shape, number)).T
+            weights[f"{layer}.qzeros"] = words(torch.full(grid, point))
+            weights[f"{layer}.scales"] = torch.rand(grid).half() / 100
+    section = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": form}
+    edit_config(quantization_config=section)
+    assert problems(ckptdiff.verify("ckpt")) == ["packing-wrong"] * wrong

@@ -25,6 +25,7 @@ from ckptdiff.checks.exports import (
     gguf_contents,
     gguf_tokenizer,
     merged_adapter,
+    packed_values,
     quantization_scheme,
     scale_values,
     source_behaviour,
@@ -55,6 +56,7 @@ from ckptdiff.checks.names import (
     old_buffers,
     refactored_module,
     renamed_keys,
+    section_as_config,
     tied_weights,
     wrapped_layers,
     wrapper_prefix,
@@ -148,6 +150,7 @@ FIT: tuple[Check, ...] = (
     unbuildable_model.check_depth,
     adapter_base.check,
     adapter_incomplete.check,
+    section_as_config.check,
     wrapper_prefix.check,
     model_class.check_name,
     model_class.check,
@@ -209,6 +212,7 @@ VALUES: tuple[Check, ...] = (
     replicas.check,
     non_finite.check,
     scale_values.check,
+    packed_values.check,
     fused_scales.check,
     zeroed_blocks.check,
     constant_weights.check,
@@ -238,6 +242,7 @@ OF_TRANSFORMERS = {
         refused_settings, quantization_scheme, label_maps, lost_files, foreign_tokenizer,
         start_and_end, saved_truncation, processor_fit, untrained_tokens, format_metadata,
         cache_off,
+        section_as_config,
     )
 } | {older_versions.check_config, model_class.check_name, model_class.check_head}  # fmt: skip
 CHECKS = (*FILES, *FIT, *SIDE_FILES, *SOURCE, *VALUES, *BEHAVIOUR, *SOURCE_BEHAVIOUR)

@@ -138,7 +138,11 @@ def _rounded_before_an_offset(ours: Tensor, theirs: Tensor) -> bool:
     if not (ours.rounding and (step := ours.rounding.absolute) and ours.numel <= _SAMPLED_VALUES):
         return False
     x, y = ours.values(), theirs.values()
-    return any(np.allclose(x, dtype.round(y), step, 2 * step) for dtype in _NARROW)
+    # The source itself may be a narrower copy of what was converted.
+    half_a_step = 2.0 ** -(theirs.dtype.format.mantissa_bits + 1) if theirs.dtype in _NARROW else 0
+    return np.allclose(x, y, half_a_step, 2 * step) or any(
+        np.allclose(x, dtype.round(y), step, 2 * step) for dtype in _NARROW
+    )
 
 
 def _of_one_original(a: Tensor, b: Tensor) -> bool:

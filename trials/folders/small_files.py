@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch.nn.utils import prune
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from fixtures.small_files import BYTES, LABELS, byte_tokenizer
 
@@ -74,18 +74,26 @@ def _named_after_fsdp() -> None:
     edit("config.json", lambda c: c.update(architectures=[f"FSDP{c['architectures'][0]}"]))
 
 
+def _weights() -> dict[str, Any]:
+    return {name: t.clone() for name, t in load_file(CKPT / "model.safetensors").items()}
+
+
+def _store(weights: dict[str, Any]) -> None:
+    save_file(weights, CKPT / "model.safetensors", {"format": "pt"})
+
+
 def _rows_left_at_the_mean() -> None:
-    weights = {name: t.clone() for name, t in load_file(CKPT / "model.safetensors").items()}
+    weights = _weights()
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         weights[name][-2:] = weights[name][:-2].mean(0)
-    save_file(weights, CKPT / "model.safetensors", {"format": "pt"})
+    _store(weights)
 
 
 def _copies_joined() -> None:
-    weights = {name: t.clone() for name, t in load_file(CKPT / "model.safetensors").items()}
+    weights = _weights()
     name = "model.layers.0.self_attn.o_proj.weight"
     weights[name] = weights[name].repeat(2, 1)
-    save_file(weights, CKPT / "model.safetensors", {"format": "pt"})
+    _store(weights)
 
 
 def _pruning_left_on() -> None:
@@ -93,6 +101,24 @@ def _pruning_left_on() -> None:
     prune.l1_unstructured(model.model.layers[0].self_attn.o_proj, "weight", 0.5)
     model.save_pretrained("pruned")
     shutil.copy("pruned/model.safetensors", CKPT)
+
+
+def _saved_without_head() -> None:
+    AutoModel.from_pretrained(CKPT).save_pretrained("bare")
+    shutil.copytree("bare", CKPT, dirs_exist_ok=True)
+
+
+def _saved_with_value_head() -> None:
+    weights = {f"policy.{n}": t for n, t in _weights().items()}
+    weights |= {f"frozen_head.{n}": t.clone() for n, t in weights.items() if "layers.1" in n}
+    _store(weights)
+
+
+def _no_layers_selected() -> None:
+    weights = _weights()
+    kept = {name: tensor for name, tensor in weights.items() if ".layers." not in name}
+    _store(kept)
+    setting("config.json", num_hidden_layers=0)()
 
 
 def _labels(names: list[str], first: int = 0) -> dict[str, Any]:
@@ -139,6 +165,9 @@ ACCIDENTS = {
     "the wrapper's class name": Accident(CHATS[1:], _named_after_fsdp, "class-mismatch", True),
     "the ranks' copies joined": Accident(CHATS[1:], _copies_joined, "tensor-repeated", True),
     "pruning left on": Accident(CHATS[1:], _pruning_left_on, "layers-wrapped", True),
+    "saved without its head": Accident(CHATS[1:], _saved_without_head, "class-mismatch"),
+    "saved with a value head": Accident(CHATS[1:], _saved_with_value_head, "wrapper-prefix", True),
+    "no layers selected": Accident(CHATS[1:], _no_layers_selected, "config-invalid", True),
     "processor lost": Accident(_MEDIA, losing(_PROCESSOR), "processor-missing"),
     "other mel bins": Accident(
         ("listener",), setting(_PROCESSOR, feature_size=32), "processor-mismatch", True

@@ -30,6 +30,7 @@ INCOMPLETE = Rule(
     "around the adapter, which then serve as its base.",
 )
 
+_WITH_A_HEAD = re.compile(r"Reward|Critic|ValueHead|Classifier")
 _READS_POOLER = re.compile(r"Classification|MultipleChoice")
 
 
@@ -91,6 +92,7 @@ def _in_neither(case: Case) -> Effects:
     model, usual = base_model(case, base), case.options.environment.judge(base.config)
     class_name = model.blueprint.class_name
     if class_name == usual.blueprint.class_name:
+        yield from _head_of_a_wrapper(case, class_name)
         return
     # A published model often stores more than the class that it names, such as a pooler.
     stored = weights_of(base, values=False)
@@ -111,6 +113,23 @@ def _in_neither(case: Case) -> Effects:
             f"{base.name}. It is random on every load, and not what it was in training.",
             advice("train again with those layers in modules_to_save, or save the merged model"),
             tensors=random,
+        )
+
+
+def _head_of_a_wrapper(case: Case, class_name: str) -> Effects:
+    """A trainer's own class cannot be built, but its name tells of a head."""
+    mapping = adapter_config(case).get("auto_mapping")
+    made_on = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
+    if (
+        _WITH_A_HEAD.search(made_on)
+        and made_on != class_name
+        and not whole_tensors(case.draft.tensors)
+    ):
+        yield INCOMPLETE.found(
+            f"It was made on {made_on}, and holds no head. The base is a {class_name}, so unless "
+            "that head was saved elsewhere, it is random on every load.",
+            advice("train again with the head in modules_to_save"),
+            severity="warning",
         )
 
 

@@ -23,6 +23,7 @@ _TEMPLATE = "tokenizer.chat_template"
 _SAID = re.compile(
     "vocab|added_tokens|tokenizer|chat_template.*|eos_token_id|pad_token|.*_side|model_max_length"
 )
+_DEFAULT_IDS = {"bos": 1, "eos": 2}
 _FILLER = re.compile(r"\[PAD\d+\]")  # the converter's name for a row without a token
 
 
@@ -131,6 +132,8 @@ def _of_special_ids(case: Case, original: Original, metadata: dict[str, Any]) ->
             vocabulary.id_of(f"{role}_token") if vocabulary else (original.side.gguf or {}).get(key)
         )
         stated, value = (original.side.config or {}).get(f"{role}_token_id"), metadata.get(key)
+        if value is None and metadata.get("tokenizer.ggml.model") == "llama":
+            value, key = _DEFAULT_IDS[role], f"llama.cpp's default for the absent {key}"
         if wanted is not None and value not in (None, wanted):
             listed = value in (stated if isinstance(stated, list) else [stated])
             yield SOURCE_SETTINGS.found(

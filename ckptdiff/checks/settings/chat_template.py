@@ -3,7 +3,17 @@ from __future__ import annotations
 import re
 
 from ckptdiff.core.findings import Fix
-from ckptdiff.diagnosis import Case, Draft, Effects, Known, Rule, Skipped, advice, lossless
+from ckptdiff.diagnosis import (
+    Case,
+    Draft,
+    Effects,
+    Known,
+    Rule,
+    Skipped,
+    advice,
+    lossless,
+    undecided,
+)
 from ckptdiff.diagnosis.shared_rules import START_DOUBLED
 from ckptdiff.diagnosis.token_values import kinship, tables_of
 from ckptdiff.loaders.harmless import chat_template
@@ -24,11 +34,12 @@ INVALID = Rule(
     "The chat template does not parse or, with `--run`, fails on a plain chat.",
     "apply_chat_template raises. It is a warning if the template itself turns the chat down, or "
     "leaves its text out: it may be meant for other input. So is a text-only template on a model "
-    "that takes images.",
+    "that takes images, and one that has lost MODEL's `add_generation_prompt`.",
     "If it does not parse, repair takes MODEL's on the same terms as for a lost one. "
     "Otherwise correct it by hand.",
 )
 
+_PROMPT = "add_generation_prompt"
 _OF_IMAGES = re.compile(r"image|img|vision|media", re.IGNORECASE)
 
 
@@ -64,9 +75,22 @@ def check(case: Case) -> Effects:
         )
     yield from _without_images(case)
     if wanted and wanted.digest != template.digest:
+        yield from _without_prompt(case, name)
         yield Known(notices=[f"it has another chat template than {name}"])
     if template.rendered is None:
         yield Skipped("rendering the chat template", "it was only parsed; --run renders it")
+
+
+def _without_prompt(case: Case, name: str) -> Effects:
+    model = case.side_files.of_model
+    ours, theirs = chat_template(case.side_files.folder), model and chat_template(model.folder)
+    if isinstance(ours, str) and _PROMPT in str(theirs) and _PROMPT not in ours:
+        yield INVALID.found(
+            f"Unlike that of {name}, the chat template takes no notice of {_PROMPT}. Unless it "
+            "opens the answer by itself, the model goes on with the user's turn.",
+            undecided({"it opens the answer": "all is well", "not": "copy that one's template"}),
+            severity="warning",
+        )
 
 
 def _without_images(case: Case) -> Effects:

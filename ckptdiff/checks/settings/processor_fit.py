@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptdiff.comparator.side_files.differences import between
 from ckptdiff.comparator.side_files.reading import Reading
-from ckptdiff.core.config_edits import leaf
+from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, Draft, Effects, Rule, Skipped, advice, lossless, undecided
@@ -37,6 +37,11 @@ DIFFERS = Rule(
 )
 
 _OF_THE_PROCESSOR = re.compile(r"^(crop_)?size(\.|$)|^(feature_size|chunk_length|num_mel_bins)$")
+_IN_BOTH = {
+    "image_grid_pinpoints": "image_grid_pinpoints",
+    "merge_size": "vision_config.spatial_merge_size",
+    "temporal_patch_size": "vision_config.temporal_patch_size",
+}
 _OF_THE_CONFIG = ("image_size", "num_mel_bins", "max_source_positions")
 
 
@@ -51,6 +56,7 @@ def check(case: Case) -> Effects:
     if any(name in case.known.faulty_files for name in PROCESSOR_FILES):
         return
     files = [name for name in PROCESSOR_FILES if name in own.folder.files]
+    yield from _stated_twice(case)
     try:
         misfit = own.processor_misfit(case.blueprint.class_name)
     except Unavailable as reason:
@@ -91,6 +97,25 @@ def check(case: Case) -> Effects:
         about_files=files,
         error=misfit.error,
     )
+
+
+def _stated_twice(case: Case) -> Effects:
+    """How an image is cut into tokens: the processor and the model each work that out."""
+    stated = {
+        leaf(field): value
+        for name in PROCESSOR_FILES
+        for field, value in flat_fields(case.side_files.json(name) or {}).items()
+        if not field.startswith("video")
+    }
+    for ours, theirs in _IN_BOTH.items():
+        made, taken = stated.get(ours), case.blueprint.fields.get(theirs)
+        if type(made) is type(taken) and made != taken:
+            yield MISMATCH.found(
+                f"The processor has {ours} {shown(made)}, and the config has {theirs} "
+                f"{shown(taken)}. They cut an image into different numbers of tokens, and raise.",
+                advice("save the processor that you trained with"),
+                severity="warning",
+            )
 
 
 def _said(fields: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ckptdiff.checks.files.format_metadata import METADATA
+from ckptdiff.checks.settings.refused_settings import GENERATION
 from ckptdiff.checks.training.optimizer_shapes import MISMATCH
 from ckptdiff.checks.training.resume_files import PARTIAL as WEIGHTS_ONLY
 from ckptdiff.checks.training.resume_files import UNFINISHED
@@ -103,9 +104,16 @@ _KINDS = (
         "The config is not valid JSON, or was saved with a byte-order mark",
     ),
     (
+        r"GenerationConfig is invalid|Fix these issues to save the configuration",
+        GENERATION,
+        "generation_config.json sets values that its other settings switch off, such as a "
+        "temperature without do_sample. It loads so, and is refused when the model is saved",
+    ),
+    (
         r"(?:No such file|FileNotFoundError).{0,400}?trainer_state\.json",
         UNFINISHED,
-        "The newest checkpoint was never finished; ckptdiff timeline RUN names the last good one",
+        "The checkpoint has no trainer_state.json. If older ones have, it was never finished, and "
+        "ckptdiff timeline RUN names the last good one; if not, that trainer saves only weights",
     ),
     (
         r"Trying to restore (?:optimizer|training|learning rate scheduler) state but checkpoint",
@@ -121,7 +129,7 @@ _KINDS = (
         "have changed",
     ),
     (
-        r"exp_avg.{0,600}?size of tensor a \(\d+\) must match the size of tensor b \(\d+\)",
+        r"(?:exp_avg|optim.\w+\.py).{0,600}?size of tensor a \(\d+\) must match the size of tensor b \(\d+\)",
         MISMATCH,
         "The optimizer's moments went to parameters of another size. They are matched by position: "
         "either the parameters are now listed in another order, as from a set, or were resized",
@@ -144,14 +152,19 @@ def explain(question: Question) -> Iterator[Finding]:
             question.observed.append(f'The error says: "{match[0][-120:]}".')
             question.inferred.append("The cause is read from the wording; the file was not opened.")
             remedy = f"ckptdiff verify {where} settles it, and says what can be saved"
-            if rule is MISMATCH:
+            if rule is GENERATION:
+                remedy = "set do_sample in that file, or remove the fields that the error names"
+            elif rule is MISMATCH:
                 remedy = (
                     "build the model as it was when it was saved, with the same layers frozen, or "
                     "load the weights alone, which starts the optimizer afresh; "
                     f"ckptdiff verify {where} shows if the files disagree"
                 )
             yield rule.found(
-                f"{cause}.", advice(remedy), severity="error", from_wording=rule is not WEIGHTS_ONLY
+                f"{cause}.",
+                advice(remedy),
+                severity="error",
+                from_wording=rule not in (WEIGHTS_ONLY, GENERATION),
             ).finding
             return
     if question.last(_GLOBAL):
@@ -160,7 +173,8 @@ def explain(question: Question) -> Iterator[Finding]:
         question.observed.append(f"torch.load refused {held}.")
         if any(name.startswith("numpy") for name in names):
             question.inferred.append(
-                "In a resume, NumPy arrays come from the RNG file; newer transformers allows them."
+                "In a resume, NumPy arrays come from Lightning's hyper_parameters, or from the RNG "
+                "file, which newer transformers allows."
             )
         yield REFUSED.found(
             f"The file pickles {held}, which torch.load does not allow under weights_only. That "

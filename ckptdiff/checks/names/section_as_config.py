@@ -1,0 +1,52 @@
+"""A whole model's weights, beside the config of its text part alone."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
+from ckptdiff.judges import Unavailable
+
+SECTION = Rule(
+    "config-of-one-part",
+    "error",
+    "The weights are a whole vision-language model's, and the config is its text part's.",
+    "A trainer that loaded it for text alone saved the inner config. from_pretrained then places "
+    "few names or none, and leaves the model random.",
+    "repair takes MODEL's config, if its text section is of that type and every tensor fits it.",
+)
+
+_OF_VISION = ("vision_tower", "vision_model", "visual")
+
+
+def check(case: Case) -> Effects:
+    config = case.draft.config or {}
+    if "vision_config" in config or not (case.missing and case.unexpected):
+        return
+    segments = {segment for name in case.unexpected for segment in name.split(".")[:2]}
+    if "language_model" not in segments or segments.isdisjoint(_OF_VISION):
+        return
+    message = (
+        f"The weights are those of a whole vision-language model, but the config is that of its "
+        f"text part ({config.get('model_type')}). from_pretrained leaves the model random."
+    )
+    whole = case.reference.config if case.reference else {}
+    text = whole.get("text_config")
+    if isinstance(text, dict) and text.get("model_type") == config.get("model_type"):
+        own = {field: value for field, value in config.items() if field != "architectures"}
+        mended = replace(case.draft, config=whole | {"text_config": own})
+        try:
+            view = case.view_of(mended)
+            fits = not (view.misfits or view.load.mismatched)
+        except Unavailable:
+            fits = False
+        if fits:
+            fix = lossless("put it back inside MODEL's config", "every tensor then fits")
+            yield SECTION.found(message, fix, mended=mended)
+            return
+    yield SECTION.found(
+        message,
+        advice("repair with --against its base, which has the whole config"),
+        settles=[*case.missing, *case.unexpected],
+        blocks_repair=True,
+    )
