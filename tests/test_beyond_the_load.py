@@ -1,6 +1,7 @@
 """Folders that from_pretrained loads, and that fail in a later call or in another program."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from fixtures.writers import DECODER, tiny
 from tests.support import (
     FIXTURES,
     assert_healthy,
-    assert_mends,
     assert_not_mended,
     config_of,
     edit_config,
@@ -96,12 +96,11 @@ def test_a_lightning_file_of_weights_alone():
 
 
 def test_a_cache_that_training_switched_off():
-    model = saved()
+    saved()
     edit_config(use_cache=False)
-    assert_healthy()
+    assert "use_cache" not in str(assert_healthy())
     edit_json("ckpt/generation_config.json", use_cache=False)
-    assert_mends(model, ["cache-off"])
-    assert transformers.GenerationConfig.from_pretrained("out").use_cache
+    assert re.search("^Slow .*use_cache", str(assert_healthy()), re.MULTILINE)
 
 
 def test_an_empty_end_token():

@@ -208,7 +208,7 @@ def _title(finding: Finding) -> str:
 
 
 # What does no harm here may be the very cause in another release or program.
-_NOTE_LABELS = {"requested-change": "Asked"} | dict.fromkeys(
+_NOTE_LABELS = {"requested-change": "Asked", "cache-off": "Slow"} | dict.fromkeys(
     ("version-dependent", "format-metadata-missing", "tokenizer-truncates", "adapter-names"),
     "Readers",
 )
@@ -216,7 +216,7 @@ _NOTE_LABELS = {"requested-change": "Asked"} | dict.fromkeys(
 
 def footer(page: Page, result: Result) -> None:
     notes = [finding for finding in result.findings if finding.severity == "note"]
-    for label in ("Asked", "Readers", "Harmless"):
+    for label in ("Asked", "Slow", "Readers", "Harmless"):
         own = (f for f in notes if _NOTE_LABELS.get(f.rule, "Harmless") == label)
         page.labelled(label, [f"{f.part}: " * bool(f.part) + f.message for f in own])
     remarks(page, result)

@@ -1,16 +1,16 @@
 from __future__ import annotations
 
-from ckptdiff.diagnosis import Case, Effects, Rule, lossless
+from ckptdiff.diagnosis import Case, Effects, Rule
 from ckptdiff.loaders.side_files import GENERATION_CONFIG
 
 CACHE_OFF = Rule(
     "cache-off",
-    "warning",
+    "note",
     "The generation config switches the key-value cache off.",
     "Training sets `use_cache` to false for gradient checkpointing, and it was saved. generate() "
     "then reads the whole text again for each new token. The same field in config.json does no "
     "harm beside a generation config, and is not reported.",
-    "repair switches it on.",
+    "Set it to true. It changes the speed alone.",
 )
 
 
@@ -21,7 +21,5 @@ def check(case: Case) -> Effects:
     if case.blueprint.generates and "use_cache" in case.blueprint.fields:
         yield CACHE_OFF.found(
             f"{GENERATION_CONFIG} has use_cache false, as training leaves it. generate() reads the "
-            "whole text again for each new token, and is many times slower.",
-            lossless("set use_cache to true", "the cache changes the speed alone"),
-            mended=case.draft.with_files({GENERATION_CONFIG: settings | {"use_cache": True}}),
+            "whole text again for each new token, and is many times slower: set it to true."
         )
