@@ -155,7 +155,7 @@ def test_a_turn_that_ends_with_text_which_is_no_token():
 
 def test_a_run_that_was_moved_with_its_best_checkpoint():
     shutil.copytree(FIXTURES / "gpt2-run", "run")
-    for best, moved in (("/old/run", False), ("/old/output", True)):
+    for best, moved in (("/old/run", False), (".", False), ("/old/output", True)):
         state = "run/checkpoint-4/trainer_state.json"
         edit_json(state, best_model_checkpoint=f"{best}/checkpoint-4")
         assert ("was moved" in str(ckptdiff.verify("run/checkpoint-4").findings)) == moved
@@ -166,8 +166,10 @@ def test_the_text_parts_config_beside_the_whole_model():
     shutil.copytree("ckpt", "base")
     Path("ckpt/config.json").write_text(json.dumps(config_of("base")["text_config"]))
     assert_not_mended("config-of-one-part")
+    sound = logits(true_load("base"))
+    edit_config("base", dtype="bfloat16", eos_token_id=9)
     assert ckptdiff.repair("ckpt", "out", "base").ok
-    assert torch.equal(logits(true_load("out")), logits(true_load("base")))
+    assert torch.equal(logits(true_load("out")), sound) and config_of("out")["eos_token_id"] != 9
 
 
 def test_a_template_that_lost_the_generation_prompt():

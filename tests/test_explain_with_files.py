@@ -116,3 +116,17 @@ def test_a_generation_config_that_loads_and_cannot_be_saved():
     settings.do_sample, settings.temperature = False, 0.9
     error = error_of(settings.save_pretrained, "out")
     assert problems(ckptdiff.explain(error)) == ["generation-config-invalid"]
+
+
+def test_mistakes_in_a_script_are_not_put_down_to_its_files():
+    closure = partial(torch.add, torch.ones(2), torch.ones(3))
+    errors = [
+        error_of(lambda: nn.Linear(1, 1, bais=True)),
+        error_of(open, "configs/config.json"),
+        error_of(torch.optim.LBFGS(tied().parameters()).step, lambda: closure()),
+    ]
+    assert [problems(ckptdiff.explain(error)) for error in errors[:2]] == [[], []]
+    saved()
+    assert "optimizer-mismatch" not in problems(ckptdiff.explain(errors[2], "ckpt"))
+    both = ckptdiff.explain(error_of(tied().load_state_dict, {}))
+    assert "tied" not in finding(both, "tensor-missing").message

@@ -150,3 +150,26 @@ def test_an_optimizer_whose_scheduler_was_not_saved():
     assert problems(ckptdiff.verify("own.pt", model)) == ["resume-loses-state"]
     torch.save(state | {"more": {"lr": scheduler.state_dict()}}, "own.pt")
     assert problems(ckptdiff.verify("own.pt", model)) == []
+
+
+def test_a_tied_head_that_is_empty_beside_a_whole_embedding():
+    model = saved(tiny(tie_word_embeddings=True))
+    with editing_weights() as weights:
+        weights["lm_head.weight"] = torch.empty(0)
+    assert_mends(model, ["tied-copy-wrong"])
+
+
+def test_a_layer_that_may_have_been_tiled_on_purpose_is_not_cut():
+    model = nn.Conv2d(1, 4, 3, bias=False)
+    torch.save({"weight": model.weight.detach().repeat(1, 3, 1, 1) / 3}, "own.pt")
+    assert problems(ckptdiff.verify("own.pt", model)) == ["tensor-repeated"]
+    assert ckptdiff.repair("own.pt", "out.pt", model).output is None
+
+
+def test_a_frozen_reference_beside_the_policy_is_not_held_against_training():
+    base, policy = saved(folder="base"), tiny()
+    with torch.no_grad():
+        for parameter in policy.parameters():
+            parameter += 0.001
+    torch.save(nn.ModuleDict({"model": policy, "ref_model": base}).state_dict(), "both.pt")
+    assert "not-by-training" not in problems(ckptdiff.verify("both.pt", "base"))

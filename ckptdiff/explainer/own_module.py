@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ckptdiff.checks.names.leftover_misfits import BUILD_AS_TRAINED, UNEXPECTED
@@ -79,7 +79,7 @@ def from_the_text_alone(question: Question, report: PrintedReport) -> Iterator[F
             tensors=report.unexpected,
             severity="error",
         ).finding
-    elif all(map(OFTEN_TIED.search, report.missing)):
+    elif all(map(OFTEN_TIED.search, report.missing)) and not _both_ends(report.missing):
         yield MISSING.found(
             f"Only {brief(report.missing)} is missing. That is usually tied to the embedding or "
             "the head, and savers such as safetensors and DeepSpeed store a tied weight once.",
@@ -95,6 +95,10 @@ def from_the_text_alone(question: Question, report: PrintedReport) -> Iterator[F
         }
         message = f"All that is stored fits, but the checkpoint lacks {brief(report.missing)}."
         yield MISSING.found(message, undecided(readings), tensors=report.missing).finding
+
+
+def _both_ends(names: Iterable[str]) -> bool:
+    return len({"head" in name or "predictions" in name for name in names}) > 1
 
 
 def prefix_of_the_model(report: PrintedReport) -> str:

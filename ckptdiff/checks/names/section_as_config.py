@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
@@ -16,6 +17,7 @@ SECTION = Rule(
     "repair takes MODEL's config, if its text section is of that type and every tensor fits it.",
 )
 
+_OF_BOTH = re.compile(r"(torch_)?dtype|(bos|eos|pad)_token_id|tie_word_embeddings")
 _OF_VISION = ("vision_tower", "vision_model", "visual")
 
 
@@ -34,14 +36,21 @@ def check(case: Case) -> Effects:
     text = whole.get("text_config")
     if isinstance(text, dict) and text.get("model_type") == config.get("model_type"):
         own = {field: value for field, value in config.items() if field != "architectures"}
-        mended = replace(case.draft, config=whole | {"text_config": own})
+        # The loader takes these from the top, where MODEL's would overrule the trained ones.
+        shared = {field: own[field] for field in own if _OF_BOTH.fullmatch(field)}
+        outer = {field: whole[field] for field in whole if not _OF_BOTH.fullmatch(field)}
+        mended = replace(case.draft, config=outer | shared | {"text_config": own})
         try:
             view = case.view_of(mended)
             fits = not (view.misfits or view.load.mismatched)
         except Unavailable:
             fits = False
         if fits:
-            fix = lossless("put it back inside MODEL's config", "every tensor then fits")
+            fix = lossless(
+                "put it back inside MODEL's config",
+                "every tensor then fits",
+                "if training changed the vision part's settings, MODEL's config lacks that",
+            )
             yield SECTION.found(message, fix, mended=mended)
             return
     yield SECTION.found(

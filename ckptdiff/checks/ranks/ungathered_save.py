@@ -101,6 +101,11 @@ def _explained(case: Case, names: list[str]) -> list[str]:
     return [*names, *case.model_names(names), *misshapen]
 
 
+def _is_stored_as_its_twin(case: Case, name: str) -> bool:
+    twins = case.blueprint.tie_of.get(case.model_names([name])[0], ()) if case.has_model else ()
+    return any(twin in case.view.found and twin not in case.mismatched for twin in twins)
+
+
 def _symptom(case: Case) -> tuple[str | None, list[str]]:
     """What shows it, and the tensors that are not whole. Without those it is only a suspicion."""
     tensors = case.draft.tensors
@@ -122,6 +127,8 @@ def _symptom(case: Case) -> tuple[str | None, list[str]]:
     empty = [
         n for n, t in tensors.items() if t.shape == (0,) and (n.endswith(".weight") or n in stored)
     ]
+    if empty and all(_is_stored_as_its_twin(case, name) for name in empty):
+        return None, []
     flat = [
         n for n, (found, expected) in stored.items() if len(found) == 1 < len(expected) and found[0]
     ]

@@ -53,6 +53,8 @@ def _of_labels(case: Case) -> Effects:
     if type(outputs) is int and (beyond := vocabulary.tokens_from(outputs)):
         # The tokenizer adds these two by itself, and published models have no output for them.
         unused = {vocabulary.special.get(role) for role in ("bos_token", "eos_token")}
+        if "|" not in (case.side_files.json("vocab.json") or "|"):  # a script without spaces
+            unused.add("|")
         grave = not unused.issuperset(beyond.values())
         yield FOREIGN_TOKENIZER.found(
             f"The head has {outputs:,} outputs, and the tokenizer {vocabulary.size:,} tokens: "

@@ -65,7 +65,8 @@ def _start_token(case: Case) -> Effects:
 def _languages(case: Case) -> Effects:
     """Whisper keeps the ids of its languages, tasks and timestamps in that file alone."""
     vocabulary, own = case.side_files.vocabulary, case.side_files.json(GENERATION_CONFIG)
-    if not (vocabulary and "<|notimestamps|>" in vocabulary.ids):
+    is_whisper = (case.draft.config or {}).get("model_type") == "whisper"
+    if not (vocabulary and "<|notimestamps|>" in vocabulary.ids and is_whisper):
         return
     if GENERATION_CONFIG not in case.known.faulty_files and _TIMESTAMPS not in (own or {}):
         lacks = f"{GENERATION_CONFIG} lacks" if own else f"There is no {GENERATION_CONFIG} with"

@@ -31,11 +31,14 @@ def check(case: Case) -> Effects:
         effect = "transformers resets that, but servers that read the file may cut prompts there."
         yield TRUNCATES.found(message + effect, severity="note")
         return
-    changes = {_WHOLE: whole | {"truncation": None}}
+    changes = {_WHOLE: whole | {"truncation": None, "padding": None}}
     if settings := files.json(TOKENIZER_CONFIG):
         changes[TOKENIZER_CONFIG] = {f: v for f, v in settings.items() if f not in _FOLLOW}
     yield TRUNCATES.found(
         f"{message}Servers then cut the tokens of a large image, and fail on their count.",
-        lossless("switch truncation off", "it is the state of one call, and no part of the model"),
+        lossless(
+            "switch truncation and padding off",
+            "it is the state of one call, and no part of the model",
+        ),
         mended=case.draft.with_files(changes),
     )

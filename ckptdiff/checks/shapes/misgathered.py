@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckptdiff.core.names import brief, count
 from ckptdiff.core.tensors import Tensor, crop, view
-from ckptdiff.diagnosis import Case, Effects, Rule, lossless
+from ckptdiff.diagnosis import Case, Effects, Rule, lossless, undecided
 from ckptdiff.stats import equal_values
 
 REPEATED = Rule(
@@ -12,7 +12,8 @@ REPEATED = Rule(
     "error",
     "A tensor is several equal copies of the one that the model needs.",
     "Every rank held it whole, and a merger joined them as if they were slices.",
-    "repair keeps one copy, if that mends every shape.",
+    "repair keeps one copy, if that mends every shape and no config field explains it. Against a "
+    "module of your own it asks, as layers are also tiled on purpose.",
 )
 TIED_COPY = Rule(
     "tied-copy-wrong",
@@ -71,13 +72,23 @@ def check(case: Case) -> Effects:
         return
     name, single = next(iter(singles.items()))
     copies = case.draft.tensors[name].numel // single.numel
-    yield REPEATED.found(
-        f"{brief(singles)} is {copies} equal copies of the tensor that the model needs: a merger "
-        "joined what every rank held whole. The load stops with a size mismatch.",
-        lossless(f"keep one copy of {count(len(singles), 'tensor')}", "the copies are equal"),
-        tensors=singles,
-        mended=case.draft.with_tensors(singles),
+    message = (
+        f"{brief(singles)} is {copies} equal copies of the tensor that the model needs, so the "
+        "load stops with a size mismatch."
     )
+    if case.view.has_config:  # a size that was changed on purpose would follow one of its fields
+        yield REPEATED.found(
+            f"{message} A merger joined what every rank held whole.",
+            lossless(f"keep one copy of {count(len(singles), 'tensor')}", "the copies are equal"),
+            tensors=singles,
+            mended=case.draft.with_tensors(singles),
+        )
+    else:
+        readings = {
+            "a merger joined what every rank held whole": "keep one copy",
+            "it was tiled for more channels or positions": "build the module with that size",
+        }
+        yield REPEATED.found(message, undecided(readings), tensors=singles, settles=case.mismatched)
 
 
 def _one_copy(tensor: Tensor, wanted: list[int]) -> Tensor | None:

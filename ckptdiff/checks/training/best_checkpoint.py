@@ -34,7 +34,7 @@ def check(case: Case) -> Effects:
         return
     if name in siblings:
         # Only another run's name shows a move: the machine that trains may mount it elsewhere.
-        if above[-1:] not in ([], [folder.parent.name]) and not os.path.isdir(best):
+        if above[-1:] not in ([], ["."], [".."], [folder.parent.name]) and not os.path.isdir(best):
             yield MISSING.found(
                 f"The run was moved: {TRAINER_STATE} has its best checkpoint at {best}, which is "
                 "not there. Some releases of Trainer fail on that when a resumed run ends.",

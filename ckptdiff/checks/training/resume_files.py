@@ -185,7 +185,9 @@ def _schedule(case: Case) -> Effects:
         return
     rates = [(group.get("initial_lr"), group.get("lr")) for group in groups]
     scheduled = any(type(first) is type(now) is float and first != now for first, now in rates)
-    if scheduled and not _holds_a_schedule(files[0].root, 3):
+    root = files[0].root
+    by_timm = isinstance(root, dict) and root.keys() >= {"arch", "epoch"}  # it winds its own on
+    if scheduled and not (by_timm or _holds_a_schedule(root, 3)):
         yield PARTIAL.found(
             "A scheduler has changed the optimizer's learning rate, but its own state is not "
             "saved. Unless your script winds it on to the saved step, the schedule restarts.",

@@ -50,6 +50,8 @@ def check(case: Case) -> Effects:
         for name, (ours, theirs) in found.pairs.items():
             if "running_" in name or buffers.intersection(case.model_names([found.labels[name]])):
                 continue
+            if case.has_model and found.labels[name] in case.view.not_loaded:
+                continue  # such as a frozen reference model beside it
             if name in found.tied and case.has_model and not case.blueprint.tied:
                 continue  # it has no head, so its embedding does not stand for one
             if ours.shape == theirs.shape and glance(ours, theirs) > _NEAR + usual_error(

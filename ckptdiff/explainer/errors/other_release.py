@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ckptdiff.core.findings import Finding
-from ckptdiff.diagnosis import Rule, advice
+from ckptdiff.diagnosis import Rule, advice, undecided
 from ckptdiff.explainer.question import Question
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, CHAT_TEMPLATE, json_object
 
@@ -51,9 +51,8 @@ _KINDS = (
         "tokenizers",
     ),
     (
-        r"Tokenizer class \w{1,80} does not exist",
-        "tokenizer_config.json names a class that the reader's transformers does not have, such as "
-        "5's TokenizersBackend",
+        r"Tokenizer class \w{1,80}Backend does not exist",
+        "tokenizer_config.json names a class of transformers 5, which 4 does not have",
         "transformers",
     ),
     (
@@ -79,6 +78,8 @@ _KINDS = (
         "transformers",
     ),
 )
+_WHILE_LOADING = r"in (?:from_(?:pretrained|dict|json\w*|peft_type|file)|load_from_json)\b"
+_OF_A_LOADER = r"from_pretrained|convert[\w-]*\.py|vllm|ollama"
 _NO_TEMPLATE = (
     r"(?i)template not found|chat_template is not set|no chat template|default chat template is no"
 )
@@ -100,7 +101,7 @@ def explain(question: Question) -> Iterator[Finding]:
         field = match[1] or match[2]
         settings = (name for name in files if name.endswith(("config.json", "state.json")))
         holder = next((name for name in settings if _has(json_object(files[name]), field)), None)
-        if holder or not folder:
+        if holder or (not folder and question.last(_WHILE_LOADING)):
             cause = f"{holder or 'A file'} has the field {field}, which the reader does not know"
             of_peft = holder == ADAPTER_CONFIG or question.last("LoraConfig|peft")
             yield _newer(question, match, cause, "peft" if of_peft else "the library")
@@ -110,6 +111,15 @@ def explain(question: Question) -> Iterator[Finding]:
             "looks only in tokenizer_config.json"
         )
         yield _newer(question, match, cause, "its transformers")
+    elif match := question.last(r"Tokenizer class (\w{1,80}) does not exist"):
+        question.observed.append(f"The loader has no class {match[1]}.")
+        readings = {
+            "the model brings its own code": "read that, and pass trust_remote_code=True",
+            "it is misspelled, as the old LLaMATokenizer is": "correct tokenizer_class",
+            "neither": "upgrade transformers",
+        }
+        message = f"tokenizer_config.json names {match[1]}, which that transformers does not have."
+        yield NEWER.found(message, undecided(readings), from_wording=True).finding
     elif match := question.last(_NO_ENTRY):
         question.observed.append(f"The resume looks for the entry {match[1]}.")
         yield ENTRY.found(
@@ -119,6 +129,12 @@ def explain(question: Question) -> Iterator[Finding]:
             from_wording=True,
         ).finding
     elif (match := question.last(_NO_FILE)) and match[1] not in files:
+        # A script has files of its own under these names.
+        of_a_model = (
+            f"{folder.name}/{match[1]}" in match[0] if folder else question.last(_OF_A_LOADER)
+        )
+        if "no such file" in match[0].lower() and not of_a_model:
+            return
         question.observed.append(f"The program looks for {match[1]}.")
         cause, remedy = _why_absent(match[1], set(files))
         yield ABSENT.found(cause, advice(remedy), from_wording=True).finding
@@ -148,6 +164,11 @@ def _why_absent(name: str, files: set[str]) -> tuple[str, str]:
         )
     if name == ADAPTER_CONFIG and "config.json" in files:
         return "It wants an adapter, and the folder is a whole model.", "load it as a model"
+    if name == ADAPTER_CONFIG:
+        return (
+            "It wants an adapter, and there is none at that path.",
+            "check the path: the adapter may be in a checkpoint-N below it, or it is a whole model",
+        )
     if name.startswith(("tokenizer.model", "vocab")) and "tokenizer.json" in files:
         return (
             f"The tokenizer was saved as tokenizer.json alone, and the program reads only {name}.",

@@ -75,7 +75,8 @@ _KINDS = (
     ),
     (
         rf"Model (?:architectures \[)?.?\w+(?<!LMHead)Model.?\]? {_UNSUPPORTED}",
-        "architectures names the bare model: it was saved from AutoModel, without its head",
+        "architectures names a class that the server does not have. If the model is meant to "
+        "generate text, it was likely saved from AutoModel, without its head",
         False,
     ),
     (

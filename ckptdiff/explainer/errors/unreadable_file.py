@@ -129,7 +129,7 @@ _KINDS = (
         "have changed",
     ),
     (
-        r"(?:exp_avg|optim.\w+\.py).{0,600}?size of tensor a \(\d+\) must match the size",
+        r"(?:exp_avg|optim.\w+\.py)(?:(?!File ).){0,600}?size of tensor a \(\d+\) must match",
         MISMATCH,
         "The optimizer's moments went to parameters of another size. They are matched by position: "
         "either the parameters are now listed in another order, as from a set, or were resized",
