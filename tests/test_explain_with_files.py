@@ -130,3 +130,11 @@ def test_mistakes_in_a_script_are_not_put_down_to_its_files():
     assert "optimizer-mismatch" not in problems(ckptdiff.explain(errors[2], "ckpt"))
     both = ckptdiff.explain(error_of(tied().load_state_dict, {}))
     assert "tied" not in finding(both, "tensor-missing").message
+
+
+def test_a_lost_config_whose_error_does_not_name_it(tmp_path):
+    saved()
+    (tmp_path / "ckpt/config.json").unlink()
+    error = error_of(transformers.AutoConfig.from_pretrained, "ckpt")
+    assert "no config.json" in ckptdiff.explain(error, checkpoint="ckpt").findings[0].message
+    assert "config.json is lost" in ckptdiff.verify("ckpt").findings[0].message

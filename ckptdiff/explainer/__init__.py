@@ -12,6 +12,7 @@ from ckptdiff.core.results import VerifyResult
 from ckptdiff.core.run_results import ExplainResult
 from ckptdiff.diagnosis import Options, Rule, rules_in
 from ckptdiff.explainer.errors import (
+    absent_file,
     beyond_table,
     failed_load,
     other_release,
@@ -38,6 +39,7 @@ _KINDS = (
     out_of_memory,
     refused_by_server,
     other_release,
+    absent_file,
 )
 
 

@@ -33,7 +33,7 @@ def beside_verify(text: ExplainResult, files: VerifyResult, error: str) -> Expla
     )
     if found and not (text.ok or named):
         inferred.append("Nothing in the text ties those findings to this error.")
-    said = ", ".join(sorted(found)) or "nothing wrong"
+    said = ", ".join(sorted(found)) or "no cause"
     unchecked = (
         f"Of {files.checkpoint}: {f.message}" for f in files.findings if f.rule == UNCHECKED.name
     )
@@ -43,6 +43,7 @@ def beside_verify(text: ExplainResult, files: VerifyResult, error: str) -> Expla
         findings=[*errors, *kept, *warnings],
         observed=[*text.observed, f"verify finds {said} in {files.checkpoint}.", *unchecked],
         inferred=inferred,
+        notices=[*text.notices, *files.notices],
         skipped=[*text.skipped, *(each for each in files.skipped if each not in text.skipped)],
         checkpoint=files.checkpoint,
     )

@@ -93,7 +93,7 @@ def _names(case: Case, adapter: str) -> Effects:
         witness = "PEFT's own load finds a place for every tensor under the new names"
     if not in_adapter_file(case.draft.source):
         severity = "note"
-        effect = " load_state_dict takes them; loaders of LoRA files, such as ComfyUI's, skip them."
+        effect = " load_state_dict takes them; loaders of LoRA files skip them."
     elif not before.unasked and before.load.fits:
         if not after.load.fits:
             return  # the names only look wrapped

@@ -9,7 +9,7 @@ from ckptdiff.diagnosis.shared_rules import UNCHECKED
 from ckptdiff.judges import Unavailable
 from ckptdiff.judges.answers import InvalidConfig
 from ckptdiff.loaders.members import modules
-from ckptdiff.loaders.side_files import CONFIG, Parsed, read_json
+from ckptdiff.loaders.side_files import CONFIG, GENERATION_CONFIG, Parsed, read_json
 
 INVALID = Rule(
     "config-invalid",
@@ -44,6 +44,9 @@ def check(case: Case) -> Effects:
         if case.draft.tensors and not (case.draft.config is None and config is None and damage):
             untyped = case.draft.config is None and config is not None
             why = f"{CONFIG} has no model_type; give a config with --against" if untyped else reason
+            files = case.checkpoint.folder.files if case.checkpoint.owns_folder else {}
+            if CONFIG not in files and GENERATION_CONFIG in files:  # save_pretrained writes both
+                why = f"{CONFIG} is lost, so from_pretrained fails; give its base with --against"
             yield UNCHECKED.found(f"Names and shapes were not checked: {why}.")
 
 

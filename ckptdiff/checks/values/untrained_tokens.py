@@ -46,7 +46,7 @@ def check(case: Case) -> Effects:
     ends |= {token for token, number in added.items() if number in stops}
     if tables.embedding is None:
         if written and not case.is_adapter:
-            yield Skipped(UNTRAINED.name, "the embedding is packed")
+            yield Skipped(UNTRAINED.name, "the embedding is packed, or cannot be read")
         return
     chosen = sorted(added, key=lambda t: (t not in written | ends, -added[t]))[:_MOST_TOKENS]
     ids = {token: added[token] for token in sorted(chosen, key=added.__getitem__)}

@@ -1,4 +1,4 @@
-"""Errors of a reader that expects other files, fields or entries than the writer left."""
+"""Errors of a reader that expects other forms, fields or entries than the writer left."""
 
 from __future__ import annotations
 
@@ -17,14 +17,6 @@ NEWER = Rule(
     "It stops at a field, a model type or a form of the tokenizer that it does not know, or does "
     "not look where the newer one puts things. Servers bring their own copies of these libraries.",
     "Upgrade the reader. `repair --python` rewrites the side files for transformers 4.57.",
-)
-ABSENT = Rule(
-    "file-not-found",
-    "error",
-    "A program looks for a file that the folder does not have.",
-    "Often the folder is an adapter and the program wants a whole model, or the reverse; or the "
-    "tokenizer was saved in only one of its two forms.",
-    "The finding says which of these fits.",
 )
 ENTRY = Rule(
     "state-entry-missing",
@@ -79,14 +71,8 @@ _KINDS = (
     ),
 )
 _WHILE_LOADING = r"in (?:from_(?:pretrained|dict|json\w*|peft_type|file)|load_from_json)\b"
-_OF_A_LOADER = r"from_pretrained|convert[\w-]*\.py|vllm|ollama"
 _NO_TEMPLATE = (
     r"(?i)template not found|chat_template is not set|no chat template|default chat template is no"
-)
-_NO_FILE = (
-    r"(?i)(?:not appear to have a file named|no file named|can.?t find|could not (?:find|locate)"
-    r"|cannot find|No such file or directory:?|File not found:?)[^.]{0,40}?\S{0,300}?"
-    r"\b((?:adapter_|preprocessor_|tokenizer_)?config\.json|tokenizer\.(?:model|json)|vocab\.\w+)"
 )
 
 
@@ -128,16 +114,6 @@ def explain(question: Question) -> Iterator[Finding]:
             advice("resume with the release that saved it, or load the weights alone"),
             from_wording=True,
         ).finding
-    elif (match := question.last(_NO_FILE)) and match[1] not in files:
-        # A script has files of its own under these names.
-        of_a_model = (
-            f"{folder.name}/{match[1]}" in match[0] if folder else question.last(_OF_A_LOADER)
-        )
-        if "no such file" in match[0].lower() and not of_a_model:
-            return
-        question.observed.append(f"The program looks for {match[1]}.")
-        cause, remedy = _why_absent(match[1], set(files))
-        yield ABSENT.found(cause, advice(remedy), from_wording=True).finding
 
 
 def _has(content: object, word: str) -> bool:
@@ -153,25 +129,3 @@ def _newer(question: Question, match: re.Match[str], cause: str, library: str) -
         advice(f"upgrade {library} in the program that reads it, or save it with that release"),
         from_wording=True,
     ).finding
-
-
-def _why_absent(name: str, files: set[str]) -> tuple[str, str]:
-    if name == "config.json" and (ADAPTER_CONFIG in files or not files):
-        return (
-            f"It wants a whole model, and the folder is {'' if files else 'most likely '}an "
-            "adapter, which has no config.json.",
-            "merge it with ckptdiff repair --merge-adapter, or give the base model and the adapter",
-        )
-    if name == ADAPTER_CONFIG and "config.json" in files:
-        return "It wants an adapter, and the folder is a whole model.", "load it as a model"
-    if name == ADAPTER_CONFIG:
-        return (
-            "It wants an adapter, and there is none at that path.",
-            "check the path: the adapter may be in a checkpoint-N below it, or it is a whole model",
-        )
-    if name.startswith(("tokenizer.model", "vocab")) and "tokenizer.json" in files:
-        return (
-            f"The tokenizer was saved as tokenizer.json alone, and the program reads only {name}.",
-            f"copy {name} from the base model, if that has one; if not, upgrade the program",
-        )
-    return f"The folder has no {name}.", f"copy {name} from the model that it was trained from"

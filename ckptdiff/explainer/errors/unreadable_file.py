@@ -112,8 +112,8 @@ _KINDS = (
     (
         r"(?:No such file|FileNotFoundError).{0,400}?trainer_state\.json",
         UNFINISHED,
-        "The checkpoint has no trainer_state.json. If older ones have, it was never finished, and "
-        "ckptdiff timeline RUN names the last good one; if not, that trainer saves only weights",
+        "The checkpoint has no trainer_state.json. If older ones have, it was never finished; "
+        "if not, that trainer saves only weights",
     ),
     (
         r"Trying to restore (?:optimizer|training|learning rate scheduler) state but checkpoint",
@@ -154,6 +154,8 @@ def explain(question: Question) -> Iterator[Finding]:
             remedy = f"ckptdiff verify {where} settles it, and says what can be saved"
             if rule is GENERATION:
                 remedy = "set do_sample in that file, or remove the fields that the error names"
+            elif rule is UNFINISHED:
+                remedy = "ckptdiff timeline on the run's folder names the last good checkpoint"
             elif rule is MISMATCH:
                 remedy = (
                     "build the model as it was when it was saved, with the same layers frozen, or "
