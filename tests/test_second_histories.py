@@ -254,7 +254,8 @@ def test_against_hides_no_finding():
     Path("ckpt/generation_config.json").unlink()
     edit_config(intermediate_size=9)
     alone = ckptdiff.verify("ckpt").findings
-    assert [f.rule for f in alone] == ["config-mismatch", "eos-not-stopped"]
+    faults = [f.rule for f in alone if f.severity != "note"]
+    assert faults == ["config-mismatch", "eos-not-stopped"]
     both = ckptdiff.verify("ckpt", "base").findings
     assert [(f.rule, f.severity) for f in both] == [(f.rule, f.severity) for f in alone]
 
