@@ -16,7 +16,7 @@ GROUPS = {name: run for name, run in vars(groups).items() if getattr(run, "is_gr
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
-parser.add_argument("--folder", help="where to make the data; it needs 15 GB")
+parser.add_argument("--folder", help="where to make the data; it needs 33 GB")
 parser.add_argument(
     "--peers", type=Path, help="the bin folder of an environment with the other tools"
 )

@@ -57,6 +57,17 @@ def test_another_thread_initialises_its_layers_meanwhile(worker):
     assert process._workers[None].process.pid == worker.pid
 
 
+def test_the_worker_outlives_the_folder_that_it_was_started_in(tmp_path):
+    saved()
+    process.stop_workers()
+    os.mkdir("scratch")
+    os.chdir("scratch")
+    process.ask_worker(None, "serve.prepare", ["serve"], None)  # imports neither library
+    os.chdir(tmp_path)
+    os.rmdir("scratch")
+    assert ckptdiff.verify("ckpt", cache=False).model_class == "LlamaForCausalLM"
+
+
 @pytest.mark.parametrize(("limit", "value"), [("MAX_SECONDS", 0.2), ("MAX_BYTES", 1 << 20)])
 def test_a_limit_holds_in_any_thread(worker, monkeypatch, limit, value):
     with monkeypatch.context() as patch:

@@ -36,6 +36,7 @@ def serve(parent: int) -> NoReturn:
     for name in [name for name in os.environ if name.startswith(_OF_A_RANK)]:
         del os.environ[name]
     os.environ.update(_VARIABLES)
+    os.chdir(os.sep)  # the caller may delete the folder it was in, and imports would then fail
     gc.set_threshold(100_000, 50, 50)
     for line in questions:
         channel.say(_reply(*json.loads(line)))
