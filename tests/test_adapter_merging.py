@@ -5,12 +5,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import ckptdiff
+from ckptdiff.loaders import open_checkpoint
+from ckptdiff.weights.lora import Adapted, Factors
 from fixtures.writers import tiny, tokenizer
 from tests.support import (
     FIXTURES,
@@ -259,3 +263,14 @@ def test_smoothing_hides_the_strength_also_from_a_run():
     adapted(true_load("base"), **LINEAR | {"lora_alpha": 1}).save_pretrained("adapter")
     result = verified(QUANTIZED / "smoothed", run=True)
     assert problems(result) == ["source-undecided"] and result.source.faithful is None
+
+
+@pytest.mark.parametrize("rows", [1, 7, 47, 128])
+def test_a_merge_has_the_same_bits_however_it_is_read(rows):
+    torch.manual_seed(0)
+    shapes = {"base": (300, 2048), "a": (16, 2048), "b": (300, 16)}
+    save_file({name: torch.randn(shape) for name, shape in shapes.items()}, "parts.safetensors")
+    parts = open_checkpoint("parts.safetensors").part().tensors
+    merged = Adapted(parts["base"], Factors(parts["a"], parts["b"], 0.3, False))
+    pieces = [merged.matrix(first, min(first + rows, 300)) for first in range(0, 300, rows)]
+    np.testing.assert_array_equal(np.concatenate(pieces), merged.array())

@@ -68,10 +68,13 @@ def projections(
 
 
 def _project(part: Range, dtype: DType) -> Projection:
+    def rounded(values: Array) -> Array:
+        return dtype.decode(dtype.encode(values))
+
     total = Projection()
     with np.errstate(all="ignore"):
         for _, (found, merged, base) in blocks_of(part):
-            lost = dtype.round(dtype.round(base) + (merged - base)) - merged
+            lost = rounded(rounded(base) + (merged - base)) - merged
             moved, off = found - base, np.subtract(found, merged, out=found)
             delta = np.subtract(merged, base, out=merged)
             sizes, along, whole = _dots(delta, delta), _dots(moved, delta), _dots(moved, moved)

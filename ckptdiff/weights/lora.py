@@ -13,6 +13,9 @@ from ckptdiff.core.dtypes import Array
 from ckptdiff.core.tensors import Computed, Tensor, crop, view
 
 _BLOCK_VALUES = 1 << 20
+# The last bit of a product depends on the shapes that BLAS is given. In fixed tiles, a merge is
+# the same however it is read, so its check finds the very values that were written.
+_TILE_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,11 @@ class Adapted(Computed):
         else:
             left = b.matrix(start, start + count)[:, expert :: factors.experts]
             right = a.matrix(expert * rank, (expert + 1) * rank)
-        left = np.multiply(left, factors.scaling, dtype=np.float32)
-        return np.asarray(left @ np.ascontiguousarray(right, np.float32))
+        wanted = slice(start % _TILE_ROWS, start % _TILE_ROWS + count)
+        tiles = np.zeros((math.ceil(wanted.stop / _TILE_ROWS), _TILE_ROWS, rank), np.float32)
+        tiles.reshape(-1, rank)[wanted] = np.multiply(left, factors.scaling, dtype=np.float32)
+        product = tiles @ np.ascontiguousarray(right, np.float32)
+        return np.asarray(product.reshape(-1, right.shape[1])[wanted])
 
 
 class Sum(Computed):
