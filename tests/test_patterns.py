@@ -8,7 +8,15 @@ import torch
 
 import ckptdiff
 from fixtures.writers import tiny, tokenizer, train
-from tests.support import edit_config, edit_json, editing_weights, finding, problems, saved
+from tests.support import (
+    edit_config,
+    edit_json,
+    editing_weights,
+    finding,
+    problems,
+    saved,
+    weights_of,
+)
 
 pytestmark = pytest.mark.core
 
@@ -148,3 +156,24 @@ def test_a_copy_keeps_its_template_its_end_ids_and_its_length():
     assert result.ok and all(
         word in said for word in ("template", "[9]", "max_position_embeddings")
     )
+
+
+def test_lightly_trained_norms_are_not_called_rounded(base):
+    saved(base.bfloat16().float(), "base")
+    train(base, "run", steps=2, learning_rate=1e-5, save_strategy="no")
+    saved(base)
+    assert base.model.norm.weight.bfloat16().equal(weights_of("base")[NORM].bfloat16())
+    for sides in (("ckpt", "base"), ("base", "ckpt")):
+        rows = ckptdiff.compare(*sides).tensors
+        assert {(row.status, row.pattern) for row in rows} == {("changed", None)}
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_norms_that_were_rounded_are_called_so(whole):
+    with editing_weights() as weights:
+        for name in list(weights) if whole else [NORM]:
+            weights[name] = weights[name].bfloat16().float()
+        if whole:
+            weights[Q] += 1e-3 * torch.randn(32, 32)
+    rows = {row.name: row for row in ckptdiff.compare("ckpt", "base").tensors}
+    assert rows[NORM].pattern.kind == "rounding"

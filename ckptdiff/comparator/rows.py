@@ -73,6 +73,7 @@ def compare_sides(a: Side, b: Side, settings: Settings) -> tuple[list[TensorDiff
         matcher = Matcher(b.tensors, a.config or b.config)
         with keep_open():
             ordered = [_with_pattern(row, a, b, pairing, matcher) for row in ordered]
+        ordered = _without_chance_rounding(ordered)
     ordered += _unpaired_rows(pairing.only_b, b, a, "only_b", settings).values()
     return ordered, pairing
 
@@ -88,6 +89,15 @@ def _with_pattern(
     if found and found.origin:
         found = replace(found, origin=b.labels.get(found.origin, found.origin))
     return replace(row, pattern=found.as_pattern("B")) if found else row
+
+
+def _without_chance_rounding(rows: list[TensorDiff]) -> list[TensorDiff]:
+    """A lightly trained norm rounds back to its 16-bit base. A matrix has values too small to."""
+    changed = [row for row in rows if row.status == "changed"]
+    rounded = {r.name: r for r in changed if r.pattern and r.pattern.kind == "rounding"}
+    if all(r.pattern for r in changed) or any(len(r.shape_a or ()) > 1 for r in rounded.values()):
+        return rows
+    return [replace(row, pattern=None) if row.name in rounded else row for row in rows]
 
 
 def _match(row: TensorDiff, ours: Tensor, theirs: Tensor, matcher: Matcher) -> Match | None:
