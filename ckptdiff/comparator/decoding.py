@@ -9,7 +9,7 @@ from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import edited, without
 from ckptdiff.core.names import OLD_BUFFER, brief
 from ckptdiff.core.tensors import Tensor
-from ckptdiff.weights import gguf_settings, quantization_of, real_values, unpack
+from ckptdiff.weights import as_stored, gguf_settings, quantization_of, real_values, unpack
 
 
 def decoded(side: Side) -> Side:
@@ -29,7 +29,11 @@ def packed_alike(a: Side, b: Side) -> bool:
             (layer.method, layer.bits, layer.values and layer.values.rounding) for layer in layers
         }
 
-    return a.gguf is b.gguf is None and forms(a) == forms(b)
+    def described(side: Side) -> tuple[object, ...]:
+        return quantization_of(side.config), as_stored(side.tensors).headers
+
+    # Unpacking every layer takes seconds where there are thousands of experts.
+    return a.gguf is b.gguf is None and (described(a) == described(b) or forms(a) == forms(b))
 
 
 def as_real_values(a: Side, b: Side) -> tuple[Side, Side]:
