@@ -1,5 +1,6 @@
 import argparse
 import logging
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -229,3 +230,24 @@ def test_a_lookup_in_another_table():
     error = error_of(saved(tiny("BertModel")), ids(4), token_type_ids=ids(4, 2))
     (found,) = ckptdiff.explain(error, "ckpt").findings
     assert found.tensors == ("embeddings.token_type_embeddings.weight",)
+
+
+@pytest.mark.parametrize(
+    ("argument", "named"),
+    [
+        ('"run/model.pt"', "run/model.pt"),
+        ('os.path.join(folder, "model.pt")', "CKPT"),
+        ('folder / "model.pt"', "CKPT"),
+        ('f"{folder}/model.pt"', "CKPT"),
+    ],
+)
+def test_a_piece_of_a_path_in_the_source_is_not_the_file(argument, named):
+    Path("run").mkdir()
+    Path("run/model.pt").touch()
+    Path("load.py").write_text(
+        f"import os, pathlib, torch\nfolder = pathlib.Path('run')\ntorch.load({argument})\n"
+    )
+    with pytest.raises(EOFError) as caught:
+        runpy.run_path("load.py")
+    [found] = ckptdiff.explain(caught.value).findings
+    assert f"ckptdiff verify {named} " in found.fix.summary

@@ -136,7 +136,8 @@ _KINDS = (
     ),
 )
 _GLOBAL = r"Unsupported (?:global: GLOBAL|class) ([\w.]{1,200})|Weights only load failed"
-_PATH = r"""['"`]([^'"`\n]{1,400}\.(?:safetensors|bin|pt|pth|ckpt))['"`]"""
+# Not the last piece of a path that an echoed line of source joins or formats.
+_PATH = r"""(?<![,+/] )(?<![,+/])['"`]([^'"`\n{}]{1,400}\.(?:safetensors|bin|pt|pth|ckpt))['"`]"""
 
 
 def explain(question: Question) -> Iterator[Finding]:
