@@ -168,12 +168,12 @@ def test_lightly_trained_norms_are_not_called_rounded(base):
         assert {(row.status, row.pattern) for row in rows} == {("changed", None)}
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_norms_that_were_rounded_are_called_so(whole):
+@pytest.mark.parametrize("matrices", [None, torch.float32, torch.bfloat16])
+def test_norms_that_were_rounded_are_called_so(matrices):
     with editing_weights() as weights:
-        for name in list(weights) if whole else [NORM]:
-            weights[name] = weights[name].bfloat16().float()
-        if whole:
+        for name in list(weights) if matrices else [NORM]:
+            weights[name] = weights[name].bfloat16().to(torch.float32 if name == NORM else matrices)
+        if matrices:
             weights[Q] += 1e-3 * torch.randn(32, 32)
     rows = {row.name: row for row in ckptdiff.compare("ckpt", "base").tensors}
     assert rows[NORM].pattern.kind == "rounding"

@@ -93,11 +93,12 @@ def _with_pattern(
 
 def _without_chance_rounding(rows: list[TensorDiff]) -> list[TensorDiff]:
     """A lightly trained norm rounds back to its 16-bit base. A matrix has values too small to."""
-    changed = [row for row in rows if row.status == "changed"]
-    rounded = {r.name: r for r in changed if r.pattern and r.pattern.kind == "rounding"}
-    if all(r.pattern for r in changed) or any(len(r.shape_a or ()) > 1 for r in rounded.values()):
+    rounded = [row for row in rows if row.pattern and row.pattern.kind == "rounding"]
+    trained = any(row.status == "changed" and not row.pattern for row in rows)
+    if not trained or any(len(row.shape_a or ()) > 1 for row in rounded):
         return rows
-    return [replace(row, pattern=None) if row.name in rounded else row for row in rows]
+    doubtful = {row.name for row in rounded if row.status == "changed"}
+    return [replace(row, pattern=None) if row.name in doubtful else row for row in rows]
 
 
 def _match(row: TensorDiff, ours: Tensor, theirs: Tensor, matcher: Matcher) -> Match | None:
