@@ -238,6 +238,11 @@ def test_a_lookup_in_another_table():
         ('"run/model.pt"', "run/model.pt"),
         ('os.path.join(folder, "model.pt")', "CKPT"),
         ('folder / "model.pt"', "CKPT"),
+        ('folder.joinpath("model.pt")', "CKPT"),
+        ('"%s/model.pt" % folder', "CKPT"),
+        ('map_location="cpu", f="run/model.pt"', "run/model.pt"),
+        ('[None, "run/model.pt"][1]', "run/model.pt"),
+        ('["run/model.pt", "run/good.pt"][0]', "CKPT"),
         ('f"{folder}/model.pt"', "CKPT"),
     ],
 )

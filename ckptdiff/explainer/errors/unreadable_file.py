@@ -136,18 +136,22 @@ _KINDS = (
     ),
 )
 _GLOBAL = r"Unsupported (?:global: GLOBAL|class) ([\w.]{1,200})|Weights only load failed"
-# Not the last piece of a path that an echoed line of source joins or formats.
-_PATH = r"""(?<![,+/] )(?<![,+/])['"`]([^'"`\n{}]{1,400}\.(?:safetensors|bin|pt|pth|ckpt))['"`]"""
+_PATH = r"""['"`]([^'"`\n]{1,400}\.(?:safetensors|bin|pt|pth|ckpt))['"`]"""
+# An echoed line of source that joins or formats a path shows only a piece of it.
+_BUILDS_PATH = re.compile(r"""join(?:path)?\(|Path\([^,)]{0,80},|[/+] ?['"]|\{|%[sd]""")
+
+
+def _file_in(text: str) -> str | None:
+    """Of several, any may be the faulty one."""
+    lines = (line for line in text.splitlines() if not _BUILDS_PATH.search(line))
+    paths = {path for line in lines for path in re.findall(_PATH, line)}
+    return paths.pop() if len(paths) == 1 else None
 
 
 def explain(question: Question) -> Iterator[Finding]:
     given = question.checkpoint
-    paths = [given.location] if given else re.findall(_PATH, question.text)
-    where = (
-        shell_word(f"./{paths[-1]}" if paths[-1].startswith("-") else paths[-1])
-        if paths
-        else "CKPT"
-    )
+    path = (given.location if given else _file_in(question.text)) or "CKPT"
+    where = shell_word(f"./{path}" if path.startswith("-") else path)
     for wording, rule, cause in _KINDS:
         if match := question.last(wording):
             question.observed.append(f'The error says: "{match[0][-120:]}".')
