@@ -120,6 +120,13 @@ def test_a_wrapper_saved_as_the_model():
     assert_restored(model, against="base", set_config={"lora_alpha": 12})
 
 
+def test_pefts_auto_class_loads_a_config_that_was_written_anew():
+    model = adapted()
+    Path(CONFIG).unlink()
+    ckptdiff.repair("ckpt", "fixed", against="base", set_config={"lora_alpha": 12})
+    assert logits(peft.AutoPeftModelForCausalLM.from_pretrained("fixed")).equal(logits(model))
+
+
 def test_a_diffusion_lora_keeps_its_names_and_needs_an_alpha():
     stem = "unet.mid_block.attentions.0.to_q"
     factors = {

@@ -63,7 +63,8 @@ def _same_run(*folders: Folder) -> bool:
 
 def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
     tensors, given, present = case.draft.tensors, case.options.config_edits, adapter_config(case)
-    blueprint = (old or fit_of(case, present)).blueprint
+    before = old or fit_of(case, present)
+    blueprint = before.blueprint
     shown = shown_options(tensors, blueprint)
     if shown is None:
         return advice(f"{_OWN_CONFIG}; only a plain LoRA's or DoRA's can be written anew"), None
@@ -78,6 +79,11 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
         ]
     base = {"base_model_name_or_path": case.reference.name if case.reference else None}
     config = base | present | shown | given
+    says_class = config.get("task_type") or config.get("auto_mapping")
+    if blueprint and before.judged_by.startswith("transformers") and not says_class:
+        # PEFT records this where there is no task, and its Auto classes load nothing without it.
+        mapping = {"base_model_class": blueprint.class_name, "parent_library": "transformers"}
+        config["auto_mapping"] = mapping
     asked = " ".join(
         f"--set {f}=VALUE" for f in unshown_options(present, tensors) if f not in given
     )

@@ -50,5 +50,8 @@ def check(case: Case) -> Effects:
         )
         yield WRAPPED.found(message, fix, mended=case.draft)
     else:
-        remedy = "repair with --set lora_alpha=VALUE, which writes the adapter as an adapter folder"
+        remedy = (
+            "repair with --against BASE --set lora_alpha=VALUE, which writes the adapter as an "
+            "adapter folder"
+        )
         yield WRAPPED.found(message, advice(remedy), blocks_repair=True)
