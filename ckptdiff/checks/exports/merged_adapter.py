@@ -35,7 +35,8 @@ STRENGTH = Rule(
     "adapter-wrong-strength",
     "error",
     "With `--adapter`: the checkpoint has another multiple of the adapter's change than one.",
-    "It was merged with another `lora_alpha`, or rsLoRA's scaling was taken for plain LoRA's.",
+    "It was merged with another `lora_alpha`, or rsLoRA's scaling was taken for plain LoRA's; or "
+    "a nearby step of the same run was merged, whose change points the same way.",
     _MERGE_AGAIN,
 )
 OTHER_BASE = Rule(
@@ -269,7 +270,8 @@ def _wrong_multiples(
             if len(scaled) == len(merge.targets)
             else f"{where}: {brief(beside.labels(scaled))}"
         )
-        hint = "" if twice else " It may have been merged with another lora_alpha."
+        hint = " It may have been merged with another lora_alpha, or from another step of training."
+        hint *= not twice
         hint += " That is twice what one merge leaves after rounding." * (twice and strength < 1.7)
         yield (TWICE if twice else STRENGTH).found(
             f"It is {base} plus {strength:.2f} times the adapter, in {where}.{hint}",
