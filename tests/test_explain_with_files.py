@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_model
 from torch import nn
 
 import ckptdiff
+from fixtures.writers import tokenizer
 from tests.failures import error_of
 from tests.support import cli, edit_config, edit_json, finding, problems, saved
 
@@ -138,3 +139,15 @@ def test_a_lost_config_whose_error_does_not_name_it(tmp_path):
     error = error_of(transformers.AutoConfig.from_pretrained, "ckpt")
     assert "no config.json" in ckptdiff.explain(error, checkpoint="ckpt").findings[0].message
     assert "config.json is lost" in ckptdiff.verify("ckpt").findings[0].message
+
+
+def test_a_lost_tokenizer_leads_to_its_repair(tmp_path):
+    saved(folder="base")
+    tokenizer().save_pretrained("base")
+    saved()
+    (tmp_path / "error.txt").write_text("ValueError: Couldn't instantiate the backend tokenizer")
+    text = cli("explain", "error.txt", "--checkpoint", "ckpt")[1]
+    assert "--against" in text and "Next" not in text
+    text = cli("explain", "error.txt", "--checkpoint", "ckpt", "--against", "base")[1]
+    assert "Next     ckptdiff verify ckpt --against base" in text
+    assert "Next     ckptdiff repair" in cli("verify", "ckpt", "--against", "base")[1]

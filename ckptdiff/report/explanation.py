@@ -27,7 +27,9 @@ def explanation(page: Page, result: ExplainResult) -> None:
             * (not result.checkpoint)
         )
     findings(page, result)
-    if result.checkpoint and result.checkpoint[0] != "<":
+    # The folder is sound without that file, so verify would only say OK.
+    only_absent = {f.rule for f in result.findings if f.severity != "note"} == {"file-not-found"}
+    if result.checkpoint and result.checkpoint[0] != "<" and not only_absent:
         words = ["ckptdiff", "verify", as_argument(result.checkpoint)]
         if result.against not in (None, result.checkpoint) and str(result.against)[0] != "<":
             words += ["--against", as_argument(str(result.against))]

@@ -69,5 +69,6 @@ def _why_absent(name: str, files: set[str]) -> tuple[str, str]:
         )
     return (
         f"The folder has no {name}.",
-        f"take {name} from the model that it was trained from: verify it with that as --against",
+        f"take {name} from the model that it was trained from; with that as --against, verify and "
+        "explain name the repair",
     )
