@@ -108,7 +108,7 @@ class Adapter:
                 raise
             except CkptdiffError as error:
                 why = f"the hub cache lacks {listing(cache.doubts)}" if cache.doubts else error
-                return f"its base model is out of reach ({why}); use --against"
+                return f"its base model cannot be read ({why}); use --against"
 
     def backend(self, names: Collection[str] = ()) -> TransformersBackend:
         """The base, as the class with most of the adapter's modules; its task's if it can."""

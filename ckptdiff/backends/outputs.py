@@ -96,6 +96,8 @@ class LayerError:
     tensors: list[str]  # the stored tensors of A that it computes with
     adapted: bool = False  # whether an adapter acts on it, on either side
     is_head: bool = False
+    # The loader joins some stored tensors into one parameter, as it does with experts.
+    joined_into: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

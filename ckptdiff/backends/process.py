@@ -125,7 +125,7 @@ class _Worker:
         self._watch(reply, importing)
         if (answer := reply.result()) is None:
             raise BackendBroke(
-                f"{self._name} {self._last_words()}; that is no verdict on the model"
+                f"{self._name} {self._last_words()}; this says nothing about the model"
             )
         return answer
 
@@ -165,7 +165,7 @@ class _Worker:
                 if self._serving or steps != self._steps:
                     start, idle, steps = seconds, 0, self._steps
                 if idle > MAX_IDLE_SECONDS * (5 if importing else 1):
-                    raise BackendBroke(f"{self._name} hangs; that is no verdict on the model")
+                    raise BackendBroke(f"{self._name} hangs; this says nothing about the model")
                 if importing:
                     continue
                 if seconds - start > MAX_SECONDS:

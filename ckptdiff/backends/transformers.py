@@ -104,11 +104,11 @@ class TransformersBackend:
 
     @in_worker("probes.usage")
     def usage(self) -> Usage:
-        """Which parameters get a gradient, tried on a narrow copy over input lengths."""
+        """Which parameters get a gradient, tried on a scaled-down copy over input lengths."""
 
     @in_worker("probes.unbatched")
     def unbatched(self) -> Unbatched:
-        """The modules whose input lacks the batch dimension, tried on a narrow copy."""
+        """The modules whose input lacks the batch dimension, tried on a scaled-down copy."""
 
     @in_worker("probes.pad_affects_positions")
     def pad_affects_positions(self) -> bool:

@@ -129,11 +129,17 @@ def repair(
         bool, flag("--merge-adapter", "CKPT is a LoRA adapter: write its base with it merged in.")
     ] = False,
     truncate_embeddings: Annotated[
-        bool, flag("--truncate-embeddings", "Cut the vocabulary to MODEL's size. Loses rows.")
+        bool,
+        flag(
+            "--truncate-embeddings", "Cut the vocabulary to the --against model's size. Loses rows."
+        ),
     ] = False,
     grow_embeddings: Annotated[
         bool,
-        flag("--grow-embeddings", "Add untrained rows, up to MODEL's or the tokenizer's size."),
+        flag(
+            "--grow-embeddings",
+            "Add untrained rows, up to the --against model's or the tokenizer's size.",
+        ),
     ] = False,
     rebuild_tables: Annotated[
         bool, flag("--rebuild-tables", "Overwrite sinusoidal tables that may be trained.")
@@ -179,7 +185,9 @@ def compare(
     b: Annotated[str, typer.Argument(metavar="B", help="The same, or a config.json.")],
     atol: Annotated[str, value("--atol", "X", "Values within atol + rtol * |b| are close.")] = "0",
     rtol: Annotated[str, value("--rtol", "X", "See --atol. Both default to 0.")] = "0",
-    ignore_dtype: Annotated[bool, flag("--ignore-dtype", "A cast is no difference.")] = False,
+    ignore_dtype: Annotated[
+        bool, flag("--ignore-dtype", "Treat values as equal if only their dtype differs.")
+    ] = False,
     include: Annotated[
         list[str] | None, value("--include", "GLOB", "Only these tensors. Repeatable.")
     ] = None,
@@ -187,7 +195,9 @@ def compare(
         list[str] | None, value("--exclude", "GLOB", "Not these tensors. Repeatable.")
     ] = None,
     shapes_only: opt.ShapesOnly = False,
-    strict: Annotated[bool, flag("--strict", "A difference in settings counts too.")] = False,
+    strict: Annotated[
+        bool, flag("--strict", "Exit with 1 if only the settings differ, too.")
+    ] = False,
     every_row: Annotated[bool, flag("--all", "List every tensor, not a summary.")] = False,
     run: opt.Run = False,
     text: opt.Text = None,

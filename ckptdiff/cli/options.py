@@ -30,7 +30,9 @@ Against = Annotated[
     value("--against", "MODEL", "A hub id, folder, config or state dict. Default: its own config."),
 ]
 Json = Annotated[bool, flag("--json", "Print one JSON object.")]
-Markdown = Annotated[bool, flag("--markdown", "Print the report for a forum or a pull request.")]
+Markdown = Annotated[
+    bool, flag("--markdown", "Print the report as Markdown, for a forum or a pull request.")
+]
 Html = Annotated[str | None, value("--html", "FILE", "Also write a self-contained page.")]
 Part = Annotated[
     str | None, value("--part", "NAME", "The optimizer, or another model: see inspect.")
@@ -38,14 +40,16 @@ Part = Annotated[
 Strict = Annotated[bool | None, flag("--strict/--no-strict", "Fail on warnings too.")]
 Isolated = Annotated[bool, flag("--isolated", "Do not read [tool.ckptdiff] from pyproject.toml.")]
 ShapesOnly = Annotated[bool, flag("--shapes-only", "Read headers, and no values.")]
-Jobs = Annotated[str | None, value("--jobs", "N", "Threads that read. Default: one for each core.")]
+Jobs = Annotated[
+    str | None, value("--jobs", "N", "Threads for reading. Default: one for each core.")
+]
 Scheduler = Annotated[
     str | None, value("--scheduler", "ADDRESS", "Read the values on this Dask cluster.")
 ]
 Python = Annotated[
     str | None, value("--python", "PATH", "Check with this interpreter's transformers.")
 ]
-Run = Annotated[bool, flag("--run", "Run the model too, a few weights at a time.")]
+Run = Annotated[bool, flag("--run", "Also run the model on a sample input. Needs little memory.")]
 Text = Annotated[str | None, value("--text", "FILE", "For --run: your own sample text.")]
 Server = Annotated[
     str | None, value("--server", "URL", "Check that this OpenAI-compatible server serves it.")
@@ -57,16 +61,18 @@ ServerModel = Annotated[
 Device = Annotated[
     str | None, value("--device", "DEVICE", "For --run: such as cuda. Default: cpu.")
 ]
-NoCache = Annotated[bool, flag("--no-cache", "Neither read nor write remembered load predictions.")]
+NoCache = Annotated[bool, flag("--no-cache", "Do not use the cache of load predictions.")]
 Ignore = Annotated[list[str] | None, value("--ignore", "RULE", "Leave out a rule. Repeatable.")]
 ModelClass = Annotated[
     str | None, value("--class", "NAME", "The transformers class, instead of the config's.")
 ]
 Set = Annotated[
-    list[str] | None, value("--set", "FIELD=VALUE", "Change a config field first. Repeatable.")
+    list[str] | None,
+    value("--set", "FIELD=VALUE", "Change a config field before checking. Repeatable."),
 ]
 Rename = Annotated[
-    list[str] | None, value("--rename", "OLD=NEW", "Change segments of names first. Repeatable.")
+    list[str] | None,
+    value("--rename", "OLD=NEW", "Rename parts of tensor names before checking. Repeatable."),
 ]
 Drop = Annotated[
     list[str] | None,

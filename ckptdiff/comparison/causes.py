@@ -139,7 +139,7 @@ def in_words(causes: list[Cause], measured: SideBySide, names: Names) -> list[Di
             group[0].module,
             _of_training(group, measured, len(groups) == 1)
             if kind == "changed"
-            else _sentence(group, names),
+            else _sentence(group, names) + _as_loaded(group, measured.layers),
             kind not in _NO_FAULTS,
         )
         for (kind, _), group in groups.items()
@@ -155,6 +155,13 @@ def _names_in_the_model(layers: list[LayerError]) -> dict[str, str]:
         for name in layer.tensors
         if leaf(name) in ("weight", "bias")
     }
+
+
+def _as_loaded(group: list[Cause], layers: list[LayerError]) -> str:
+    """Where to find, in the loaded model, tensors that have no parameter of their own."""
+    stored = {cause.name for cause in group}
+    joined = {name for each in layers for part, name in each.joined_into.items() if part in stored}
+    return f" Once loaded, that is part of {brief(joined)}." if joined else ""
 
 
 def _with_unrelated(causes: list[Cause], modules: int) -> list[Cause]:

@@ -32,23 +32,23 @@ Found = Iterator[SettingDiff | Skipped]
 # The first wording that a field's name has says what it does.
 _EFFECTS = {
     CONFIG: (
-        ("id2label", "the classes get other names"),
+        ("id2label", "predictions get the wrong label"),
         ("problem_type", "a pipeline turns the logits into scores differently"),
         ("model_type", "another architecture is built"),
         ("rope|rotary", "positions are encoded differently, which matters most on long inputs"),
         ("position_embeddings$|positions$|n_ctx", "the context has another length"),
         ("_act$|activation|act_fn", "another activation function is applied"),
         ("eps(ilon)?$", "the norms' outputs shift, most where activations are small"),
-        ("window|layer_types", "attention reaches back over other tokens"),
+        ("window|layer_types", "the attention window has a different size"),
         ("tie_word", "one loads the head as a copy of the embedding"),
-        ("token_(id|index)$", "the model takes another token for this one"),
+        ("token_(id|index)$", "the model uses a different token in this role"),
         (r"^tokenizer\.", "the two tokenize text differently"),
         ("", "the model computes something else"),
     ),
     GENERATION_CONFIG: (
         ("^eos_token_id", "generation stops on other tokens"),
         ("start_token|bos_token|forced", "generation starts or ends with other tokens"),
-        ("length$|new_tokens", "answers are cut at another length"),
+        ("length$|new_tokens", "answers are cut off at a different length"),
         ("", "generate() chooses other tokens"),
     ),
     ADAPTER_CONFIG: (
@@ -57,10 +57,10 @@ _EFFECTS = {
     ),
     MODULES: (
         ("similarity", "the same vectors get other scores"),
-        ("max_seq_length", "long texts are cut at another length"),
+        ("max_seq_length", "long texts are truncated at a different length"),
         ("", "the same text gives another vector"),
     ),
-    PROCESSOR_FILES[0]: (("", "the same image or sound turns into other input"),),
+    PROCESSOR_FILES[0]: (("", "the same image or sound is preprocessed differently"),),
 }
 _CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq")  # as the adapter loads
 

@@ -17,8 +17,8 @@ TOKENIZER, TEMPLATE = "tokenizer.json", "chat_template.jinja"
 _MOST_LISTED = 20
 _OPTIONS = {
     "padding_side": "batches are padded on the other side",
-    "truncation_side": "long texts are cut at the other end",
-    "model_max_length": "long texts are cut at another length",
+    "truncation_side": "long texts are truncated at the other end",
+    "model_max_length": "long texts are truncated at a different length",
 }
 _ROLES = {
     "bos_token": "every prompt starts with another token",
@@ -108,7 +108,7 @@ def _of_ids(ids: Ids) -> Iterator[SettingDiff]:
         shown = list(ids.changed.items())[:_MOST_LISTED]
         x, y = ({str(n): pair[side] for n, pair in shown} for side in (0, 1))
         effect = f"{count(len(ids.changed), 'id')} stand for other tokens"
-        yield SettingDiff(TOKENIZER, "vocab", x, y, f"{effect}, so text turns into other input")
+        yield SettingDiff(TOKENIZER, "vocab", x, y, f"{effect}, so the model gets different input")
     if ids.only_a or ids.only_b:
         extra = {"A": list(ids.only_a.values()), "B": list(ids.only_b.values())}
         effect = "; ".join(f"{count(len(t), 'token')} only in {s}" for s, t in extra.items() if t)
@@ -130,7 +130,7 @@ def tokenizer_differences(a: Model, b: Model) -> Iterator[SettingDiff]:
                 TOKENIZER, field, first, second, f"every text {where} with other tokens"
             )
     if (sample := split_otherwise(a, b, ids)) is not None:
-        effect = f"the same text is cut into other tokens, such as {SAMPLE_TEXTS[sample]!r}"
+        effect = f"the same text is split into different tokens, such as {SAMPLE_TEXTS[sample]!r}"
         encoded = (each.encoding.samples[sample] for each in (ours, theirs))
         yield SettingDiff(TOKENIZER, "encoding", next(encoded), next(encoded), effect)
     elif not ids.changed and ours.encoding.samples == theirs.encoding.samples:
@@ -187,7 +187,7 @@ def _of_templates(
         effect = "chats may be formatted differently; --run shows how"
         if a.rendered:
             effect = (
-                "a plain chat is laid out alike, but one with tools or a system text may not be"
+                "a plain chat is formatted the same; one with tools or a system prompt may not be"
             )
         x, y = (f"template {each.digest[:8]}" for each in (a, b))
         yield SettingDiff(TEMPLATE, field, x, y, effect)

@@ -182,6 +182,12 @@ def shell_word(text: str) -> str:
     return f"$'{''.join(plain)}'"
 
 
+def step_or_epoch(path: str) -> str:
+    """What the number in a checkpoint's name counts."""
+    name = os.path.basename(path)
+    return "epoch" if "epoch" in name and not re.search("step|iter", name) else "step"
+
+
 def pattern_of_digits(name: str) -> str:
     """What files of one numbered series have in common."""
     return re.sub(r"[0-9]+(\.[0-9]+)?", "*", name)

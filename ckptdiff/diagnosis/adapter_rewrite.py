@@ -92,7 +92,7 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
     blueprint = before.blueprint
     shown = shown_options(tensors, blueprint, _tied_and_trained_in_place(case, blueprint))
     if shown is None:
-        return advice(f"{_OWN_CONFIG}; only a plain LoRA's or DoRA's can be written anew"), None
+        return advice(f"{_OWN_CONFIG}; only a plain LoRA's or DoRA's can be rebuilt"), None
     if present.get("peft_type", "LORA") != "LORA":
         present = {f: present[f] for f in ("base_model_name_or_path", "task_type") if f in present}
     # A saved module that the config names and the file lacks may be lost, and must stay in sight.

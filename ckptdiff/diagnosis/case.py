@@ -27,7 +27,7 @@ from ckptdiff.diagnosis.view import View
 from ckptdiff.loaders.foreign import Foreign, foreign_format
 from ckptdiff.model import Model
 
-NO_CONFIG = "no config was found; give one with --against"
+NO_CONFIG = "no config was found; verify takes one with --against"
 
 
 class Case(State):

@@ -39,9 +39,11 @@ def never_ends(
     loops = all(_repeats_itself(each.text) for each in ours)
     has_fallen = now < before / 2 if loops else now < _HARDLY_EVER and before > _SELDOM
     if was_trained and fit > _LIKELY:
-        seen = f"It has learned the data's answers, but ends them with a chance of {end:.1g}"
+        seen = (
+            f"It has learned the data's answers, but gives the end token a probability of {end:.1g}"
+        )
     elif has_fallen and before > (_SELDOM if was_trained else _LIKELY):
-        seen = f"It gives the end a chance of {now:.1g} at most, and {name} {before:.1g}"
+        seen = f"It gives the end token a probability of {now:.1g} at most, and {name} {before:.1g}"
     else:
         return
     vocabulary = next(filter(None, map(read_vocabulary, (model.folder, *model.lenders))), None)

@@ -25,7 +25,7 @@ def reordered(names: list[str], others: list[str]) -> str | None:
     if ours == theirs or sorted(ours) != sorted(theirs):
         return None
     first = next(n for n, name in enumerate(ours) if name != theirs[n])
-    return f"class {first} is {names[first]!r} in id2label, and {others[first]!r}"
+    return f"class {first} is {names[first]!r} in id2label, but {others[first]!r}"
 
 
 def as_edit(names: list[str]) -> Edits:

@@ -140,11 +140,11 @@ VERSION = Rule(
     "version-dependent",
     "note",
     "The checkpoint loads differently on transformers 4 and 5.",
-    "Every verdict holds for the judging release. Experts stored as one 3-D tensor are unknown "
-    "to most 4.x models; `rope_parameters` is ignored by them, so they use their default base; "
-    "their tokenizers stop at 5's class name and list of tokens; and either release may rebuild "
-    "the other's tokenizer differently than tokenizer.json says. Where the judging release is the "
-    "one that goes wrong, it is an error.",
+    "A verdict holds for the release of transformers that the report names. Experts stored as one "
+    "3-D tensor are unknown to most 4.x models; `rope_parameters` is ignored by them, so they use "
+    "their default base; their tokenizers stop at 5's class name and list of tokens; and either "
+    "release may rebuild the other's tokenizer differently than tokenizer.json says. Where that "
+    "release is the one that goes wrong, it is an error.",
     "`repair --python` rewrites the config and the tokenizer's for that interpreter, and has both "
     "releases read them again. For fused experts, save with `save_pretrained`.",
 )
@@ -154,7 +154,7 @@ CONFIG_DIFFERS = Rule(
     "config-differs",
     "warning",
     "A config field that changes no shape has another value than in MODEL.",
-    "Such as `rope_theta`, the activation or BERT's head count. The model loads without a word, "
+    "Such as `rope_theta`, the activation or BERT's head count. The model loads without a warning, "
     "and computes something else unless it was trained that way. If the config also contradicts "
     "the weights, it is probably another model's: that is an error, and the run's other "
     "checkpoints are asked before MODEL.",
@@ -167,9 +167,8 @@ PARTS_MISMATCH = Rule(
     "parts-mismatch",
     "error",
     "A pipeline's parts, or a sentence-transformers model's modules, do not fit together.",
-    "Such as a text encoder of another width than the UNet attends to, "
-    "or a dense layer made for another pooling. Each part loads, "
-    "and the first call raises.",
+    "Such as a text encoder of another width than the UNet attends to, or a dense layer made for "
+    "another pooling. Each part loads, and the first call raises.",
     "None. Take the parts from the same save.",
 )
 
@@ -209,11 +208,11 @@ PARTIAL = Rule(
     "resume-loses-state",
     "warning",
     "A resume would run, and silently lose something.",
-    "Without the optimizer or the scheduler, Trainer starts both afresh; without the RNG file the "
-    "randomness differs. And Trainer resumes with load_state_dict, which skips tensors that are "
-    "stored under names that only from_pretrained translates. `save_only_model` is not reported. "
-    "Outside Trainer it is a scheduler, or the rest of a sharded save, with no optimizer; or "
-    "an optimizer without its scheduler.",
+    "Without the optimizer or the scheduler, Trainer starts both from scratch; without the RNG "
+    "file the randomness differs. And Trainer resumes with load_state_dict, which skips tensors "
+    "that are stored under names that only from_pretrained translates. `save_only_model` is not "
+    "reported. Outside Trainer it is a scheduler, or the rest of a sharded save, with no "
+    "optimizer; or an optimizer without its scheduler.",
     "None. For names, build the model with from_pretrained on the checkpoint itself before "
     "resuming.",
 )

@@ -40,7 +40,9 @@ def affected_tokens(case: Case, damaged: Collection[str]) -> tuple[str, list[Con
         "not in use, as the tokenizer has no such token": [
             row for row in rows if row not in tokens and complete
         ],
-        "which may be in use: no vocabulary tells": [row for row in rows if in_use(row) is None],
+        "which may be in use: there is no tokenizer to check that": [
+            row for row in rows if in_use(row) is None
+        ],
     }
     text = "".join(
         f" They are in {count(len(ids), 'token row')}, {state}: "

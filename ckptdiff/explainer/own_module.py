@@ -33,7 +33,9 @@ def explain(question: Question, report: PrintedReport) -> Iterator[Finding]:
     # MODEL may be either side: the checkpoint is the file that is at hand.
     sides = ({*names, *report.mismatched} for names in (report.missing, report.unexpected))
     if backend and not any(side <= known.keys() for side in sides):
-        question.observed.append("MODEL does not have these names: is it the right one?")
+        question.observed.append(
+            "The --against model does not have these names: is it the right one?"
+        )
         return
     known = known or dict.fromkeys(report.mismatched, _UNKNOWN)
     stored = _exchanged(list(known), report.missing, report.unexpected)

@@ -197,7 +197,7 @@ class Movement:
         remedy = advice("check what the script passes to the call that saves")
         if equal := [each for each in self._intervals if each.distance == 0 and not each.is_idle]:
             first, more = equal[0], f" So have {len(equal) - 1:,} more." if equal[1:] else ""
-            message = f"{first.name} has the very weights of {first.before}.{more}"
+            message = f"{first.name} has exactly the weights of {first.before}.{more}"
             yield EQUAL.found(message, remedy, checkpoint=first.name, before=first.before).finding
         for part in sorted(self._like_the_model or ()):
             message = f"In every checkpoint, {part} equals the model: nothing is being averaged."

@@ -21,8 +21,8 @@ ARGUMENTS_CHANGED = Rule(
     "arguments-changed",
     "warning",
     "A training argument has another value than in the checkpoint before.",
-    "The run was resumed with other arguments. Trainer restores the step, and works out the "
-    "schedule and its place in the data anew from them. A change with no such effect is a note.",
+    "The run was resumed with other arguments. Trainer restores the step, and recomputes the "
+    "schedule and its place in the data from them. A change with no such effect is a note.",
     "Resume from the checkpoint before with its own arguments, unless the change was meant.",
 )
 RATE_JUMPED = Rule(
@@ -186,7 +186,7 @@ def _before_the_first(rates: list[tuple[int, float]], first: Save) -> Iterator[F
     if next_step <= first.number and high < 0.9 * rates[top][1]:
         yield RATE_JUMPED.found(
             f"The learning rate went from {low:.3g} up to {high:.3g} after step {step:,}: the run "
-            "was resumed there with more steps or epochs, so the schedule was worked out anew.",
+            "was resumed there with more steps or epochs, so the schedule was recomputed.",
             advice("unless that was meant, resume from that step with the run's own arguments"),
             step=step,
             checkpoint=first.name,

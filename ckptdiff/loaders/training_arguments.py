@@ -8,7 +8,7 @@ from ckptdiff.loaders.training_files import state_file
 
 ARGUMENTS = "training_args.bin"
 _DATA = "Trainer finds its place in the data from these, so samples are repeated or skipped"
-_SCHEDULE = "the learning-rate schedule is worked out anew"
+_SCHEDULE = "the learning-rate schedule is recomputed"
 _OVERRIDDEN = "the saved optimizer and scheduler override that, so it has no effect"
 # Only these are ever shown: the file also holds access tokens.
 EFFECTS = {
@@ -20,7 +20,9 @@ EFFECTS = {
     **dict.fromkeys(
         ("optim", "max_grad_norm", "bf16", "fp16"), "the updates are computed differently"
     ),
-    **dict.fromkeys(("max_length", "max_seq_length"), "samples are cut at another length"),
+    **dict.fromkeys(
+        ("max_length", "max_seq_length"), "samples are truncated at a different length"
+    ),
     "label_smoothing_factor": "the loss is another",
 }
 

@@ -24,8 +24,8 @@ TOO_SHORT = Rule(
     "warning",
     "Rows are empty, or so short that a parameter goes unused.",
     "DDP fails on a batch made only of such rows. The length comes from forward and backward "
-    "passes on a narrow copy of the architecture. A sound or an image may be too small to run at "
-    "all, unless its batch is padded.",
+    "passes on a scaled-down copy of the architecture. A sound or an image may be too small to run "
+    "at all, unless its batch is padded.",
     "Drop or pad the rows.",
 )
 STRAY_IDS = Rule(
@@ -67,15 +67,15 @@ WRONG_SHAPE = Rule(
     "error",
     "Rows of sound or images have a shape that the model refuses.",
     "Such as other mel bins or channels, swapped axes, or another size or number of frames where "
-    "the model takes only one. Inputs are tried on a narrow copy of the model.",
-    "Make the rows anew with the model's own processor.",
+    "the model takes only one. Inputs are tried on a scaled-down copy of the model.",
+    "Recompute the rows with the model's own processor.",
 )
 NON_FINITE = Rule(
     "data-non-finite",
     "error",
     "Rows of sound or images hold NaN or infinity.",
     "The loss of their batch is NaN. A missing number counts too, as does one beyond float32.",
-    "Drop the rows, or make them anew.",
+    "Drop the rows, or recompute them.",
 )
 UNCONVERTED = Rule(
     "data-not-converted",

@@ -124,7 +124,7 @@ def _among_several(case: Case) -> Effects:
         }
         yield UNCONFIRMED.found(
             f"{said}, and the files do not show which was trained last.",
-            undecided(steps | {f"you mean {own}": "all is well"}),
+            undecided(steps | {f"you mean {own}": "nothing needs to be done"}),
             adapters=[own, *others.values()],
         )
 

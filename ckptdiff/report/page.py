@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from ckptdiff.core.secrets import masked
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "good": "1;32", "strong": "1", "faint": "2"}
 _LABEL_WIDTH = 9
+_FLAG_AND_VALUE = re.compile(r"(?<!\S)--[a-z-]+ '[^']*'")
 
 
 def printable(text: str) -> str:
@@ -70,9 +72,12 @@ class Page:
             )
 
     def _wrapped(self, text: str, indent: int) -> list[str]:
-        return textwrap.wrap(
-            printable(text), self.width - indent, break_long_words=False, break_on_hyphens=False
+        """A flag stays on one line with its quoted value, so that the two can be pasted."""
+        text = _FLAG_AND_VALUE.sub(lambda match: match[0].replace(" ", "\0"), printable(text))
+        lines = textwrap.wrap(
+            text, self.width - indent, break_long_words=False, break_on_hyphens=False
         )
+        return [line.replace("\0", " ") for line in lines]
 
     def paragraph(self, text: str, indent: int = 2) -> None:
         self._lines += [" " * indent + line for line in self._wrapped(text, indent)]

@@ -7,7 +7,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckptdiff.core.findings import errors_in
-from ckptdiff.core.names import as_argument, count, listing, pattern_of_digits, shell_word
+from ckptdiff.core.names import (
+    as_argument,
+    count,
+    listing,
+    pattern_of_digits,
+    shell_word,
+    step_or_epoch,
+)
 from ckptdiff.report.page import Branch, Page
 from ckptdiff.report.verdicts import findings, footer
 
@@ -55,6 +62,7 @@ _FLAGS = (
     "--adapter",
     "--merge-adapter",
     "--dtype",
+    "--set",
     "--server",
     "--server-model",
     "-o",
@@ -122,18 +130,20 @@ class _Tree:
 
 def _steps_in(models: list[TracedModel]) -> str:
     numbers = [f"{model.step or 0:,}" for model in models]
+    unit = step_or_epoch(models[0].path) + ("s" if numbers[1:] else "")
     if len(numbers) > _MOST_STEPS:
-        return f"{len(numbers):,} steps from {numbers[0]} to {numbers[-1]}"
-    return f"{'steps' if numbers[1:] else 'step'} {listing(numbers, _MOST_STEPS)}"
+        return f"{len(numbers):,} {unit} from {numbers[0]} to {numbers[-1]}"
+    return f"{unit} {listing(numbers, _MOST_STEPS)}"
 
 
 def _status(models: list[TracedModel], steps: list[Step]) -> tuple[str, str]:
     for severity, word in (("error", "BROKEN"), ("warning", "warning")):
         if first := next((model for model in models if model.worst == severity), None):
-            return f"{word} at step {first.step or 0:,}" if models[1:] else word, severity
+            place = f" at {step_or_epoch(first.path)} {first.step or 0:,}" if models[1:] else ""
+            return word + place, severity
     if not all(model.checked for model in models):
         return ("not checked", "warning") if steps else ("", "faint")
-    word, style = ("undecided", "warning") if any(s.ok is None for s in steps) else ("ok", "good")
+    is_undecided = any(step.ok is None for step in steps)
     if any(model.inherits for model in models):
-        return f"{word}, but inherits the fault", "warning"
-    return word, style
+        return f"{'undecided, and ' if is_undecided else ''}has the same fault", "warning"
+    return ("undecided", "warning") if is_undecided else ("ok", "good")

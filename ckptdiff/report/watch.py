@@ -39,5 +39,7 @@ def watched(page: Page, result: WatchResult, in_short: bool = False) -> None:
         command = " ".join(
             map(shell_word, ["ckptdiff", result.next[0], as_argument(result.next[1])])
         )
-        page.labelled("Next", [f"{command}   # is the fault in what was loaded?"], wrap=False)
+        page.labelled(
+            "Next", [f"{command}   # is the loaded checkpoint itself broken?"], wrap=False
+        )
     remarks(page, result)

@@ -16,17 +16,16 @@ from ckptdiff.loaders.side_files import CONFIG
 from ckptdiff.tracing.graph import Node
 from ckptdiff.tracing.rules import EARLIER_STEP, OF_BASE
 
-_MERGE = (
-    "merge {}, loading it with PeftModel.from_pretrained; get_peft_model makes an untrained one"
-)
-_EXPORT = "export {}; if your script does, its load took nothing, and ckptdiff watch shows why"
 _VERBS = {"merged": "merged", "copied": "copied"}
 
 
-def wrong_choices(node: Node, nodes: list[Node], unsound: set[Node]) -> Iterator[Finding]:
+def wrong_choices(
+    node: Node, nodes: list[Node], unsound: set[Node], prefixed: set[Node]
+) -> Iterator[Finding]:
+    """`prefixed` has the models whose tensor names carry a wrapper's prefix."""
     link = node.link
     if link and link.kind == "copied" and not link.parents and link.among:
-        yield from _of_base(node, link.among[0].origin, link.among[0], nodes)
+        yield from _of_base(node, link.among[0].origin, link.among[0], nodes, prefixed)
     if not (link and link.parents) or _is_tuned(node):
         return
     source = link.parents[-1]
@@ -38,7 +37,7 @@ def wrong_choices(node: Node, nodes: list[Node], unsound: set[Node]) -> Iterator
     if link.same_weights and not any(
         each.descends_from(node) for each in nodes if each is not node and _is_tuned(each)
     ):
-        yield from _of_base(node, node.origin, source, nodes)
+        yield from _of_base(node, node.origin, source, nodes, prefixed)
 
 
 def earlier_step(path: str, verb: str, source: Node, run: list[Node]) -> Iterator[Finding]:
@@ -96,7 +95,9 @@ def _is_tuned(node: Node) -> bool:
     return bool(link and link.kind == "trained" and link.parents and not link.same_weights)
 
 
-def _of_base(node: Node, base: Node, parent: Node, nodes: list[Node]) -> Iterator[Finding]:
+def _of_base(
+    node: Node, base: Node, parent: Node, nodes: list[Node], prefixed: set[Node]
+) -> Iterator[Finding]:
     """The base is a model that was trained further, and is not itself a result of this project."""
     tuned = [each for each in nodes if _is_tuned(each) and each.parents[0].origin is base]
     if not tuned or base.parents or base.run or base.is_adapter or _is_a_download(node, base):
@@ -108,14 +109,34 @@ def _of_base(node: Node, base: Node, parent: Node, nodes: list[Node]) -> Iterato
     is_baseline = any(_have_one_form(node, e) for e in results if not (e.is_adapter or e.run))
     usable = [each for each in results if not each.is_export]
     best = max(usable, key=lambda each: (not each.is_adapter, not each.run, each.step or 0))
+    cause, remedy = _why_the_base(best, any(map(best.descends_from, prefixed)))
     yield OF_BASE.found(
         f"{node.path} has the base model's weights ({base.path}). None of the training in "
-        f"{best.path} is in it.",
-        advice(_MERGE.format(best.path) if best.is_adapter else _EXPORT.format(best.path)),
+        f"{best.path} is in it.{cause}",
+        advice(remedy),
         severity="note" if is_baseline else "warning",
         base=base.path,
         last=best.path,
     ).finding
+
+
+def _why_the_base(trained: Node, is_prefixed: bool) -> tuple[str, str]:
+    """The likely cause, if the files show one, and what to do."""
+    if is_prefixed:
+        cause = (
+            " The likely cause: the tensor names in that checkpoint carry a wrapper's prefix, so "
+            "a load with strict=False matched none of them."
+        )
+        return cause, f"repair {trained.path}, which removes the prefix, and export that"
+    if trained.is_adapter:
+        return "", (
+            f"load {trained.path} with PeftModel.from_pretrained and merge that; "
+            "get_peft_model makes a new, untrained adapter"
+        )
+    return "", (
+        f"export {trained.path}. If your script does load it, run the script under ckptdiff watch "
+        "to see why the weights were not loaded"
+    )
 
 
 def _is_a_download(node: Node, base: Node) -> bool:

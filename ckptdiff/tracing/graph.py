@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ckptdiff.core.checkpoint import Checkpoint
+from ckptdiff.core.names import step_or_epoch
 from ckptdiff.core.run_results import StepKind
 from ckptdiff.model import Model
 from ckptdiff.tracing.search import Found, Run
@@ -63,7 +64,7 @@ class Node:
     @property
     def label(self) -> str:
         """What to call it beside its run."""
-        return f"step {self.step:,}" if self.step is not None else self.path
+        return self.path if self.step is None else f"{step_or_epoch(self.path)} {self.step:,}"
 
     @property
     def origin(self) -> Node:

@@ -42,7 +42,7 @@ def link_models(nodes: list[Node], workers: Workers, shapes_only: bool) -> list[
         link_exports(family)
         link_related_roots(family)
     for node in adapters:
-        evidence = "The base that it names is out of reach, and no merge shows it."
+        evidence = "The base that it names cannot be read, and no merge shows it."
         node.link = node.link or Link("trained", [], "trained", evidence)
     return [Skipped(f"whether {n.path} was merged", reason) for reason, n in reasons.items()]
 

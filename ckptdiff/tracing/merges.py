@@ -172,7 +172,7 @@ class Merges:
                     "adapter here gives its values. It was deleted, or several were merged."
                 )
                 return Link(
-                    "merged", [], "merge of no one adapter here", evidence, among=[fit.base]
+                    "merged", [], "merge of an adapter that is not here", evidence, among=[fit.base]
                 )
         return None
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from ckptdiff.checks import source_rules
 from ckptdiff.checks.exports.merged_adapter import OTHER_BASE, SWALLOWED
+from ckptdiff.checks.names.wrapper_prefix import WRAPPER
+from ckptdiff.core.config_edits import Edits
 from ckptdiff.core.errors import NotACheckpoint
 from ckptdiff.core.files import free_name
 from ckptdiff.core.findings import SEVERITIES, Finding, Skipped, errors_in, passes
@@ -15,6 +17,7 @@ from ckptdiff.core.names import count, listing
 from ckptdiff.core.progress import Progress
 from ckptdiff.core.run_results import ModelFinding, Step, TracedModel, TraceResult
 from ckptdiff.diagnosis import Options
+from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS
 from ckptdiff.model.prompts import Prompt
 from ckptdiff.storage import Location
@@ -31,7 +34,7 @@ from ckptdiff.verifier.unread import BY_TIMELINE
 
 Outcomes = dict[Node, Outcome]
 # Each model's own check would advise a flag for these, and trace has made that comparison.
-_COVERED = ("behaviour", "whether it is the model that was converted")
+_COVERED = ("behaviour", "whether it matches the model that it was converted from")
 
 
 def find_lineage(places: list[Location], options: Options) -> tuple[list[Node], list[Skipped]]:
@@ -119,8 +122,9 @@ def _checked(nodes: list[Node], options: Options) -> Outcomes:
             outcomes |= checked
             progress.advance(sum(sizes.get(each, 0) for each in checked))
     unsound = {n for n in nodes if errors_in(outcomes[n].findings) or outcomes[n].inherits}
+    prefixed = {n for n in nodes if any(f.rule == WRAPPER.name for f in outcomes[n].findings)}
     for node in nodes:
-        outcomes[node].findings += wrong_choices(node, nodes, unsound)
+        outcomes[node].findings += wrong_choices(node, nodes, unsound, prefixed)
     return outcomes
 
 
@@ -245,6 +249,13 @@ def _next_command(node: Node, outcomes: Outcomes) -> list[str]:
         return ["repair", adapter.path, *against, "--merge-adapter", *wider, *output]
     if meant and not (meant.is_adapter or node.is_adapter):
         return _from_the_right_model(node, meant, serious, output)
+    # The weights are its parent's, so they were trained with the parent's settings.
+    restored: list[Edits] = [
+        f.evidence["edits"] if f.rule == SOURCE_SETTINGS.name else {} for f in serious
+    ]
+    if all(restored) and errors_in(serious) and not (node.is_converted or is_merge):
+        fields = (f"{field}={shown(value)}" for each in restored for field, value in each.items())
+        return ["repair", node.path, *(word for f in fields for word in ("--set", f)), *output]
     return outcome.checked_with
 
 

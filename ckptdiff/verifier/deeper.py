@@ -27,7 +27,7 @@ def deeper_checks(case: Case) -> list[DeeperCheck]:
     runs = case.by_transformers and (case.known.base if case.is_adapter else case.has_model)
     if runs and not (options.runner or options.shapes_only or (reference and reference.live)):
         against = ["--against", reference.name] if reference else []
-        question = "does it compute anything sensible?"
+        question = "does the model give sensible output?"
         found.append(DeeperCheck([case.checkpoint.location, *against, "--run"], question))
     return found[:2]
 
@@ -42,14 +42,14 @@ def _with_another(case: Case) -> Iterator[DeeperCheck]:
         return
     exports = [n for n in folder.files if n.endswith(EXPORT_ENDINGS) and "mmproj" not in n]
     if exports and isinstance(folder, LocalFolder) and not case.is_adapter:
-        question = "is that file this model, converted?"
+        question = "is that file a correct export of this model?"
         yield DeeperCheck([folder.path_of(exports[0]), "--source", here], question)
     may_be_merged = model.config and not (case.is_adapter or case.training.writer)
     if may_be_merged and (adapter := likely_adapter(model, folder)):
-        yield DeeperCheck([here, "--adapter", adapter.path], "is it the merge of that adapter?")
+        yield DeeperCheck([here, "--adapter", adapter.path], "was that adapter merged correctly?")
     elif not case.reference and (base := likely_base(model, folder)):
         if case.quantization:
             yield DeeperCheck([here, "--source", base], "is it that model, quantized?")
         else:
-            question = "has it kept that model's settings and tokenizer?"
+            question = "does it have the same settings and tokenizer as that model?"
             yield DeeperCheck([here, "--against", base], question)

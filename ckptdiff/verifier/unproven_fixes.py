@@ -67,11 +67,9 @@ def objection_to_borrowed_config(case: Case, findings: Iterable[Finding]) -> Obj
     finding = next((each for each in findings if {*each.tensors} & {*unused}), None)
     if finding is None:
         return None
-    choices = {
-        "the model computes with them": "name the class that it was trained as with --class, or "
-        "load it with your own",
-        "they served training alone": f"repair with {_drop_flags(case.draft, unused)}",
-    }
+    choices = _used_or_dropped(
+        case.draft, unused, "name its class with --class, or load it with your own"
+    )
     reason = "If they were trained, the folder would load and compute something else."
     return _objection(case, Step(finding, case.draft, case.draft), reason, choices, ())
 
@@ -94,11 +92,17 @@ def _trained_left_unused(case: Case, steps: Sequence[Step]) -> Objection | None:
         f"The checkpoint also holds {brief(stored)}, which {case.blueprint.class_name} does not "
         "use. If that was trained, the repaired model would load and compute something else."
     )
-    choices = {
-        "the model computes with those tensors": "load it with the class that it was trained as",
-        "they served training alone": f"repair with {_drop_flags(steps[0].before, stored)}",
-    }
+    choices = _used_or_dropped(
+        steps[0].before, stored, "load it with the class that it was trained as"
+    )
     return _objection(case, step, reason, choices, case.unexpected, also=stored)
+
+
+def _used_or_dropped(draft: Draft, unused: list[str], to_use_them: str) -> dict[str, str]:
+    return {
+        "the model computes with those tensors": to_use_them,
+        "only training needed them": f"repair with {_drop_flags(draft, unused)}",
+    }
 
 
 def _maybe_trained(case: Case, unused: list[str]) -> list[str]:

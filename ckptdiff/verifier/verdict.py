@@ -98,7 +98,9 @@ def verify(
     if case.known.faithful_in:  # where transformers could not run it
         case.skipped = [each for each in case.skipped if each.check != "behaviour"]
     if checkpoint.format.exporter and not (errors_in(findings) or options.source):
-        case.skip("whether it is the model that was converted", "--source MODEL does that")
+        case.skip(
+            "whether it matches the model that it was converted from", "--source MODEL does that"
+        )
     elif case.known.behaviour is not None or case.known.faithful_in or served:
         pass
     elif (

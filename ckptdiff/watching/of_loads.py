@@ -285,7 +285,7 @@ def reset_while_running(load: Load, event: Event) -> Finding:
 def replaced(load: Load, event: Event) -> Finding:
     return OVERWRITTEN.found(
         f"The {load.event['model_class']} that {load.source} was loaded into is thrown away. "
-        f"The one that runs at {event['where']} was built anew, and has random weights.",
+        f"The one that runs at {event['where']} was built again, and has random weights.",
         advice("build the model once, before this load"),
     ).finding
 

@@ -90,7 +90,7 @@ def optimizer_afresh(load: Load) -> Finding:
     return STATE_LOST.found(
         f"Training goes on from the weights in {load.source}, but not from the optimizer that was "
         "saved with them: its moments start again from zero.",
-        advice(f"{step}; if this is a new fine-tune, all is well"),
+        advice(f"{step}; if this is a new fine-tune, nothing needs to be done"),
     ).finding
 
 

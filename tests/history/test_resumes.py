@@ -109,4 +109,4 @@ def test_weights_that_should_differ(tmp_path):
         torch.save({"model": state, "ema": copy.deepcopy(state), **rest}, f"epoch_{epoch}.pt")
     result = ckptdiff.timeline(tmp_path, ignore=IGNORE)
     assert problems(result) == ["weights-repeated"] * 2
-    assert "epoch_3.pt has the very weights of epoch_2.pt" in str(result)
+    assert "epoch_3.pt has exactly the weights of epoch_2.pt" in str(result)

@@ -55,7 +55,13 @@ def layer_errors(
         stored = sorted(name for ours, _ in leaf.weights for name in ours.recipe.stored)
         adapted = any(map(_is_adapted, (leaf.ours, leaf.theirs)))
         is_head = has_new_head and leaf in leaves[-_HEAD_LAYERS:]
-        found.append(LayerError(leaf.name, leaf.error, place, stored, adapted, is_head))
+        joined = {
+            part: f"{leaf.name}.{name}"
+            for name, tensor in own_tensors(leaf.ours).items()
+            if len(tensor.recipe.stored) > 1
+            for part in tensor.recipe.stored
+        }
+        found.append(LayerError(leaf.name, leaf.error, place, stored, adapted, is_head, joined))
     return found
 
 

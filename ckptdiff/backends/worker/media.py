@@ -1,4 +1,4 @@
-"""Tries the shapes of sound and images on a narrow copy of a model."""
+"""Tries the shapes of sound and images on a scaled-down copy of a model."""
 
 from __future__ import annotations
 
@@ -78,7 +78,9 @@ def drops_blank(config: Config, class_name: str | None) -> bool:
                 model(**sound, labels=torch.tensor([ids])).loss for ids in ([label], [label, blank])
             )
     except Exception as error:
-        raise Unavailable(f"its loss does not run on a narrow copy ({one_line(error)})") from error
+        raise Unavailable(
+            f"its loss does not run on a scaled-down copy ({one_line(error)})"
+        ) from error
     return bool(plain == padded)
 
 
@@ -127,7 +129,7 @@ def _copy(text: str, class_name: str | None, name: str) -> tuple[Any, list[str],
             for axes, shape, most in _layouts(whole, name):
                 if not (reason := _refusal(model, name, shape)):
                     return model, axes, shape, most
-    raise Unavailable(f"a narrow copy of the model does not run on made-up inputs ({reason})")
+    raise Unavailable(f"a scaled-down copy of the model does not run on made-up inputs ({reason})")
 
 
 def _built(config: Config, class_name: str | None) -> Any:

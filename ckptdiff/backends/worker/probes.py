@@ -1,4 +1,4 @@
-"""Forward and backward passes on a narrow copy, to see what a model does with its inputs."""
+"""Forward and backward passes on a scaled-down copy, to see what a model does with its inputs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def usage(config: Config, class_name: str | None) -> Usage:
     lengths = _LENGTHS[:1] if list(given) == ["pixel_values"] else _LENGTHS
     ran = {n: unused for n in lengths if (unused := unused_at(n)) is not None}
     if not ran:
-        raise Unavailable("a narrow copy of the model fails in its backward pass")
+        raise Unavailable("a scaled-down copy of the model fails in its backward pass")
     left_out = [n for n in _OTHER_INPUTS if accepts(model, n) and n not in given]
     for length in _FURTHER_LENGTHS if model.main_input_name == "input_ids" else ():
         if left_out or not ran[max(ran)] or (unused := unused_at(length)) is None:

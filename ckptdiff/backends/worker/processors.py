@@ -120,7 +120,7 @@ def _load_with_tokenizer(folder: str) -> None:
 
 
 def misfit(folder: str, config: Config, class_name: str | None) -> ProcessorMisfit | None:
-    """Some models take any size, so one that is not the config's is tried on a narrow copy."""
+    """Some models take any size, so one that is not the config's is tried on a scaled-down copy."""
     sections = {"": config} | {f"{n}.": config[n] for n in _PARTS if type(config.get(n)) is dict}
     for processor in _loaded(folder):
         name = "input_features" if hasattr(processor, "sampling_rate") else "pixel_values"

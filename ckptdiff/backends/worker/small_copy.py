@@ -31,7 +31,7 @@ _SIZE = re.compile(r"(dim|size|width|channels)$")
 def narrow_model(config: Config, class_name: str | None) -> Any:
     """The narrowest version that has the same parameters and runs, in training mode."""
     names = [name for name, _ in build.build(config, class_name)[0].named_parameters()]
-    reason = "no narrower version of it has the same parameters"
+    reason = "no scaled-down version of it has the same parameters"
     for edits in plans(build.config_fields(config)):
         try:
             candidate = edited(config, edits)
@@ -46,7 +46,7 @@ def narrow_model(config: Config, class_name: str | None) -> Any:
             return model.requires_grad_()
         except Exception as error:  # model code refuses sizes and inputs in ways of its own
             reason = one_line(error, 160)
-    raise Unavailable(f"a narrow copy of the model does not run on made-up inputs ({reason})")
+    raise Unavailable(f"a scaled-down copy of the model does not run on made-up inputs ({reason})")
 
 
 def plans(fields: Config) -> Iterator[Config]:

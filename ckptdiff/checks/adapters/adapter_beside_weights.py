@@ -36,7 +36,7 @@ def check(case: Case) -> Effects:
     elif weights:
         yield BESIDE.found(
             f"{weights[0]} lies beside full weights, without {ADAPTER_CONFIG}. from_pretrained "
-            "passes it over: unless it is merged, you get the model without its training.",
+            "ignores it: unless it is merged, you get the model without its training.",
             advice(f"if it is not merged, give it a folder of its own, with {ADAPTER_CONFIG}"),
             about_files=weights,
         )

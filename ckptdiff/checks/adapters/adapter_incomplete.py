@@ -151,7 +151,7 @@ def _statistics(case: Case) -> Effects:
             "and gives other outputs than the model did before it was saved.",
             undecided(
                 {
-                    "those layers were kept in eval mode": "all is well",
+                    "those layers were kept in eval mode": "nothing needs to be done",
                     "not": "train again with them in modules_to_save, or save the merged model",
                 }
             ),

@@ -89,7 +89,7 @@ def _names(case: Case, adapter: str) -> Effects:
     effect = " PEFT would skip them, and the model would behave like its base."
     witness = "they differ from a saved adapter's only by what PEFT and other wrappers add"
     if not after.unasked and after.load.fits:
-        witness = "PEFT's own load finds a place for every tensor under the new names"
+        witness = "PEFT loads every tensor under the new names"
     if not in_adapter_file(case.draft.source):
         severity = "note"
         effect = " load_state_dict takes them; loaders of LoRA files skip them."

@@ -9,13 +9,13 @@ from ckptdiff.comparison import Comparison
 from ckptdiff.comparison.settings import of_tokenizers, settings_between
 from ckptdiff.comparison.tokenizers import TEMPLATE, TOKENIZER
 from ckptdiff.convert.lora import Merge
-from ckptdiff.core.config_edits import as_ids, leaf
+from ckptdiff.core.config_edits import as_ids, label_names, leaf
 from ckptdiff.core.findings import Fix, Severity
 from ckptdiff.core.names import listing
 from ckptdiff.core.results import SettingDiff
 from ckptdiff.diagnosis import Case, Effects, Skipped, advice
 from ckptdiff.diagnosis.config_fix import as_flags, shown
-from ckptdiff.diagnosis.labels import has_classes
+from ckptdiff.diagnosis.labels import has_classes, reordered
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
 from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS, export_again
 from ckptdiff.loaders.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG
@@ -128,7 +128,7 @@ def _fact(comparison: Comparison, each: SettingDiff) -> tuple[str, str]:
         ids = own.vocabulary.ids if own.vocabulary else {}
         named = listing([f"{t!r} (id {ids[t]})" if t in ids else repr(t) for t in tokens])
         fact = f"its tokenizer {'lacks' if each.a else 'has'} {named}"
-        return fact, "prompts that contain that are split differently"
+        return fact, "a prompt with such a token is tokenized differently than in training"
     if each.field == "vocab":
         first = next(iter(each.a))
         return f"id {first} is {each.b[first]!r} in place of {each.a[first]!r}", each.effect
@@ -137,6 +137,10 @@ def _fact(comparison: Comparison, each: SettingDiff) -> tuple[str, str]:
     if each.file == TEMPLATE:
         has = "no" if each.b is None else "a" if each.a is None else "another"
         return f"it has {has} chat template", "chats may be formatted differently than in training"
+    if each.field == "id2label":
+        names = [label_names(model.config) for model in (comparison.b, comparison.a)]
+        if swapped := reordered(*names):
+            return f"the classes are in another order ({swapped} there)", each.effect
     ours, theirs = (shown(value)[:_MOST_CHARACTERS] for value in (each.b, each.a))
     here, there = (model.stored_name(each.field) for model in (comparison.b, comparison.a))
     if here != there:
@@ -153,7 +157,9 @@ def _remedy(
             return advice("compare the two models' answers; this format may not store that")
         return export_again(case)
     if file == CONFIG and source.base and severity != "error":
-        return advice("if training changed that, all is well: PEFT does not save the config")
+        return advice(
+            "if training changed that, nothing needs to be done: PEFT does not save the config"
+        )
     if file == CONFIG:
         flags = as_flags({each.field: each.a for each in group})
         return advice(f"unless that was meant, repair with {flags}")

@@ -114,7 +114,7 @@ def _of_lost_members(case: Case, comparison: Comparison) -> Effects:
     if lost := [name for name in shapes if spare.isdisjoint(shapes[name])]:
         yield SOURCE_DIFFERS.found(
             f"It lacks {listing(lost)}, which {source.name} applies after pooling, so its "
-            "embeddings are others.",
+            "embeddings differ.",
             advice("convert it with --sentence-transformers-dense-modules, where that is offered"),
         )
 
@@ -244,7 +244,8 @@ def _misshapen(case: Case, comparison: Comparison, reshaped: list[str]) -> Effec
         size = comparison.a.config["vocab_size"]
         effect = f"for {size:,} tokens, so it can write ids that are no tokens"
         yield SOURCE_DIFFERS.found(
-            f"It has kept any padding of {translation.writer}: its embedding has all {rows:,} rows"
+            f"It still has the vocabulary padding of {translation.writer}: its embedding has all "
+            f"{rows:,} rows"
             + (f" {effect}." if padded else ". --against BASE shows how many are tokens."),
             advice(f"cut the last rows, as ckptdiff repair of {source} does") if padded else None,
             tensors=kept,

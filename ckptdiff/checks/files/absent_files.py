@@ -24,7 +24,11 @@ def check(case: Case) -> Effects:
     plain = checkpoint.keeps_layout and model_folder and not case.is_adapter
     if plain and case.reference and CONFIG not in (*files, *folder.broken_links):
         effect = "from_pretrained raises unless it is given a config."
-        yield _absent(CONFIG, effect, "copy the one that it was saved with; repair writes MODEL's")
+        yield _absent(
+            CONFIG,
+            effect,
+            "copy the one that it was saved with, or have repair write the --against model's",
+        )
     # Under Trainer, the resume's own check reports it.
     tagged = checkpoint.format.has_engine and case.training.writer is None
     if tagged and LATEST not in files and not any(name.endswith("_states.pt") for name in files):

@@ -60,7 +60,7 @@ def _check(case: Case, tensors: dict[str, Tensor], part: str) -> Effects:
         yield Known(unreadable=[tensors[name] for name in names])
         yield MISMATCH.found(
             f"{file} has changed since it was written, in {count(len(names), 'tensor')} of the "
-            f"{part}: {brief(names)}. It may well load, with wrong values.",
+            f"{part}: {brief(names)}. It will probably load, with wrong values.",
             advice("copy the file again from where it was saved"),
             tensors=names if part == "model" else (),
             about_files=[file] if part == "optimizer" else (),

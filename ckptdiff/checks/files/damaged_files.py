@@ -27,7 +27,7 @@ REPEATED = Rule(
     "warning",
     "A safetensors header lists a name twice.",
     "The library takes the last entry, but another reader may take the first.",
-    "Write the file anew: repair does, to an output that ends in .safetensors.",
+    "Write the file again: repair does, to an output that ends in .safetensors.",
 )
 
 _OTHER_JSON = re.compile(r".*(config|_results)\.json")
@@ -93,7 +93,9 @@ def _check_json(case: Case, name: str) -> Effects:
         return
     holds_nothing = name == CONFIG and (damage.kind == "lfs-pointer" or damage.form == "empty")
     if content is not None:
-        fix = lossless("save it as plain UTF-8", "its encoding shows, and its content is kept")
+        fix = lossless(
+            "save it as plain UTF-8", "the file shows its encoding, and no content is lost"
+        )
         mended = case.draft.with_files({name: content})
     elif holds_nothing and (saved := _config_of_its_run(case)):
         fix = lossless(f"take the config of {saved[0]}", "that is a save of the same run")
@@ -102,7 +104,8 @@ def _check_json(case: Case, name: str) -> Effects:
         fix = lossless(
             f"take the config of {case.reference.name}",
             "the file holds no settings",
-            "if training changed a field that has no shape, MODEL's config does not know of it",
+            "if training changed a field that affects no shape, the --against model's config lacks "
+            "that change",
         )
         mended = replace(case.draft)
     else:

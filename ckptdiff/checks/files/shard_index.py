@@ -15,7 +15,7 @@ WRONG = Rule(
     "It is an error when from_pretrained would not find every shard. If only the names in it are "
     "wrong it is a warning: transformers 5 takes names from the shards, but 4.x and inference "
     "servers trust the index.",
-    "repair writes the index anew from the shards' own headers.",
+    "repair rebuilds the index from the shards' own headers.",
 )
 STALE = Rule(
     "index-stale",
@@ -62,7 +62,7 @@ def _of_another_save(name: str, listed: set[str], shards: list[str]) -> Diagnosi
         f"{count(len(listed), 'shard')}, and none of them exists. The folder holds a whole "
         f"series of {len(shards)} under other names, which from_pretrained does not look for.",
         lossy(
-            "write the index anew for these shards, unless the listed ones are the newer save",
+            "rebuild the index for these shards, unless the listed ones are the newer save",
             "--weights",
             shards[0],
         ),
@@ -105,7 +105,7 @@ def _check_index(case: Case) -> Effects:
     yield WRONG.found(
         f"{problem}.",
         lossless(
-            "write the index anew from the shards' headers",
+            "rebuild the index from the shards' headers",
             "the shards are one whole series",
             "the index is another save's, and the shards may be the older" if moved else None,
         ),

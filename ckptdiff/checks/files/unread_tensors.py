@@ -19,7 +19,7 @@ UNREAD = Rule(
     "warning",
     "A tensor is stored in a form that ckptdiff does not read.",
     "torch.save wrote it with a rebuild function that ckptdiff does not know, as for a nested "
-    "tensor. It may well be sound; neither its shape nor its values were checked.",
+    "tensor. It is probably sound; neither its shape nor its values were checked.",
     "None. repair writes no copy that would lack it. Save it as a plain tensor to have it checked.",
 )
 

@@ -20,9 +20,8 @@ DIFFERS = Rule(
     "warning",
     "Ollama's Modelfile or manifest lacks the model's template, system prompt or stop token.",
     "Ollama does not run a GGUF's own template. Without TEMPLATE it takes a built-in one that "
-    "looks "
-    "alike, or sends the bare question. It is an error if TEMPLATE has none of the model's turn "
-    "markers, or if ADAPTER is absent or is already merged in.",
+    "looks alike, or sends the bare question. It is an error if TEMPLATE has none of the model's "
+    "turn markers, or if ADAPTER is absent or is already merged in.",
     "With `--source MODEL --run`, the finding has the lines to add. `--server` shows what is sent.",
 )
 _SYSTEM, _FIRST, _ANSWER, _SECOND = (

@@ -28,11 +28,10 @@ from ckptdiff.loaders.side_files import CONFIG, json_object
 IGNORED = Rule(
     "lora-keys-ignored",
     "error",
-    "load_lora_weights passes over keys of a diffusion LoRA.",
-    "They lack the component's name, carry PEFT's prefix, mix two spellings, or are for "
-    "modules that the pipeline lacks. "
-    "The images are then those of the base, or of half the LoRA. Without a pipeline as "
-    "MODEL, names that no pipeline looks for are a warning.",
+    "load_lora_weights skips keys of a diffusion LoRA.",
+    "They lack the component's name, carry PEFT's prefix, mix two spellings, or are for modules "
+    "that the pipeline lacks. The images are then those of the base, or of half the LoRA. Without "
+    "a pipeline as MODEL, names that no pipeline looks for are a warning.",
     "repair renames them, if the pipeline's own load then takes every one.",
 )
 OTHER_BASE = Rule(
@@ -62,7 +61,7 @@ def check(case: Case) -> Effects:
         if bare := [name for name in case.draft.tensors if _BARE.match(name)]:
             yield IGNORED.found(
                 f"{count(len(bare), 'name')} do not say which component they are for, such as "
-                f"{bare[0]}. A pipeline's load_lora_weights passes over them without an error.",
+                f"{bare[0]}. A pipeline's load_lora_weights skips them without an error.",
                 advice("repair it with its pipeline as --against, or load it into the component"),
                 tensors=bare,
                 severity="warning",
@@ -141,7 +140,7 @@ def _misfit(
     every = len(ignored) == sum(not key.endswith(".alpha") for key in case.draft.tensors)
     effect = "The images are those of the base" if every else "That part of the training is unused"
     message = (
-        f"load_lora_weights of {name} passes over {count(len(ignored), 'tensor')}: "
+        f"load_lora_weights of {name} skips {count(len(ignored), 'tensor')}: "
         f"{brief(ignored, 2)}. {effect}."
         if ignored
         else f"load_lora_weights of {name} raises over its names: {loaded.refusal}"

@@ -241,6 +241,11 @@ def _scheduler(case: Case, name: str, model: Folder) -> Effects:
         yield CONFIG_DIFFERS.found(
             f"Unlike in the scheduler of {name}, {listing(facts, 5)}. Unless the model was trained "
             "so, its images are noise or washed out.",
-            undecided({"it was trained so": "all is well", "not": f"copy that one's {_SCHEDULER}"}),
+            undecided(
+                {
+                    "it was trained so": "nothing needs to be done",
+                    "not": f"copy that one's {_SCHEDULER}",
+                }
+            ),
             part="scheduler",
         )

@@ -39,7 +39,7 @@ LOST = Rule(
     "warning",
     "A sentence-transformers model has lost modules.json.",
     "SentenceTransformer then takes the mean of the token vectors, and leaves out the model's own "
-    "pooling, dense layers, normalisation and prompts. Nothing fails; the vectors are other ones.",
+    "pooling, dense layers, normalisation and prompts. Nothing fails; the embeddings change.",
     "repair takes MODEL's list if the folder has just the same modules.",
 )
 DIFFER = Rule(
@@ -117,9 +117,9 @@ def _lost(case: Case, own: Folder, model: Folder | None) -> Diagnosis:
     left_out = left_out or [module.kind for module in (model and modules(model)) or ()][1:]
     fix, mended = _list_of_model(case, own, model)
     return LOST.found(
-        f"There is no {MODULES}. SentenceTransformer loads the folder without a word, takes the "
+        f"There is no {MODULES}. SentenceTransformer loads the folder without a warning, takes the "
         f"mean of the token vectors in place of {listing(left_out) or 'its own modules'}, and "
-        "drops any prompts: the vectors are other ones.",
+        "drops any prompts: the embeddings change.",
         fix,
         mended=mended,
     )
@@ -278,5 +278,7 @@ def _settings(case: Case, model: Folder | None) -> Effects:
         yield DIFFER.found(
             f"Unlike in {case.reference.name}, {listing(facts, 5)}. The same text gives another "
             "vector, or another score.",
-            undecided({"it was trained so": "all is well", "not": "copy that model's files"}),
+            undecided(
+                {"it was trained so": "nothing needs to be done", "not": "copy that model's files"}
+            ),
         )

@@ -11,7 +11,7 @@ DUPLICATE = Rule(
     "error",
     "Two stored tensors claim the same place in the model.",
     "They differ only in a prefix or a spelling that the loader translates, or one name is in two "
-    "shards. The loader takes one without a word. If their values are equal this is a note.",
+    "shards. The loader takes one without a warning. If their values are equal this is a note.",
     "repair drops the spare copy when the values are equal. Otherwise you must choose: move the "
     "wrong one out of the way with `--rename`.",
 )

@@ -28,7 +28,7 @@ UNEXPECTED = Rule(
 )
 
 BUILD_AS_TRAINED = (
-    "build the model as it was trained; only if those tensors served training alone, load it with "
+    "build the model as it was trained; if only training needed those tensors, load it with "
     "strict=False"
 )
 _TRAINING_ONLY = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")

@@ -19,8 +19,8 @@ WRONG_CLASS = Rule(
     "error",
     "The weights belong to another class than the config's `architectures` names.",
     "The checkpoint holds one task's head and the config names another's, as when a fine-tune is "
-    "held against its base model's config. If the config names no class that transformers has, the "
-    "best fit is taken and this is only a note. It is a warning if that name is a wrapper's or "
+    "checked against its base model's config. If the config names no class that transformers has, "
+    "the best fit is taken and this is only a note. It is a warning if that name is a wrapper's or "
     "is misspelled, as servers go by it.",
     "A module of your own can have the same names and compute something else. So repair corrects "
     "`architectures` only if one class fits and there is evidence: training moved the pooler that "
@@ -134,8 +134,8 @@ def check(case: Case) -> Effects:
     else:
         message = (
             f"{case.config_name[0].upper()}{case.config_name[1:]} names {current}, which has no "
-            f"place for {brief(strays, 2)}.{lacks} The names fit {listing(classes)}, but do not "
-            "show which hidden states fed the head."
+            f"parameter for {brief(strays, 2)}.{lacks} The names fit {listing(classes)}, but do "
+            "not show which hidden states fed the head."
         )
         if idle_pooler:
             message += (

@@ -9,7 +9,7 @@ IGNORED = Rule(
     "note",
     "A stored tensor is not loaded, and the model does not need it.",
     "Older releases saved buffers that are now computed, such as `position_ids`, `inv_freq` and "
-    "attention masks. Some classes also pass over parts that they do not build.",
+    "attention masks. Some classes also skip parts that they do not build.",
     "None is needed. repair keeps them, as the release that wrote them expects them.",
 )
 

@@ -49,9 +49,10 @@ def check(case: Case) -> Effects:
             fits = False
         if fits:
             fix = lossless(
-                "put it back inside MODEL's config",
+                "put it back inside the --against model's config",
                 "every tensor then fits",
-                "if training changed the vision part's settings, MODEL's config lacks that",
+                "if training changed the vision part's settings, the --against model's config "
+                "lacks that change",
             )
             yield SECTION.found(message, fix, mended=mended)
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from ckptdiff.core.names import brief, count, is_under, parent
+from ckptdiff.core.names import brief, count, parent
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, advice
 
 WRAPPED = Rule(
@@ -18,6 +18,9 @@ WRAPPED = Rule(
     "reported too.",
     "None. Load it as it was trained, fold the pieces in with the same library, and save it again.",
 )
+
+# For each layer, the names below it: whole, and without the layer's own.
+Pieces = dict[str, dict[str, str]]
 
 # What the pieces' names give away, and what folds them in. The first that matches is taken.
 _KINDS = (
@@ -40,59 +43,32 @@ def check(case: Case) -> Effects:
 def wrapped_in_the_model(
     missing: Collection[str], unexpected: Collection[str]
 ) -> Iterator[Diagnosis]:
-    plain = {parent(name): name for name in unexpected if name.endswith(".weight")}
-    held = _pieces(missing, plain)
-    for wording, cause, _ in _KINDS:
-        layers = {
-            n: each
-            for n, each in held.items()
-            if any(map(re.compile(wording).search, each.values()))
-        }
-        if not layers:
-            continue
-        held = {layer: pieces for layer, pieces in held.items() if layer not in layers}
+    plain = _weights_by_layer(unexpected)
+    for cause, _, layers in _by_kind(_pieces(missing, plain)):
         layer, pieces = next(iter(layers.items()))
         kind = cause.partition(" that ")[0]
+        below = _pieces([*missing, *unexpected], layers)
         yield WRAPPED.found(
             f"The model has {kind} on {count(len(layers), 'layer')}, and the checkpoint was saved "
             f"without: it has {plain[layer]} where the model needs {brief(pieces.values())}.",
             advice(f"build the model without {kind}, load it, and only then apply that"),
             tensors=[plain[layer] for layer in layers],
-            settles=[
-                name for name in (*missing, *unexpected) if any(is_under(name, n) for n in layers)
-            ],
+            settles=[name for each in below.values() for name in each],
         )
-
-
-def _pieces(names: Iterable[str], layers: Collection[str]) -> dict[str, dict[str, str]]:
-    """For each of these layers, the names below it, whole and without the layer's own."""
-    held: dict[str, dict[str, str]] = {}
-    for name in names:
-        layer = name
-        while layer and layer not in layers:
-            layer = parent(layer)
-        if layer:
-            held.setdefault(layer, {})[name] = name.removeprefix(f"{layer}.")
-    return held
 
 
 def _wrapped_in_the_file(case: Case) -> Effects:
     view, shapes = case.view, case.blueprint.shapes
-    lost = {parent(name): name for name in case.missing if name.endswith(".weight")}
-    held = _pieces(filter(view.plain_tensor, case.unexpected), lost)
-    for wording, cause, step in _KINDS:
-        layers = {
-            layer: pieces
-            for layer, pieces in held.items()
-            if any(re.search(wording, piece) for piece in pieces.values())
-            if any(
-                list(view.tensors[stored].shape) == shapes[lost[layer]]
-                for stored in view.stored_or_own(list(pieces))
-            )
-        }
-        if not layers:
-            continue
-        held = {layer: pieces for layer, pieces in held.items() if layer not in layers}
+    lost = _weights_by_layer(case.missing)
+    with_the_weight = {
+        layer: pieces
+        for layer, pieces in _pieces(filter(view.plain_tensor, case.unexpected), lost).items()
+        if any(
+            list(view.tensors[stored].shape) == shapes[lost[layer]]
+            for stored in view.stored_or_own(list(pieces))
+        )
+    }
+    for cause, step, layers in _by_kind(with_the_weight):
         layer, pieces = next(iter(layers.items()))
         names = [name for each in layers.values() for name in each]
         yield WRAPPED.found(
@@ -103,3 +79,27 @@ def _wrapped_in_the_file(case: Case) -> Effects:
             tensors=view.stored_or_own(names),
             settles=[*names, *(name for name in case.missing if parent(name) in layers)],
         )
+
+
+def _weights_by_layer(names: Iterable[str]) -> dict[str, str]:
+    return {parent(name): name for name in names if name.endswith(".weight")}
+
+
+def _pieces(names: Iterable[str], layers: Collection[str]) -> Pieces:
+    held: Pieces = {}
+    for name in names:
+        layer = name
+        while layer and layer not in layers:
+            layer = parent(layer)
+        if layer:
+            held.setdefault(layer, {})[name] = name.removeprefix(f"{layer}.")
+    return held
+
+
+def _by_kind(held: Pieces) -> Iterator[tuple[str, str, Pieces]]:
+    """The cause, what folds the pieces in, and the layers concerned."""
+    for wording, cause, step in _KINDS:
+        matches = re.compile(wording).search
+        if layers := {n: each for n, each in held.items() if any(map(matches, each.values()))}:
+            held = {layer: pieces for layer, pieces in held.items() if layer not in layers}
+            yield cause, step, layers

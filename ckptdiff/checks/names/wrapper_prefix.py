@@ -34,8 +34,8 @@ def check(case: Case) -> Effects:
         yield from _report(case, new_names, effect, "warning")
     elif new_names := _checked_names(case):
         effect = case.view.unless_strict(
-            "from_pretrained finds no place for them and initialises those weights at random, "
-            "without raising."
+            "from_pretrained does not recognise them, and leaves those weights random without "
+            "raising an error."
         )
         yield from _report(case, new_names, effect, "error")
     elif new_names := _without_doubled_prefix(case):
@@ -116,7 +116,7 @@ def _report(case: Case, new_names: dict[str, str], effect: str, severity: Severi
     ):
         effect += " Once repaired it resumes into the bare model, no longer into your own wrapper."
     witness = (
-        "the loader then finds a place for each"
+        "the loader then recognises every name"
         if case.has_model
         else "only wrappers give those names, and no value is touched"
     )

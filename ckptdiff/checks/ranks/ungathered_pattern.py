@@ -44,9 +44,9 @@ def check(case: Case) -> Effects:
         return
     yield MISSING.found(
         f"The checkpoint lacks {count(len(missing), 'tensor')}: {brief(missing)}. from_pretrained "
-        f"initialises that anew, and only warns. They are {which}. If it was trained with FSDP, "
-        "the likely reason is a save without a gathered state dict, which leaves out what some of "
-        "FSDP's units hold; the files do not show how it was trained.",
+        f"initialises that at random, and only warns. They are {which}. If it was trained with "
+        "FSDP, the likely reason is a save without a gathered state dict, which leaves out what "
+        "some of FSDP's units hold; the files do not show how it was trained.",
         advice(
             "look for a sharded save where it was trained; from now on, give save_pretrained "
             "state_dict=accelerator.get_state_dict(model)"

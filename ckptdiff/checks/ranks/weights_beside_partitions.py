@@ -60,7 +60,7 @@ def check(case: Case) -> Effects:
         stale = {each.path: None for each in whole.files}
         yield COMPETING.found(
             f"{differ} It holds their values in the wrong tensors, and from_pretrained loads it "
-            "without a word.",
+            "without a warning.",
             lossless(
                 f"consolidate the weights again from {where}",
                 f"runs of values in {file} recur exactly at other places in the partitions, so it "

@@ -93,7 +93,9 @@ def check(case: Case) -> Effects:
         yield from _without_prompt(case, name)
         yield Known(notices=[f"it has another chat template than {name}"])
     if template.rendered is None:
-        yield Skipped("rendering the chat template", "it was only parsed; --run renders it")
+        yield Skipped(
+            "the chat template's output", "only its syntax was checked; --run tries it on a chat"
+        )
 
 
 def _without_messages(case: Case, template: Template) -> Diagnosis:
@@ -137,9 +139,14 @@ def _without_prompt(case: Case, name: str) -> Effects:
     ours, theirs = chat_template(case.model.folder), model and chat_template(model.folder)
     if isinstance(ours, str) and _PROMPT in str(theirs) and _PROMPT not in ours:
         yield INVALID.found(
-            f"Unlike that of {name}, the chat template takes no notice of {_PROMPT}. Unless it "
+            f"Unlike that of {name}, the chat template ignores {_PROMPT}. Unless it "
             "opens the answer by itself, the model goes on with the user's turn.",
-            undecided({"it opens the answer": "all is well", "not": "copy that one's template"}),
+            undecided(
+                {
+                    "it opens the answer": "nothing needs to be done",
+                    "not": "copy that one's template",
+                }
+            ),
             severity="warning",
         )
 

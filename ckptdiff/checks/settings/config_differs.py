@@ -40,7 +40,8 @@ def check(case: Case) -> Effects:
     facts = listing([f"{f} is {shown(ours[f])}, not {shown(v)}" for f, v in differing.items()], 6)
     kept = as_flags({field: ours[field] for field in differing})
     yield CONFIG_DIFFERS.found(
-        f"Unlike in {name}, {facts}. No shape shows which is right, and the model loads either way."
+        f"Unlike in {name}, {facts}. The model loads with either value and computes something "
+        "different, and the weights cannot show which is right."
         + (
             " As the config also contradicts the weights, it may be another model's."
             if doubted
@@ -49,7 +50,9 @@ def check(case: Case) -> Effects:
         undecided(
             {
                 f"it was trained as in {name}": f"repair with {as_flags(differing)}",
-                "the change was meant": f"repair with {kept}" if doubted else "all is well",
+                "the change was meant": f"repair with {kept}"
+                if doubted
+                else "nothing needs to be done",
             }
         ),
         severity="error" if doubted else "warning",

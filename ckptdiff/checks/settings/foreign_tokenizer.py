@@ -108,7 +108,12 @@ def _beside_model(case: Case, model: Model, tables: Tables) -> Effects:
         yield DIFFERS.found(
             f"It tokenizes text differently than the tokenizer of {model.name} does, such as "
             f"{SAMPLE_TEXTS[sample]!r}.",
-            undecided({"it was trained so": "all is well", "not": "copy that tokenizer's files"}),
+            undecided(
+                {
+                    "it was trained so": "nothing needs to be done",
+                    "not": "copy that tokenizer's files",
+                }
+            ),
         )
     elif renamed:
         said = f"{quoted(renamed.values())} took the place of reserved tokens of {model.name}"
@@ -150,8 +155,8 @@ def _other_meanings(
         fix, mended = restored
     yield FOREIGN_TOKENIZER.found(
         f"The tokenizer is not that of {model.name}: {count(len(changed), 'id')} stand for other "
-        f"tokens. The first, {changed[0]:,}, is {ours!r} in place of {theirs!r}. The model reads "
-        "other words than it is given, and its output decodes to nonsense.",
+        f"tokens. The first, {changed[0]:,}, is {ours!r} in place of {theirs!r}. The model gets "
+        "the wrong tokens as input, and its output decodes to nonsense.",
         fix,
         mended=mended,
         about_files=case.model.tokenizer_copies,
@@ -188,7 +193,7 @@ def _lost_tokens(case: Case, model: Model, ids: Ids, lost: dict[int, str]) -> Di
     return FOREIGN_TOKENIZER.found(
         f"The tokenizer lacks {count(len(lost), 'token')} that {model.name} has and the embedding "
         f"has rows for: {names}. It may be an older one, from before "
-        "they were added. They are cut into pieces in a prompt, and dropped from the output.",
+        "they were added. They are split into pieces in a prompt, and dropped from the output.",
         fix,
         severity="error" if needed else "warning",
         mended=mended,
@@ -233,8 +238,8 @@ def _alone(case: Case, tables: Tables) -> Effects:
     as_published = theirs and theirs.digest == own.digest and _has_rows_of_model(case, tables)
     if own.size < rows and (odd or not fills(own.size, rows)) and not as_published:
         yield FOREIGN_TOKENIZER.found(
-            f"{sizes}, which does not look like padding. It may be another model's, or the base "
-            "model's from before tokens were added.",
+            f"{sizes}, which is too large a gap to be padding. It may be another model's, or the "
+            "base model's from before tokens were added.",
             advice(f"unless it is the right one, {_TRAINED_WITH}"),
             severity="warning",
         )

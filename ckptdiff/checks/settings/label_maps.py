@@ -82,13 +82,15 @@ def _ordered(case: Case, names: list[str], inverse: object) -> Effects:
         )
     elif swapped := reordered(names, other):
         message = f"id2label and label2id contradict each other: {swapped} in label2id."
-        # The map that is as in MODEL may be the stale one, so MODEL is no witness.
+        # The map that is as in MODEL may be the stale one, so MODEL is no evidence.
         readings = {"training went by id2label": names, "by label2id": other}
         yield DISAGREE.found(message, undecided({k: naming(v) for k, v in readings.items()}))
     elif model and (swapped := reordered(names, theirs)):
         yield DISAGREE.found(
             f"It has the classes of {model.name} in another order: {swapped} there.",
-            undecided({"its head was trained anew": "all is well", "not": naming(theirs)}),
+            undecided(
+                {"its head was retrained": "nothing needs to be done", "not": naming(theirs)}
+            ),
         )
 
 

@@ -62,7 +62,7 @@ def check_config(case: Case) -> Effects:
         )
         yield VERSION.found(
             f"{case.view.backend.library} ignores how transformers 5 spelled the config, and takes "
-            f"{listing(facts, 5)}. The model loads without a word, and computes something else.",
+            f"{listing(facts, 5)}. The model loads without a warning, and computes something else.",
             fix,
             severity="error",
             mended=mended,

@@ -42,7 +42,8 @@ def check(case: Case) -> Effects:
     ]
     if differing:
         remedy = (
-            f"save the processor that you trained with; {listing(differing)} differs from MODEL's"
+            f"save the processor that you trained with; {listing(differing)} differs from "
+            "the --against model's"
         )
         yield MISSING.found(message, advice(remedy))
     elif ran := from_its_run(case, "processor", of_processors, _files_of):
@@ -51,6 +52,7 @@ def check(case: Case) -> Effects:
         fix = lossless(
             f"copy {listing(list(theirs))} from {reference.name}",
             "the two configs agree on every size",
-            "if you changed the processor's settings for training, MODEL's files lack that",
+            "if you changed the processor's settings for training, the --against model's files "
+            "lack that change",
         )
         yield MISSING.found(message, fix, mended=case.draft.with_files(theirs))

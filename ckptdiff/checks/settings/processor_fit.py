@@ -36,9 +36,9 @@ MISMATCH = Rule(
     "error",
     "The processor does not load, or makes input that the model does not take.",
     "Such as 128 mel bins for a model of 80, or another image size. The processor's output is "
-    "tried on a narrow copy of the model, so models that take any size are not reported. It is a "
-    "warning for the number of frames, which a caller can choose, and for the vision part of a "
-    "larger model, which may adapt the size.",
+    "tried on a scaled-down copy of the model, so models that take any size are not reported. It "
+    "is a warning for the number of frames, which a caller can choose, and for the vision part of "
+    "a larger model, which may adapt the size.",
     "repair takes MODEL's processor if that one fits, the two differ only in their sizes, and the "
     "model cannot have been trained on the other's output. Otherwise correct the field that the "
     "finding names, or save the processor that you trained with.",
@@ -225,7 +225,8 @@ def _restored(case: Case) -> tuple[Fix, Draft | None]:
     fix = lossless(
         f"take the processor of {model.name}",
         "the model cannot have been trained with its own, and takes what that one makes",
-        "if you changed the processor's settings for training, MODEL's files lack that",
+        "if you changed the processor's settings for training, the --against model's files lack "
+        "that change",
     )
     return fix, case.draft.with_files(files)
 
@@ -254,6 +255,8 @@ def _beside_model(case: Case, own: Model) -> Effects:
     if facts:
         yield DIFFERS.found(
             f"Unlike in the processor of {model.name}, {listing(facts, 6)}. The same image or "
-            "sound turns into other input.",
-            undecided({"it was trained so": "all is well", "not": "copy that one's files"}),
+            "sound is preprocessed differently.",
+            undecided(
+                {"it was trained so": "nothing needs to be done", "not": "copy that one's files"}
+            ),
         )

@@ -26,8 +26,8 @@ LOST = Rule(
     "start-token-lost",
     "warning",
     "The tokenizer no longer puts the start token, or the end token, around a text.",
-    "MODEL's does, or its own `add_bos_token` says so in vain. Many models get much worse without "
-    "it.",
+    "MODEL's does, or its own `add_bos_token` is true and has no effect. Many models get much "
+    "worse without it.",
     "None, as it may have been trained so. Otherwise copy MODEL's tokenizer.json.",
     may_be_trained_so=True,
 )
@@ -50,13 +50,18 @@ def check(case: Case) -> Effects:
     if theirs and (lost := _lost(own, theirs)):
         yield LOST.found(
             f"Unlike the tokenizer of {name}, it does not put {lost} a text (add_bos_token, "
-            "add_eos_token), so the model gets other input than that one learned from."
+            "add_eos_token), so the model gets different input than that model was trained on."
             + (
                 " The chat template writes the start token itself, so chats are not affected."
                 if (template and template.start_tokens)
                 else ""
             ),
-            undecided({"it was trained so": "all is well", "not": f"copy that one's {_WHOLE}"}),
+            undecided(
+                {
+                    "it was trained so": "nothing needs to be done",
+                    "not": f"copy that one's {_WHOLE}",
+                }
+            ),
         )
     elif settings.get("add_bos_token") is True and not before and "bos_token" in own.roles:
         yield LOST.found(
@@ -104,7 +109,10 @@ def _appends(case: Case, own: TokenizerReading, model: str | None) -> Effects:
         "and save it again"
     )
     if not (model and (evidence := _trained_to_generate(case))):
-        possibilities = {"it is to make embeddings": "all is well", "it is to generate": remedy}
+        possibilities = {
+            "it is to make embeddings": "nothing needs to be done",
+            "it is to generate": remedy,
+        }
         yield APPENDS.found(
             f"{message} Unless it is to make embeddings, the model {effect}.",
             undecided(possibilities),

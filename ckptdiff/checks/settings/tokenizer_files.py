@@ -79,7 +79,7 @@ def _encoding(case: Case, source: Source) -> Effects:
         saved = "with a byte-order mark" if encoding == "utf-8-sig" else f"as {encoding.upper()}"
         yield ENCODING.found(
             f"{name} was saved {saved}; transformers reads only plain UTF-8.",
-            lossless("save it as plain UTF-8", "its encoding shows, and its text is kept"),
+            lossless("save it as plain UTF-8", "the file shows its encoding, and no text is lost"),
             mended=case.draft.with_files({name: MemoryFile(name, text.encode())}),
             about_files=[name],
         )

@@ -55,7 +55,7 @@ def _loading(case: Case, model: Model) -> Effects:
     ):
         said = (
             f"Another release saved the tokenizer. {library} builds it as {tokenizer.class_name}, "
-            f"which {how} {_WHOLE} says, so the model gets other input than in training."
+            f"which {how} {_WHOLE} says, so the model gets different input than in training."
         )
         yield _respelled(case, model, said) or VERSION.found(
             said,
@@ -102,7 +102,7 @@ def _dropped(case: Case, model: Model) -> Diagnosis | None:
         return None
     message = (
         f"{TOKENIZER_CONFIG} is from before {quoted(lost.values())} were added, and transformers "
-        "goes by it: the loaded tokenizer lacks them, and cuts them into pieces."
+        "goes by it: the loaded tokenizer lacks them, and splits them into pieces."
     )
     if (tables := tables_of(case)) and tables.rows <= max(lost):
         possibilities = {

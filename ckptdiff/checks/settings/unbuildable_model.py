@@ -78,7 +78,7 @@ def _invalid(case: Case, reason: InvalidConfig) -> Diagnosis:
     fix, mended = config_fix(
         case,
         fitting[0],
-        "the config's own lists or MODEL give that value, and every tensor fits it",
+        "the config's own lists or the --against model give that value, and every tensor fits it",
     )
     explanation = listing([f"{field} should be {value}" for field, value in fitting[0].items()])
     return INVALID.found(f"{explanation}. {message}", fix, mended=mended, edits=fitting[0])

@@ -24,12 +24,12 @@ MISMATCH = Rule(
     "error",
     "A config field disagrees with the weights.",
     "ckptdiff changes each field, rebuilds the model on the meta device and keeps the edits that "
-    "mend mismatched shapes or missing and extra layers while breaking nothing. It needs no "
+    "fix mismatched shapes or missing and extra layers while breaking nothing. It needs no "
     "knowledge of the architecture. A field that changes no shape cannot be found this way.",
     "repair makes the edit when only one fits, or when `--against` or another checkpoint of the "
     "run has the values of one. Where several fit, as head count and head size can, it makes none: "
     "choose with `--set FIELD=VALUE`. Absent layers may be lost ones, so a count is lowered only "
-    "if one of those, the optimizer or the index bears it out. Extra layers may be idle ones, so "
+    "if one of those, the optimizer or the index confirms it. Extra layers may be idle ones, so "
     "a count is raised only if their values, the optimizer or the run show that they were trained.",
 )
 OTHER = Rule(
@@ -53,7 +53,9 @@ def check(case: Case) -> Effects:
     strangers = 2 * len(case.unexpected) > len(view.unpacked.headers)
     if strangers and 2 * len(case.missing) > len(case.blueprint.shapes):
         yield _other_model(
-            case, misfits, f"{count(len(case.unexpected), 'stored name')} mean nothing to it"
+            case,
+            misfits,
+            f"{count(len(case.unexpected), 'stored name')} are not among its parameters",
         )
         return
     try:

@@ -8,7 +8,7 @@ INTEGER = Rule(
     "error",
     "A parameter that should hold floats is stored as integers.",
     "It was quantized and lost its scales, or was cast by mistake. transformers 5 converts the "
-    "integers to floats as they are, without a word.",
+    "integers to floats as they are, without a warning.",
     "None: the scale is not in the checkpoint.",
     loses_values=True,
 )

@@ -86,7 +86,7 @@ def check(case: Case) -> Effects:
     if lost and meant_to_resume and not only_model:
         yield PARTIAL.found(
             f"The folder lacks {listing(list(lost))}. Trainer resumes all the same, and starts "
-            f"{', and '.join(dict.fromkeys(lost.values()))} afresh.",
+            f"{', and '.join(dict.fromkeys(lost.values()))} from scratch.",
             about_files=list(lost),
         )
     if has_optimizer and checkpoint.format.resumed_by == "trainer" and case.has_model:
@@ -97,8 +97,8 @@ def check(case: Case) -> Effects:
         if skipped := [name for name in skipped if name not in view.unpacked.pieces]:
             yield PARTIAL.found(
                 f"{count(len(skipped), 'tensor')} are stored under names that from_pretrained "
-                f"translates and Trainer's resume does not: {brief(skipped, 2)}. Resuming would "
-                "leave them as they are in the model that Trainer is given.",
+                f"translates and Trainer's resume does not: {brief(skipped, 2)}. A resume would "
+                "skip them, and lose their training.",
                 advice(
                     "give Trainer the model from from_pretrained on this checkpoint, then resume"
                 ),
@@ -159,7 +159,7 @@ def _own_loop(case: Case) -> Effects:
         return
     if sharded or not _optimizer_beside(case):
         yield PARTIAL.found(
-            f"The optimizer state is absent, though {state}. A resume would start it afresh, "
+            f"The optimizer state is absent, though {state}. A resume would start it from scratch, "
             "or fail where it loads it.",
             advice("fetch the optimizer's file if it was saved; if not, save it from now on"),
             about_files=traces,
@@ -179,7 +179,7 @@ def _schedule(case: Case) -> Effects:
     if scheduled and not (by_timm or _holds_a_schedule(root, 3)):
         yield PARTIAL.found(
             "A scheduler has changed the optimizer's learning rate, but its own state is not "
-            "saved. Unless your script winds it on to the saved step, the schedule restarts.",
+            "saved. Unless your script advances it to the saved step, the schedule restarts.",
             advice("save the scheduler's state_dict too; for now, step it to the saved step"),
         )
 

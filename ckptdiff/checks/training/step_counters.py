@@ -66,9 +66,11 @@ def check(case: Case) -> Effects:
         yield _restarted(training, max(ahead, 0), counters)
     elif ahead < 0 and not training.scales_gradients:
         yield DIFFER.found(
-            f"Trainer is at step {step:,}, but the optimizer has taken {taken:,}. It started "
-            f"afresh at step {-ahead:,}, or its file is from an earlier save.",
-            advice("it loads and resumes; the moments know only the steps that they took"),
+            f"Trainer is at step {step:,}, but the optimizer has taken {taken:,}. It restarted "
+            f"from scratch at step {-ahead:,}, or its file is from an earlier save.",
+            advice(
+                "it loads and resumes; the optimizer's moments cover only the steps that it took"
+            ),
             about_files=["optimizer.pt"],
             **counters,
         )
@@ -90,7 +92,7 @@ def _mixed(folder: str, counters: Counters) -> Diagnosis:
     said = "".join(f", {who} {number:,}" for who, number in others if number is not None)
     restarted = taken == scheduled and (taken or 0) < (step or 0)
     cause = (
-        "Both started afresh at a resume that did not find their files"
+        "Both restarted from scratch at a resume that did not find their files"
         if restarted
         else "The files are not of one save, or the folder was renamed"
     )

@@ -35,7 +35,7 @@ def _no_scheduler(case: Case) -> Effects:
     if others and not any(name.startswith("scheduler") for f in others for name in f.files):
         yield PARTIAL.found(
             "The optimizer ran under a scheduler, but no checkpoint of the run has a "
-            "scheduler.bin: Accelerate was never told of it. A resume starts the schedule afresh.",
+            "scheduler.bin: Accelerate was never told of it. A resume starts the schedule over.",
             advice(
                 "give the scheduler to accelerator.prepare or register_for_checkpointing from now "
                 "on; to resume from here, step a new one up to the saved step after load_state"
@@ -45,7 +45,7 @@ def _no_scheduler(case: Case) -> Effects:
     else:
         yield REFUSED.found(
             "The optimizer ran under a scheduler, but there is no scheduler.bin. If the scheduler "
-            "is prepared, accelerator.load_state raises; if not, the schedule starts afresh.",
+            "is prepared, accelerator.load_state raises; if not, the schedule starts over.",
             advice(
                 "fetch that file if it was saved. If not, step a new scheduler up to the saved "
                 "step, and prepare or register it from now on"
@@ -66,7 +66,7 @@ def _ties(case: Case) -> Effects:
     if omitted and not case.stored_as_base_model:
         yield REFUSED.found(
             f"{brief(omitted, 2)} is not stored, so a resume with load_state_dict raises. "
-            "from_pretrained ties it, and does not mind.",
+            "from_pretrained ties it, and is not affected.",
             advice("resume with strict=False, if the model ties it too"),
             tensors=omitted,
             about_files=["random_states_0.pkl"],
@@ -93,9 +93,8 @@ def _names(case: Case) -> Effects:
     ]
     if refused:
         yield REFUSED.found(
-            f"On {view.backend.library} the model has no "
-            f"{brief(refused, 2)}, so accelerator.load_state raises. from_pretrained does not "
-            "mind.",
+            f"On {view.backend.library} the model has no {brief(refused, 2)}, so "
+            "accelerator.load_state raises. from_pretrained is not affected.",
             advice(
                 "resume with the release that wrote it, or load the weights with from_pretrained "
                 "and call load_state(..., strict=False)"

@@ -26,7 +26,9 @@ def check(case: Case) -> Effects:
     if case.draft.source.damage or itself or not weight_sets(folder, None):
         return
     if not (comparison := case.with_reference):
-        yield Skipped("whether the weights equal MODEL's", "its values are not on this machine")
+        yield Skipped(
+            "whether the weights equal the --against model's", "its values are not on this machine"
+        )
         return
     found = comparison.weights
     pairs = sorted(found.pairs.values(), key=lambda pair: pair.a.numel)

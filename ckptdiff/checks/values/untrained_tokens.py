@@ -85,7 +85,7 @@ def _reported(
     used = [token for token in states if token in in_use]
     if not (tokens := [*used, *(token for token in new if token in states and token not in used)]):
         return
-    effect = "The model cannot tell them from other such tokens."
+    effect = "The model cannot tell these tokens from other untrained ones."
     if used:
         effect = (
             f"The chat template or generation uses {quoted(used)}: the model cannot tell such "
@@ -93,8 +93,8 @@ def _reported(
         )
     serious = used or len(tokens) == len(new)
     yield UNTRAINED.found(
-        f"The rows of {quoted(tokens)} are {states[tokens[0]]}, so they were never trained."
-        + (f" {effect}" if serious else ""),
+        f"The embedding rows of {quoted(tokens)} are {states[tokens[0]]}, so they were never "
+        "trained." + (f" {effect}" if serious else ""),
         advice("train again, with the embedding and the head among the trained modules")
         if serious
         else None,

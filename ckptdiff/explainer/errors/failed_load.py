@@ -73,7 +73,7 @@ def explain(question: Question) -> Iterator[Finding]:
     named = (*report.missing, *report.mismatched)
     if named and not any(name in _all_shapes(model.blueprint) for name in named):
         question.observed.append(
-            f"{model.blueprint.class_name} has none of these names: is MODEL the right one?"
+            f"{model.blueprint.class_name} has none of these names: is --against the right model?"
         )
         return
     model = _as_in_the_error(question, model, report)
@@ -90,7 +90,7 @@ def explain(question: Question) -> Iterator[Finding]:
         findings = [_resting_on(finding, assumed) for finding in findings]
     question.inferred.append(
         "Tensors that the text does not mention are taken to fit, and no value was seen; "
-        "ckptdiff verify on the checkpoint settles both."
+        "ckptdiff verify on the checkpoint checks both."
     )
     if loader_prefix and not any(f.severity == "error" for f in findings):
         yield _wrapped_model(loader_prefix)
@@ -166,7 +166,9 @@ def _as_in_the_error(
     edits = _edits_for(model, expected)
     if edits:
         settings = listing([f"{field} {value}" for field, value in edits.items()])
-        question.inferred.append(f"The model that was loading had {settings}, unlike MODEL.")
+        question.inferred.append(
+            f"The model that was loading had {settings}, unlike the --against model."
+        )
     return model.with_edits(edits)
 
 

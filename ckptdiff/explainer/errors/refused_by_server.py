@@ -145,8 +145,7 @@ _NOT_TAKEN = (
     (
         r"BPE pre-tokenizer was not recognized",
         "The converter knows a tokenizer by how it tokenizes one sample text, and does not know "
-        "this "
-        "one: it is new, or training changed it",
+        "this one: it is new, or training changed it",
         "upgrade llama.cpp; ckptdiff compare MODEL BASE shows whether the tokenizer changed",
     ),
     (
@@ -178,7 +177,7 @@ def explain(question: Question) -> Iterator[Finding]:
         question.observed.append(f'The error says: "{match[0]}".')
         yield NEWER.found(
             "The GGUF uses a type, an architecture or a pre-tokenizer that this build of llama.cpp "
-            "does not know. The file may well be whole.",
+            "does not know. The file is probably intact.",
             advice("upgrade llama.cpp, or the program that has it built in, such as Ollama"),
             from_wording=True,
         ).finding
@@ -201,7 +200,9 @@ def explain(question: Question) -> Iterator[Finding]:
 
 def _found(question: Question, said: str, cause: str, in_gguf: bool) -> Finding:
     question.observed.append(f"The error says: {said}.")
-    question.inferred.append("The cause is read from the wording; the files were not opened.")
+    question.inferred.append(
+        "The cause was inferred from the error text; the files were not opened."
+    )
     places = re.findall(_GGUF, question.text) if in_gguf else re.findall(_FOLDER, question.text)
     place = "".join(places[-1]) if places else "FILE.gguf" if in_gguf else "MODEL"
     if question.checkpoint:
@@ -213,6 +214,8 @@ def _found(question: Question, said: str, cause: str, in_gguf: bool) -> Finding:
         source = shell_word(question.reference.name) if question.reference else "MODEL"
         command += f" --source {source} shows whether the conversion or the model it came from"
     remedy = (
-        f"{command} is at fault" if in_gguf else f"{command} settles it, and says what fixes it"
+        f"{command} is at fault"
+        if in_gguf
+        else f"{command} confirms the cause, and says what fixes it"
     )
     return REFUSED.found(f"{cause}.", advice(remedy), from_wording=True).finding

@@ -155,8 +155,10 @@ def explain(question: Question) -> Iterator[Finding]:
     for wording, rule, cause in _KINDS:
         if match := question.last(wording):
             question.observed.append(f'The error says: "{match[0][-120:]}".')
-            question.inferred.append("The cause is read from the wording; the file was not opened.")
-            remedy = f"ckptdiff verify {where} settles it, and says what can be saved"
+            question.inferred.append(
+                "The cause was inferred from the error text; the file was not opened."
+            )
+            remedy = f"ckptdiff verify {where} confirms the cause, and says what can be saved"
             if rule is GENERATION:
                 remedy = "set do_sample in that file, or remove the fields that the error names"
             elif rule is UNFINISHED:
@@ -164,7 +166,7 @@ def explain(question: Question) -> Iterator[Finding]:
             elif rule is MISMATCH:
                 remedy = (
                     "build the model as it was when it was saved, with the same layers frozen, or "
-                    "load the weights alone, which starts the optimizer afresh; "
+                    "load the weights alone, with a new optimizer; "
                     f"ckptdiff verify {where} shows if the files disagree"
                 )
             yield rule.found(
@@ -187,9 +189,8 @@ def explain(question: Question) -> Iterator[Finding]:
             f"The file pickles {held}, which torch.load does not allow under weights_only. That "
             "is no sign of damage.",
             advice(
-                f"ckptdiff verify {where} reports any suspicious call in it, without "
-                f"running it; if it holds weights, ckptdiff repair {where} -o weights.safetensors "
-                "extracts them"
+                f"ckptdiff verify {where} reports any suspicious call in it, without running it; "
+                f"if it holds weights, ckptdiff repair {where} -o weights.safetensors extracts them"
             ),
             refused=names,
         ).finding

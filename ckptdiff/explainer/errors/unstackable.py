@@ -12,8 +12,8 @@ UNBATCHED = Rule(
     "gradients-not-per-sample",
     "error",
     "Per-sample gradients do not stack, because a module's input has no batch dimension.",
-    "Position ids are commonly made once and broadcast, so their table gets one gradient where "
-    "the others get one for each sample. A forward pass on a narrow copy finds such modules, and "
+    "Position ids are commonly made once and broadcast, so their table gets one gradient where the "
+    "others get one for each sample. A forward pass on a scaled-down copy finds such modules, and "
     "tries whether passing the ids cures them.",
     "Pass the ids expanded to the batch, or freeze the module.",
 )
@@ -53,7 +53,7 @@ def explain(question: Question) -> Iterator[Finding]:
     blueprint, probe = question.model.blueprint, question.model.unbatched()
     if not probe.leading:
         question.observed.append(
-            f"In a narrow copy of {blueprint.class_name}, every module's input has the batch "
+            f"In a scaled-down copy of {blueprint.class_name}, every module's input has the batch "
             f"dimension."
         )
         return
@@ -72,10 +72,10 @@ def explain(question: Question) -> Iterator[Finding]:
         )
     for name in entries.values() or list(probe.leading)[:1]:
         question.observed.append(
-            f"In a narrow copy run on a batch of {probe.batch}, the input of its module has a "
+            f"In a scaled-down copy run on a batch of {probe.batch}, the input of its module has a "
             f"first dimension of {probe.leading[name]}."
             if entries
-            else f"In a narrow copy, the input of {name} has no batch dimension."
+            else f"In a scaled-down copy, the input of {name} has no batch dimension."
         )
     batch, odd = (size, first_size) if first in entries or first_size == 1 else (first_size, size)
     question.inferred.append(

@@ -16,7 +16,8 @@ UNUSED = Rule(
     "error",
     "DDP stopped because a parameter got no gradient.",
     "DDP numbers the trainable parameters in the model's order. Forward and backward passes on a "
-    "narrow copy then tell a parameter that is never used from one that short inputs leave out.",
+    "scaled-down copy then tell a parameter that is never used from one that short inputs leave "
+    "out.",
     "Freeze the first kind. For the second, drop or pad the short samples: "
     "`find_unused_parameters` hides the fault, and costs time in every step.",
 )
@@ -47,7 +48,7 @@ def explain(question: Question) -> Iterator[Finding]:
             ).finding
         return
     question.observed.append(
-        f"A narrow copy of {question.model.blueprint.class_name} ran forward and backward on "
+        f"A scaled-down copy of {question.model.blueprint.class_name} ran forward and backward on "
         f"lengths from {min(usage.lengths)} to {max(usage.lengths):,}."
     )
     if not set(names) & set(suspects):

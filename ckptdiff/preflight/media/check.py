@@ -70,7 +70,7 @@ class MediaCheck:
             NON_FINITE,
             np.array(tally.non_finite),
             "with NaN or infinity, which make the loss NaN",
-            "drop them, or make them anew; silence and empty files are the usual cause",
+            "drop them, or recompute them; silence and empty files are the usual cause",
         )
         if all(form is None or isinstance(form, Unread) for form in tally.forms):
             return

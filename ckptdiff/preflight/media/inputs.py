@@ -98,7 +98,7 @@ class Inputs:
             return described(shape, intake.axes, differ if any(differ) else None)
 
         order = f", in the order {', '.join(intake.axes)}" if (len(usual) > 1) else ""
-        remedy = f"make them anew with the model's own processor{order}"
+        remedy = f"recompute them with the model's own processor{order}"
         if intake.interpolates:
             remedy += "; for another size alone, pass interpolate_pos_encoding=True in every call"
         more: Any = {"takes": [n if b else None for n, b in zip(usual, bound, strict=True)]}

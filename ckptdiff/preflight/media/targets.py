@@ -33,7 +33,7 @@ def spectrograms(judge: Judge, tally: Tally, tables: list[PositionTable]) -> Ite
         WRONG_SHAPE,
         np.flatnonzero(wrong),
         f"that the model refuses, as it takes {bins:,} {BINS}",
-        f"make them anew with the model's own processor, in the order {FRAMES}, {BINS}",
+        f"recompute them with the model's own processor, in the order {FRAMES}, {BINS}",
         takes=[None, bins],
     )
     fitting = (judge.lengths >= 0) & ~wrong
