@@ -11,7 +11,9 @@ from ckptdiff.core.config_edits import as_ids, leaf
 from ckptdiff.core.names import listing
 from ckptdiff.core.settings import is_harmless
 from ckptdiff.diagnosis.case import Case
+from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER
 from ckptdiff.loaders.side_files import GENERATION_CONFIG
+from ckptdiff.loaders.tokenizer import Vocabulary
 
 _SPECIAL_ID = re.compile(r"(pad|bos|eos|decoder_start|forced_bos|forced_eos|sep)_token_id")
 MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
@@ -81,6 +83,34 @@ def generation_in_config(case: Case, config: Config) -> Config:
 
 def quoted(tokens: Iterable[str]) -> str:
     return listing([repr(token) for token in tokens], 5)
+
+
+def renumbered(ours: Vocabulary | None, theirs: Vocabulary | None) -> str | None:
+    """How two vocabularies differ, if most of their ids stand for other tokens."""
+    if not (ours and theirs and ours.complete and theirs.complete):
+        return None
+    kept = sum(theirs.ids.get(token) == number for token, number in ours.ids.items())
+    if 2 * kept >= min(len(ours.ids), len(theirs.ids)):
+        return None
+    moved = [token for token, n in theirs.ids.items() if ours.ids.get(token, n) != n]
+    # A word says more than the reserved tokens that come first.
+    word = next((t for t in moved if t.isascii() and t.isalpha() and t[2:]), next(iter(moved), ""))
+    example = (
+        f" ({word!r} is {ours.ids[word]:,} here and {theirs.ids[word]:,} there)" if word else ""
+    )
+    sizes = (
+        f"it has {ours.size:,} tokens in place of {theirs.size:,}, and "
+        if ours.size != theirs.size
+        else ""
+    )
+    return f"{sizes}most ids stand for other tokens{example}"
+
+
+def has_a_foreign_tokenizer(case: Case) -> bool:
+    """Whether a finding says so, or the comparison with the source will. Much follows from it."""
+    own, source = case.side_files, case.options.source
+    is_reported = case.has_found(FOREIGN_TOKENIZER) and not own.tokenizer
+    return is_reported or bool(source and renumbered(own.vocabulary, source.vocabulary))
 
 
 def end_that_is_no_token(template: str, tokens: Collection[str]) -> str | None:

@@ -61,14 +61,18 @@ def explain(
     if files is None:
         return _of_text(text, reference, options)
     try:
-        result = _of_text(text, reference, options, checkpoint)
+        result = _of_text(text, reference, options, checkpoint, has_files=True)
     except _NeedsModel:
         result = ExplainResult(ok=not files.ok, against=None, observed=[], inferred=[])
     return beside_verify(result, files, text[-MAX_BYTES:])
 
 
 def _of_text(
-    text: str, reference: Model | None, options: Options, checkpoint: Checkpoint | None = None
+    text: str,
+    reference: Model | None,
+    options: Options,
+    checkpoint: Checkpoint | None = None,
+    has_files: bool = False,
 ) -> ExplainResult:
     texts = [cleaned(layout) for layout in layouts(text[-MAX_BYTES:])]
     if not texts[0].strip():
@@ -78,7 +82,8 @@ def _of_text(
     unexplained, obstacle = [], None
     for each in texts[:1] if parse_load_report(texts[0]) else texts:
         try:
-            if (result := _answer(Question(each, reference, options, checkpoint))).ok:
+            question = Question(each, reference, options, checkpoint, has_files)
+            if (result := _answer(question)).ok:
                 return result
             unexplained.append(result)
         except CkptdiffError as error:

@@ -76,7 +76,7 @@ def from_the_text_alone(question: Question, report: PrintedReport) -> Iterator[F
             each.finding for each in wrapped_in_the_model(report.missing, report.unexpected)
         )
         return
-    question.inferred.append("No file was opened; ckptdiff verify CKPT --against MODEL does that.")
+    question.without_files("No file was opened; ckptdiff verify CKPT --against MODEL does that.")
     if report.unexpected:
         yield UNEXPECTED.found(
             f"The checkpoint has all that the model needs, and {brief(report.unexpected)} besides: "

@@ -23,6 +23,7 @@ class Question:
     reference: Model | None
     options: Options
     checkpoint: Checkpoint | None = None
+    has_files: bool = False
     observed: list[str] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -41,6 +42,10 @@ class Question:
         for match in re.finditer(pattern, self.sentence):  # noqa: B007
             pass
         return match
+
+    def without_files(self, limit: str) -> None:
+        """Says what the text alone cannot show, unless the checkpoint is verified beside it."""
+        self.inferred += [] if self.has_files else [limit]
 
     def skip(self, check: str, reason: str) -> None:
         if Skipped(check, reason) not in self.skipped:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from ckptdiff.core.findings import errors_in
@@ -18,7 +17,6 @@ _IN_THE_CALL = advice(
     "the files are sound, so the call that loads them gives that size: leave the argument out, or "
     "start a new head on purpose with ignore_mismatched_sizes=True"
 )
-_WITHOUT_FILES = re.compile("not opened|file was opened|settles both")
 
 
 def beside_verify(text: ExplainResult, files: VerifyResult, error: str) -> ExplainResult:
@@ -41,7 +39,7 @@ def beside_verify(text: ExplainResult, files: VerifyResult, error: str) -> Expla
     ]
     if not errors:  # the config has those values already
         kept = [replace(f, fix=_IN_THE_CALL) if f.fix and f.fix.edits_config else f for f in kept]
-    inferred = [line for line in text.inferred if not _WITHOUT_FILES.search(line)]
+    inferred = list(text.inferred)
     named = any(
         name in error for each in (*errors, *warnings) for name in each.tensors[:_MOST_NAMES]
     )
@@ -58,7 +56,7 @@ def beside_verify(text: ExplainResult, files: VerifyResult, error: str) -> Expla
         text,
         ok=text.ok or named,
         findings=[*errors, *kept, *warnings],
-        observed=[*text.observed, f"verify finds {said} in {files.checkpoint}.", *unchecked],
+        observed=[*text.observed, f"In {files.checkpoint}, verify finds {said}.", *unchecked],
         inferred=inferred,
         notices=[*text.notices, *files.notices],
         skipped=[*text.skipped, *(each for each in files.skipped if each not in text.skipped)],

@@ -57,7 +57,7 @@ def walk_run(
     of_run = [finding for finding in of_run if finding.rule not in options.ignore]
     marked = [(f.evidence.get("checkpoint"), f.rule) for f in of_run if f.severity != "note"]
     rows = [replace(r, rules=r.rules + [rule for n, rule in marked if n == r.name]) for r in rows]
-    findings = by_severity([*of_run, *walk.first_findings()])
+    findings = by_severity([*of_run, *walk.first_findings(len(rows))])
     names = [row.name for row in rows]
     up_to_good = names[: names.index(good.name) + 1] if good else []
     jumps = [f for f in of_run if f.rule == JUMPED.name and f.evidence["checkpoint"] in up_to_good]
@@ -240,11 +240,16 @@ class _Walk:
         rules = list(dict.fromkeys(finding.rule for finding in by_severity(serious)))
         return replace(row, ok=not errors_in(findings), rules=rules)
 
-    def first_findings(self) -> list[Finding]:
+    def first_findings(self, checkpoints: int) -> list[Finding]:
+        def where(names: list[str]) -> str:
+            if len(names) == checkpoints > 1:
+                return "In every checkpoint"
+            return f"{'First in' if names[1:] else 'In'} {names[0]}"
+
         return [
             replace(
                 finding,
-                message=f"{'First in' if names[1:] else 'In'} {names[0]}: {finding.message}",
+                message=f"{where(names)}: {finding.message}",
                 evidence={**finding.evidence, "checkpoint": names[0], "checkpoints": names},
             )
             for finding, names in self._seen.values()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ckptdiff.report.page import Page
-from ckptdiff.report.verdicts import deeper, findings, footer, next_step
+from ckptdiff.report.verdicts import deeper, findings, footer, merge_command, next_step
 
 if TYPE_CHECKING:
     from ckptdiff.core.run_results import ExplainResult
@@ -32,7 +32,9 @@ def explanation(page: Page, result: ExplainResult) -> None:
     if (files := result.verified) and not result.live:
         is_open = not (result.ok and any(f.severity == "error" for f in result.findings))
         page.labelled(
-            "Next", next_step(files) or (deeper(files)[:1] if is_open else []), wrap=False
+            "Next",
+            next_step(files) or merge_command(files) or (deeper(files)[:1] if is_open else []),
+            wrap=False,
         )
     page.labelled("Observed", result.observed)
     page.labelled("Inferred", result.inferred)

@@ -84,9 +84,12 @@ class Page:
 
     def labelled(self, label: str, texts: Iterable[str], *, wrap: bool = True) -> None:
         """A label in the margin. Commands are not wrapped, so that they can be pasted."""
+        # With one space after it, a label would read as the first word of the sentence.
+        label = f"{label}: " if len(label) > _LABEL_WIDTH - 2 else label
+        margin = max(len(label), _LABEL_WIDTH)
         for text in texts:
-            for line in self._wrapped(text, _LABEL_WIDTH) if wrap else [printable(text)]:
-                self._lines.append(self._styled(label.ljust(_LABEL_WIDTH), "strong") + line)
+            for line in self._wrapped(text, margin) if wrap else [printable(text)]:
+                self._lines.append(self._styled(label.ljust(margin), "strong") + line)
                 label = ""
 
     def verbatim(self, lines: Sequence[str]) -> None:

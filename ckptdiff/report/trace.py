@@ -140,10 +140,12 @@ def _status(models: list[TracedModel], steps: list[Step]) -> tuple[str, str]:
     for severity, word in (("error", "BROKEN"), ("warning", "warning")):
         if first := next((model for model in models if model.worst == severity), None):
             place = f" at {step_or_epoch(first.path)} {first.step or 0:,}" if models[1:] else ""
+            if first is models[0] and models[1:] and all(each.inherits for each in models[1:]):
+                place = " in every checkpoint"
             return word + place, severity
     if not all(model.checked for model in models):
         return ("not checked", "warning") if steps else ("", "faint")
     is_undecided = any(step.ok is None for step in steps)
     if any(model.inherits for model in models):
-        return f"{'undecided, and ' if is_undecided else ''}has the same fault", "warning"
+        return f"{'undecided, and ' if is_undecided else ''}has the fault above", "warning"
     return ("undecided", "warning") if is_undecided else ("ok", "good")

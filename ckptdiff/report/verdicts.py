@@ -88,7 +88,7 @@ def without_errors(result: Result) -> tuple[str, str]:
 
 def _answers(result: VerifyResult) -> dict[str, str]:
     """To the further questions, by their labels."""
-    found = {"Source": result.source.summary} if result.source else {}
+    found = {"Verdict": result.source.summary} if result.source else {}
     if server := result.server:
         found["Server"] = f"{server.model}, at {server.url}: {server.summary}"
     if result.resume:
@@ -108,8 +108,8 @@ def _in_short(page: Page, result: VerifyResult, repeated: Sequence[str]) -> None
         text if name == label else f"{name.lower()}: {text}" for name, text in answers.items()
     )
     page.labelled(label, [said] if said else [], wrap=False)
-    unchecked = listing(list(dict.fromkeys(each.check for each in result.skipped)), 3) or "nothing"
-    clauses = [f"not checked: {unchecked}"]
+    unchecked = listing(list(dict.fromkeys(each.check for each in result.skipped)), 3)
+    clauses = [f"not checked: {unchecked}" if unchecked else "none of this command's checks"]
     if result.ignored:
         clauses.append(f"ignored: {', '.join(dict.fromkeys(f.rule for f in result.ignored))}")
     clauses += [f"settings from {result.settings_file}"] if result.settings_file else []
@@ -142,10 +142,9 @@ def _next_for_export(result: VerifyResult) -> list[str]:
         return []
     checkpoint, base, adapter = map(as_argument, places)
     if any(finding.evidence.get("merge_again") for finding in result.findings):
-        name = os.path.basename(os.path.abspath(result.checkpoint))
-        name = name.removesuffix(formats.BY_NAME[result.layout].ending or "")
-        words = ["repair", adapter, "--against", base, "--merge-adapter"]
-        words += ["-o", as_argument(free_name(f"{name}-fixed"))]
+        words = ["repair", adapter, "--against", base, "--merge-adapter", *_output(result, "fixed")]
+    elif any(finding.evidence.get("tokenizer_from") for finding in result.findings):
+        words = ["repair", checkpoint, "--against", base, *_output(result, "fixed")]
     elif any(finding.evidence.get("can_run") for finding in result.findings):
         words = [
             "verify",
@@ -158,6 +157,22 @@ def _next_for_export(result: VerifyResult) -> list[str]:
     else:
         return []
     return [" ".join(map(shell_word, ["ckptdiff", *words]))]
+
+
+def merge_command(result: VerifyResult) -> list[str]:
+    """For an adapter whose base has to be set up first, which a merge does by itself."""
+    if not any(finding.evidence.get("merge_sets_up") for finding in result.findings):
+        return []
+    against = ["--against", as_argument(result.against)] if result.against else []
+    words = ["repair", as_argument(result.checkpoint), *against, "--merge-adapter"]
+    command = " ".join(map(shell_word, ["ckptdiff", *words, *_output(result, "merged")]))
+    return [f"{command}   # resizes the base and merges"]
+
+
+def _output(result: VerifyResult, suffix: str) -> list[str]:
+    name = os.path.basename(os.path.abspath(result.checkpoint))
+    name = name.removesuffix(formats.BY_NAME[result.layout].ending or "")
+    return ["-o", as_argument(free_name(f"{name}-{suffix}"))]
 
 
 def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
@@ -276,7 +291,10 @@ def footer(page: Page, result: Result, every_note: bool = True) -> None:
         own = (f for f in notes if _NOTE_LABELS.get(f.rule, "Harmless") == label)
         page.labelled(label, [f"{f.part}: {f.message}" if f.part else f.message for f in own])
     if folded := sum(_NOTE_LABELS.get(f.rule, "Harmless") not in shown for f in notes):
-        page.labelled("Notes", [f"{folded:,} harmless, or about other releases; --all shows them"])
+        page.labelled(
+            "Notes",
+            [f"{folded:,} hidden (harmless, or about other library versions); --all shows them"],
+        )
     remarks(page, result)
 
 

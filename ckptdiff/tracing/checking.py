@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from ckptdiff.checks import all_rules
+from ckptdiff.checks.adapters.adapter_base import SETUP
 from ckptdiff.checks.adapters.adapter_scale import UNRECORDED as NO_ALPHA
 from ckptdiff.checks.exports.source_behaviour import UNDECIDED
 from ckptdiff.checks.settings.lost_files import NO_GENERATION, NO_TOKENIZER
@@ -58,7 +59,7 @@ def check_run(run: list[Node], options: Options) -> dict[Node, Outcome]:
         return outcomes
     for finding in _serious(result.findings, outcomes[first]):
         names = finding.evidence.get("checkpoints") or [finding.evidence.get("checkpoint")]
-        if finding.rule not in _NOT_FOR_A_CHECKPOINT and not _is_the_trainers(finding):
+        if finding.rule not in _NOT_FOR_A_CHECKPOINT and not _is_the_trainers(finding, first):
             outcomes[by_name.get(names[0], first)].findings.append(finding)
             for name in names[1:]:
                 outcomes[by_name[name]].inherits = True
@@ -100,12 +101,14 @@ def _check_step(node: Node, options: Options, runner: Runner | None, outcome: Ou
     outcome.checked_with += ["--against", reference.name] if reference else []
     result = _verified(node, reference, replace(options, must_fit=False))
     is_trainers = node.was_trained or node.is_adapter
-    findings = [f for f in result.findings if not (is_trainers and _is_the_trainers(f))]
+    findings = [f for f in result.findings if not (is_trainers and _is_the_trainers(f, node))]
     _take(replace(result, findings=findings), outcome)
 
 
-def _is_the_trainers(finding: Finding) -> bool:
+def _is_the_trainers(finding: Finding, node: Node) -> bool:
     """What training changed on purpose, and stored names that only a resume minds."""
+    if finding.rule == SETUP.name and node.is_final:
+        return False
     rule = all_rules().get(finding.rule)
     is_a_choice = rule is not None and rule.may_be_trained_so and finding.severity == "warning"
     return is_a_choice or (finding.rule == PARTIAL.name and bool(finding.tensors))
@@ -200,7 +203,7 @@ def _serious(findings: list[Finding], outcome: Outcome) -> list[Finding]:
 
 
 def _reason_in(finding: Finding) -> str:
-    return finding.message.rpartition("were not checked: ")[2].rstrip(".")
+    return str(finding.evidence.get("reason") or finding.message.rstrip("."))
 
 
 def _is_expected(finding: Finding, source: Node) -> bool:

@@ -33,6 +33,7 @@ class Node:
     is_quantized: bool = False
     coarseness: float = 0.0  # the rounding error of its values, once they were sampled
     was_trained: bool = False  # going by what a trainer left in it or beside it
+    is_final: bool = False  # an adapter that its user has to load, as nothing here merged it
     named: list[Node] = field(default_factory=list)  # the bases that its files name
     base: Node | None = None  # of an adapter
     link: Link | None = None

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from dataclasses import replace
 
 from ckptdiff.checks import source_rules
-from ckptdiff.checks.exports.merged_adapter import OTHER_BASE, SWALLOWED
 from ckptdiff.checks.names.wrapper_prefix import WRAPPER
-from ckptdiff.core.config_edits import Edits
 from ckptdiff.core.errors import NotACheckpoint
-from ckptdiff.core.files import free_name
 from ckptdiff.core.findings import SEVERITIES, Finding, Skipped, errors_in, passes
 from ckptdiff.core.names import count, listing
 from ckptdiff.core.progress import Progress
 from ckptdiff.core.run_results import ModelFinding, Step, TracedModel, TraceResult
 from ckptdiff.diagnosis import Options
-from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS
 from ckptdiff.model.prompts import Prompt
 from ckptdiff.storage import Location
@@ -26,6 +21,7 @@ from ckptdiff.tracing.checking import Outcome, check_model, check_run
 from ckptdiff.tracing.choices import wrong_choices
 from ckptdiff.tracing.graph import Node, by_run
 from ckptdiff.tracing.lineage import link_models
+from ckptdiff.tracing.next_step import next_command
 from ckptdiff.tracing.opening import Bases, nodes_of
 from ckptdiff.tracing.rules import COPIES_DIFFER
 from ckptdiff.tracing.search import Search
@@ -52,7 +48,18 @@ def find_lineage(places: list[Location], options: Options) -> tuple[list[Node], 
     used = {parent for node in nodes for parent in node.parents}
     nodes = [node for node in nodes if node.found or node in used]
     nodes.sort(key=_place)
+    _mark_final_adapters(nodes)
     return nodes, [*search.skipped, *bases.skipped, *skipped]
+
+
+def _mark_final_adapters(nodes: list[Node]) -> None:
+    merged_into = {node.parents[-1].base for node in nodes if node.parents[1:]}
+    sources = {parent for node in nodes if not node.run for parent in node.parents}
+    runs = {each.run.location.text for each in sources if each.run}
+    for node in nodes:
+        is_source = node.run.location.text in runs if node.run else node in sources
+        is_used = is_source or node.base in merged_into
+        node.is_final = node.is_adapter and not is_used
 
 
 def _place(node: Node) -> tuple[bool, int, float]:
@@ -73,7 +80,9 @@ def trace(
     if options.runner:
         answers = side_by_side(nodes, outcomes, prompts, options)
     else:
-        skipped.append(Skipped("behaviour", "no model was run; --run shows their answers"))
+        skipped.append(
+            Skipped("behaviour", "no model was run; add --run to see each model's answers")
+        )
     if options.server:
         served, outcomes[served] = served_step(nodes, options.server)
         nodes.append(served)
@@ -103,7 +112,7 @@ def trace(
         models=[_described(node, outcomes[node]) for node in nodes],
         steps=[_step(node, outcomes[node]) for node in nodes if node.link],
         first_broken=first.path if first else None,
-        next=_next_command(first, outcomes) if first else [],
+        next=next_command(first, outcomes) if first else [],
         answers=answers,
     )
 
@@ -219,54 +228,3 @@ def _skipped(outcomes: Outcomes) -> list[Skipped]:
             each if first in each.check else replace(each, check=f"{each.check}, in {where}")
         )
     return found
-
-
-def _next_command(node: Node, outcomes: Outcomes) -> list[str]:
-    """A repair where one is sure to help, and otherwise the command that shows the details."""
-    outcome = outcomes[node]
-    serious = [finding for finding in outcome.findings if finding.severity != "note"]
-    output = [
-        "-o",
-        free_name(f"{os.path.splitext(node.path)[0] if node.is_converted else node.path}-fixed"),
-    ]
-    by_path = {each.path: each for each in outcomes}
-    meant = next((by_path[f.evidence["last"]] for f in serious if "last" in f.evidence), None)
-    is_merge = bool(node.link and node.link.kind == "merged" and node.parents)
-    adapter = meant or (node.parents[-1] if is_merge else None)
-    if (
-        adapter
-        and adapter.base
-        and not node.is_adapter
-        and not errors_in(outcomes[adapter].findings)
-    ):
-        # An adapter may have been stacked on an earlier merge on purpose.
-        is_meant = is_merge and all(finding.rule != OTHER_BASE.name for finding in serious)
-        base = node.parents[0] if is_meant else adapter.base
-        settings = adapter.model.adapter_settings if adapter.model else None
-        is_named = (settings or {}).get("base_model_name_or_path") == base.path
-        against = [] if is_named else ["--against", base.path]
-        wider = ["--dtype", "float32"] if any(f.rule == SWALLOWED.name for f in serious) else []
-        return ["repair", adapter.path, *against, "--merge-adapter", *wider, *output]
-    if meant and not (meant.is_adapter or node.is_adapter):
-        return _from_the_right_model(node, meant, serious, output)
-    # The weights are its parent's, so they were trained with the parent's settings.
-    restored: list[Edits] = [
-        f.evidence["edits"] if f.rule == SOURCE_SETTINGS.name else {} for f in serious
-    ]
-    if all(restored) and errors_in(serious) and not (node.is_converted or is_merge):
-        fields = (f"{field}={shown(value)}" for each in restored for field, value in each.items())
-        return ["repair", node.path, *(word for f in fields for word in ("--set", f)), *output]
-    return outcome.checked_with
-
-
-def _from_the_right_model(
-    node: Node, meant: Node, serious: list[Finding], output: list[str]
-) -> list[str]:
-    """The model is a sound copy of the wrong one, so its own check would find nothing."""
-    if not node.is_export and meant.checkpoint and meant.checkpoint.config:
-        return ["repair", meant.path, *output]
-    if not node.is_export and (
-        base := next(filter(None, (f.evidence.get("base") for f in serious)), None)
-    ):
-        return ["repair", meant.path, "--against", base, *output]
-    return ["verify", node.path, "--source", meant.path]

@@ -118,7 +118,7 @@ def test_an_adapter_without_its_config_beside_full_weights():
     saved()
     assert_healthy()
     torch.save({f"{UP}.lora_A.weight": torch.ones(2, 4)}, "ckpt/adapter_model.bin")
-    assert "passes it over" in finding(ckptdiff.verify("ckpt"), "adapter-beside-weights").message
+    assert "ignores it" in finding(ckptdiff.verify("ckpt"), "adapter-beside-weights").message
 
 
 def test_a_policy_beside_the_heads_that_trained_it():

@@ -4,15 +4,29 @@ import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
+import tokenizers
 import torch
+import transformers
 
 import ckptdiff
 from fixtures.quantizers import WRITERS
 from fixtures.writers import train
 from tests.commands import printed
 from tests.support import edit_json, logits, problems
-from tests.tracing.project import base, faults, loaded, lora_run, merge, parents, save, words
+from tests.tracing.project import (
+    SIZES,
+    TEMPLATE,
+    base,
+    faults,
+    loaded,
+    lora_run,
+    merge,
+    parents,
+    save,
+    words,
+)
 
 
 @pytest.fixture
@@ -84,6 +98,90 @@ def test_the_base_saved_in_place_of_the_trained_model():
     assert faults(result) == [("final", "export-of-base")]
     printed(0, *result.next)
     assert logits(loaded("final-fixed")).equal(logits(loaded(result.next[1])))
+
+
+def test_a_prefix_that_made_the_load_miss_is_named_as_the_cause_of_an_untrained_export():
+    model = base()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    Path("saves").mkdir()
+    for epoch in (1, 2):
+        ids = torch.arange(8)[None]
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        state = {"model": torch.compile(model).state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(state, f"saves/epoch_{epoch}.pt")
+    exported = loaded("base")
+    exported.load_state_dict(torch.load("saves/epoch_2.pt")["model"], strict=False)
+    save(exported, "final")
+    result = ckptdiff.trace(".")
+    (untrained,) = (each for each in result.findings if each.rule == "export-of-base")
+    assert "prefix" in untrained.message and "epochs 1 and 2" in str(result)
+    printed(0, *result.next)
+    assert logits(loaded(result.next[-1])).equal(logits(model.eval()))
+
+
+def test_classes_that_a_copy_has_in_another_order_are_put_back_by_the_next_command():
+    names = ["late delivery", "billing question", "a bug in the app"]
+    model = transformers.AutoModelForSequenceClassification.from_config(
+        transformers.LlamaConfig(
+            **SIZES, num_hidden_layers=1, num_attention_heads=4, pad_token_id=0, num_labels=3
+        )
+    )
+    model.config.id2label = dict(enumerate(names))
+    save(model, "run/checkpoint-1"), save(model, "served")
+    edit_json("served/config.json", id2label=dict(enumerate(sorted(names))))
+    result = ckptdiff.trace("run", "served")
+    assert "class 0 is 'a bug in the app'" in result.findings[0].message
+    assert str(result).count(json.dumps(dict(enumerate(names)))) == 2  # on one line each
+    printed(0, *result.next)
+    assert list(transformers.AutoConfig.from_pretrained("served-fixed").id2label.values()) == names
+
+
+def test_a_head_that_training_never_saved_is_blamed_on_the_run_and_not_on_the_merge():
+    base()
+    kind = transformers.AutoModelForSequenceClassification
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(kind.from_pretrained("base"), lora).save_pretrained("adapter")
+    again = peft.PeftModel.from_pretrained(kind.from_pretrained("base"), "adapter")
+    save(again.merge_and_unload(), "merged")
+    result = ckptdiff.trace(".")
+    assert (result.first_broken, result.next) == ("adapter", [])
+    assert [(f.rule, f.severity) for f in result.findings] == [
+        ("adapter-incomplete", "error"),
+        ("source-differs", "warning"),
+    ]
+    assert "task_type" in result.findings[0].message
+
+
+def test_an_adapter_that_needs_a_resized_base_is_pointed_out_until_it_is_merged(tokens):
+    with pytest.raises(RuntimeError, match="size mismatch") as failure:
+        peft.PeftModel.from_pretrained(loaded("base"), "run/checkpoint-6")
+    explained = ckptdiff.explain(str(failure.value), checkpoint="run/checkpoint-6")
+    assert "'<tool>'" in str(explained) and "--merge-adapter" in str(explained)
+    result = ckptdiff.trace(".")
+    assert [rule for _, rule in faults(result)] == ["adapter-base-setup"]
+    printed(0, *result.next)
+    assert logits(loaded("run-merged")).equal(logits(merge("run/checkpoint-6", tokens=tokens)))
+    assert not faults(ckptdiff.trace("."))
+
+
+def test_a_larger_tokenizer_of_another_model_is_one_cause_and_no_reason_to_grow_the_embedding():
+    base()
+    trained = train(loaded("base"), "run", 2, tokenizer=words()).model
+    other = ["<unk>", *(f"other{number}" for number in range(120)), "the"]
+    vocabulary = tokenizers.models.WordLevel({t: n for n, t in enumerate(other)}, "<unk>")
+    foreign = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(vocabulary)
+    )
+    foreign.chat_template = TEMPLATE
+    save(trained, "release", foreign)
+    assert "Next" not in printed(1, "verify", "release")
+    beside = ckptdiff.verify("release", source="run/checkpoint-2")
+    assert problems(beside) == ["source-settings-differ"] and "grow" not in str(beside)
+    result = ckptdiff.trace(".")
+    assert faults(result) == [("release", "tokenizer-mismatch")]
+    printed(0, *result.next)
+    assert transformers.AutoTokenizer.from_pretrained("release-fixed").vocab == words().vocab
 
 
 def test_what_an_earlier_attempt_left_in_the_folder_is_not_recommended():

@@ -9,6 +9,7 @@ from ckptdiff.core.names import brief, count, parent, pattern
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice, lossy
 from ckptdiff.diagnosis.rule import undecided
 from ckptdiff.diagnosis.shared_rules import UNCHECKED
+from ckptdiff.diagnosis.tokens import quoted
 from ckptdiff.loaders.adapters import PREFIX, in_base
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.model import Model
@@ -91,14 +92,23 @@ def _resized(case: Case, fit: Fit, base: Model, blueprint: Blueprint) -> Effects
             tokens = case.side_files.vocabulary.size if case.side_files.vocabulary else 0
             accounted_for = 0 < tokens <= size and (tokens > usual or size < usual)
             severity = "warning" if in_a_run or accounted_for else "error"
-        yield (MISFIT if severity == "error" else SETUP).found(
-            f"The adapter was trained with {field} {size:,}, but {base.name} has {usual:,}: "
+        vocabulary = None if field == "num_labels" else case.side_files.vocabulary
+        added = quoted(vocabulary.tokens_from(usual, size).values()) if vocabulary else ""
+        effect = (
+            f"To use it, {how}."
+            if severity == "note"
+            else "Loading it onto the base as it is fails with a size mismatch in "
             f"{brief(map(in_base, fit.resized[field]))}."
-            + (f" To use it, {how}." if severity == "note" else ""),
+        )
+        yield (MISFIT if severity == "error" else SETUP).found(
+            f"The adapter was trained with {field} {size:,}{f', to add {added}' if added else ''}, "
+            f"but {base.name} has {usual:,}. {effect}",
             advice(how),
             tensors=fit.resized[field],
             severity=severity,
             edits={field: size},
+            merge_sets_up=severity == "warning"
+            and case.adapter.settings.get("peft_type") == "LORA",
         )
 
 

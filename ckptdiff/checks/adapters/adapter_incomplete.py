@@ -20,9 +20,9 @@ INCOMPLETE = Rule(
     "warning",
     "The adapter and its base together are not the model that was trained.",
     "PEFT saves only its own layers and `modules_to_save`. A head that the base lacks is then "
-    "random on every load, and weights that were unfrozen by hand go "
+    "random on every load, which is an error. Weights that were unfrozen by hand go "
     "back to the base's. Those weights show only where the whole model was saved too, and the base "
-    "is on this machine. It is an error in a repair that would leave them behind.",
+    "is on this machine. That is an error only in a repair that would leave them behind.",
     "None for a head that was never saved. From a whole save, `--part base` writes the weights "
     "around the adapter, which then serve as its base.",
 )
@@ -114,11 +114,18 @@ def _in_neither(case: Case) -> Effects:
         if "pooler" not in name or (stored and _READS_POOLER.search(class_name))
     ]
     if random and (stored or base.config.get("architectures")):
+        cause, remedy = "", "list those layers in modules_to_save"
+        if not case.adapter.settings.get("task_type"):
+            cause = " PEFT saves a head only if the config has a task_type, and this one has none."
+            remedy = f"set task_type in its PEFT config, or {remedy}"
         yield INCOMPLETE.found(
-            f"{class_name} needs {brief(random)}, which is neither in the adapter nor in "
-            f"{base.name}. It is random on every load, and not what it was in training.",
-            advice("train again with those layers in modules_to_save, or save the merged model"),
+            f"The weights of {brief(set(map(parent, random)))} in {class_name} are in neither the "
+            f"adapter nor {base.name}. Every load gives them new random values, unlike those that "
+            f"the adapter was trained with.{cause}",
+            advice(f"these files cannot restore them. Train again, and {remedy}"),
             tensors=random,
+            # A base's config may name another class than its weights are of.
+            severity="error" if stored else "warning",
         )
 
 

@@ -13,12 +13,14 @@ from ckptdiff.core.config_edits import as_ids, label_names, leaf
 from ckptdiff.core.findings import Fix, Severity
 from ckptdiff.core.names import listing
 from ckptdiff.core.results import SettingDiff
-from ckptdiff.diagnosis import Case, Effects, Skipped, advice
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice
 from ckptdiff.diagnosis.config_fix import as_flags, shown
 from ckptdiff.diagnosis.labels import has_classes, reordered
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
 from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS, export_again
+from ckptdiff.diagnosis.tokens import renumbered
 from ckptdiff.loaders.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG
+from ckptdiff.model import Model
 
 # A difference is an error, unless it is listed here. Exporters set these as they please, or the
 # weights show the same.
@@ -40,6 +42,14 @@ def check(case: Case) -> Effects:
     for member, inner in comparison.members.items():
         apart = (each for each in inner.settings if isinstance(each, SettingDiff))
         found += [replace(each, file=f"{member}/{each.file}") for each in apart]
+    of_tokens = [
+        each
+        for each in found
+        if isinstance(each, SettingDiff) and each.file in (TOKENIZER, TOKENIZER_CONFIG)
+    ]
+    if of_tokens and (how := renumbered(comparison.b.vocabulary, comparison.a.vocabulary)):
+        found = [each for each in found if each not in of_tokens]
+        yield _another_tokenizer(case, comparison, of_tokens, how)
     groups: dict[tuple[Severity, str], list[SettingDiff]] = {}
     for each in found:
         if isinstance(each, Skipped):
@@ -51,6 +61,27 @@ def check(case: Case) -> Effects:
             groups.setdefault((_severity(case, comparison, each), each.file), []).append(each)
     for (severity, _), group in groups.items():
         yield from _reported(case, comparison, group, severity)
+
+
+def _another_tokenizer(
+    case: Case, comparison: Comparison, group: list[SettingDiff], how: str
+) -> Diagnosis:
+    """Whatever else differs between the two follows from that."""
+    source = comparison.a
+    is_a_folder = not (
+        case.checkpoint.format.exporter or source.converter.needs_example or source.base
+    )
+    return SOURCE_SETTINGS.found(
+        f"Its tokenizer is not that of {source.name}: {how}. The model gets the wrong tokens as "
+        "input, so its output is nonsense.",
+        export_again(case)
+        if case.checkpoint.format.exporter
+        else advice(_copy_files(TOKENIZER, source)),
+        fields=[each.field for each in group],
+        edits={},
+        only_additions=False,
+        tokenizer_from=source.name if is_a_folder else None,
+    )
 
 
 def check_against(case: Case) -> Effects:
@@ -126,8 +157,10 @@ def _fact(comparison: Comparison, each: SettingDiff) -> tuple[str, str]:
     if each.field == "added_tokens":
         own, tokens = (comparison.a, each.a) if each.a else (comparison.b, each.b)
         ids = own.vocabulary.ids if own.vocabulary else {}
-        named = listing([f"{t!r} (id {ids[t]})" if t in ids else repr(t) for t in tokens])
-        fact = f"its tokenizer {'lacks' if each.a else 'has'} {named}"
+        named = [f"{t!r} (id {ids[t]})" if t in ids else repr(t) for t in tokens]
+        # The comparison lists only the first of them.
+        shown_tokens = f"{', '.join(named[:3])} and more" if named[3:] else listing(named)
+        fact = f"its tokenizer {'lacks' if each.a else 'has'} {shown_tokens}"
         return fact, "a prompt with such a token is tokenized differently than in training"
     if each.field == "vocab":
         first = next(iter(each.a))
@@ -163,7 +196,11 @@ def _remedy(
     if file == CONFIG:
         flags = as_flags({each.field: each.a for each in group})
         return advice(f"unless that was meant, repair with {flags}")
+    return advice(f"unless that was meant, {_copy_files(file, source)}")
+
+
+def _copy_files(file: str, source: Model) -> str:
     files = "the tokenizer's files" if file in (TOKENIZER, TOKENIZER_CONFIG) else file
     merge = source.conversion
     place = f"{merge.adapter} or its base" if isinstance(merge, Merge) else source.name
-    return advice(f"unless that was meant, copy {files} from {place}")
+    return f"copy {files} from {place}"

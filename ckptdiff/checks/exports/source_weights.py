@@ -10,8 +10,17 @@ from ckptdiff.comparison.patterns import in_a_sentence
 from ckptdiff.comparison.quantizers import may_be_meant, transformation
 from ckptdiff.comparison.ties import is_vocabulary_matrix, tied_copies
 from ckptdiff.comparison.value_order import out_of_order
-from ckptdiff.core.names import SPARE_MODULE, brief, count, is_constant, listing, unwrapped
-from ckptdiff.diagnosis import Case, Draft, Effects, Known, Skipped, advice
+from ckptdiff.core.names import (
+    SPARE_MODULE,
+    brief,
+    count,
+    is_constant,
+    is_under,
+    listing,
+    parent,
+    unwrapped,
+)
+from ckptdiff.diagnosis import Case, Draft, Effects, Known, Skipped, advice, undecided
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
 from ckptdiff.diagnosis.shared_rules import SOURCE_DIFFERS, export_again
 from ckptdiff.loaders.members import is_sentence_model
@@ -93,11 +102,36 @@ def check(case: Case) -> Effects:
         # PEFT saves neither a config nor what was frozen, such as the pooler of a new head.
         if comparison.a.base and all(map(SPARE_MODULE.search, extra)):
             yield SOURCE_DIFFERS.found(message, tensors=extra, severity="warning")
+        elif comparison.a.base and _is_a_head(case, extra):
+            yield SOURCE_DIFFERS.found(
+                f"Its head ({brief(set(map(parent, extra)))}) comes from neither the base nor the "
+                "adapter.",
+                undecided(
+                    {
+                        "the training script itself merged it": "the head is the one from training",
+                        "it was merged later": "the head is random, and merging again cannot help",
+                    }
+                ),
+                tensors=extra,
+                severity="warning",
+            )
         else:
             yield SOURCE_DIFFERS.found(message, export_again(case), tensors=extra)
     for member, inner in comparison.members.items():
         yield from _of_a_member(case, member, inner)
     yield Known(compared_with_source=True)
+
+
+def _is_a_head(case: Case, names: list[str]) -> bool:
+    """Whether they are parameters of the checkpoint's class that lie outside its body."""
+    if not (case.has_model and case.by_transformers):
+        return False
+    blueprint = case.blueprint
+    return all(
+        name in blueprint.parameters
+        and (not is_under(name, blueprint.base_prefix) or SPARE_MODULE.search(name))
+        for name in names
+    )
 
 
 def _of_lost_members(case: Case, comparison: Comparison) -> Effects:

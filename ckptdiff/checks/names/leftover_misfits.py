@@ -117,7 +117,7 @@ def _missing(case: Case) -> Effects:
             "Some of the stored pieces are absent or misshapen, so from_pretrained raises."
             if pieces
             else case.view.unless_strict(
-                "from_pretrained initialises that at random, and only warns."
+                "from_pretrained initialises those weights at random, and only warns."
             )
         )
         strays = [name for name in case.unexpected if not SPARE_MODULE.search(name)]

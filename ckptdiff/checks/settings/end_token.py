@@ -2,12 +2,12 @@ from __future__ import annotations
 
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, advice, lossless, undecided
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
-from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER
 from ckptdiff.diagnosis.tokens import (
     MARKUP,
     end_that_is_no_token,
     fills,
     generation_in_config,
+    has_a_foreign_tokenizer,
     quoted,
     stop_ids,
     token_table,
@@ -36,7 +36,7 @@ def check(case: Case) -> Effects:
     vocabulary = case.side_files.vocabulary
     if vocabulary is None or not case.blueprint.generates or not (table := token_table(case)):
         return
-    if case.has_found(FOREIGN_TOKENIZER) and not case.side_files.tokenizer:
+    if has_a_foreign_tokenizer(case):
         return  # its end token proves nothing
     generation = case.side_files.json(GENERATION_CONFIG)
     if generation is None and read_json(case.checkpoint.folder.files.get(GENERATION_CONFIG))[1]:

@@ -20,7 +20,15 @@ from ckptdiff.diagnosis.restoring import restored_tokenizer
 from ckptdiff.diagnosis.running import healthy_loss, runnable
 from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER
 from ckptdiff.diagnosis.token_values import Tables, kinship, tables_of
-from ckptdiff.diagnosis.tokens import MARKUP, fills, is_padded, quoted, stop_ids, token_tables
+from ckptdiff.diagnosis.tokens import (
+    MARKUP,
+    fills,
+    is_padded,
+    quoted,
+    renumbered,
+    stop_ids,
+    token_tables,
+)
 from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
 from ckptdiff.model import Model
 
@@ -153,9 +161,12 @@ def _other_meanings(
         restored = restored if restored[1] and _works(case, restored[1]) else (fix, None)
     if restored[1] and not case.is_adapter:
         fix, mended = restored
+    how = renumbered(case.model.vocabulary, model.vocabulary) or (
+        f"{count(len(changed), 'id')} stand for other tokens. The first, {changed[0]:,}, is "
+        f"{ours!r} in place of {theirs!r}"
+    )
     yield FOREIGN_TOKENIZER.found(
-        f"The tokenizer is not that of {model.name}: {count(len(changed), 'id')} stand for other "
-        f"tokens. The first, {changed[0]:,}, is {ours!r} in place of {theirs!r}. The model gets "
+        f"The tokenizer is not that of {model.name}: {how}. The model gets "
         "the wrong tokens as input, and its output decodes to nonsense.",
         fix,
         mended=mended,

@@ -6,7 +6,13 @@ from ckptdiff.core.names import count, listing
 from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice, lossy
 from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
-from ckptdiff.diagnosis.tokens import ids_beyond, quoted, token_table, token_tables
+from ckptdiff.diagnosis.tokens import (
+    has_a_foreign_tokenizer,
+    ids_beyond,
+    quoted,
+    token_table,
+    token_tables,
+)
 from ckptdiff.loaders.side_files import GENERATION_CONFIG
 from ckptdiff.loaders.tokenizer import Vocabulary
 
@@ -17,8 +23,9 @@ NO_ROW = Rule(
     "A token, often the pad token, was added and the model was not resized. Using it ends in an "
     "index error, or a device-side assertion on a GPU. Placeholders for images and audio, which "
     "are replaced before the lookup, are only a note, and the mask token alone is a warning.",
-    "`--grow-embeddings` appends untrained rows at the mean. Or point the token at an existing "
-    "one.",
+    "`--grow-embeddings` appends untrained rows, set to the average embedding. Or point the token "
+    "at an existing one. If the tokens are not added ones, the tokenizer is probably another "
+    "model's: replace it.",
 )
 OUT_OF_RANGE = Rule(
     "special-id-out-of-range",
@@ -47,7 +54,7 @@ def check(case: Case) -> Effects:
     if vocabulary is None:
         why = "a model in memory has none" if case.stored.live else "no tokenizer in the folder"
         yield Skipped("tokenizer checks", why)
-    elif tokens:
+    elif tokens and not has_a_foreign_tokenizer(case):
         harmless = _are_media(vocabulary, tokens)
         effect = (
             "They stand for images or sound, and are replaced before the lookup."
@@ -62,8 +69,17 @@ def check(case: Case) -> Effects:
         }
         added = count(vocabulary.size - rows, "untrained row")
         fix = lossy(
-            f"append {added} at the mean", "--grow-embeddings", witness="no token loses its row"
+            f"append {added}, set to the average embedding",
+            "--grow-embeddings",
+            witness="no token loses its row",
         )
+        # Rows for another model's tokens would silence this finding, and leave the model as wrong.
+        if vocabulary.size_before_additions > rows and not (harmless or mask_only):
+            effect += " They are not added tokens, so this is probably another model's tokenizer."
+            fix = advice(
+                "save the tokenizer that the model was trained with beside it. Only if you "
+                "extended its vocabulary yourself, repair with --grow-embeddings"
+            )
         yield NO_ROW.found(
             f"{stored[0]} has {rows:,} rows, but the tokenizer has {count(len(tokens), 'token')} "
             f"beyond them: {quoted(tokens.values())}. {effect}",

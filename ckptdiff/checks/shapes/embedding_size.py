@@ -55,8 +55,8 @@ def _diagnose(case: Case, field: str, sizes: dict[str, int]) -> Diagnosis | None
         n: [stored[k] for k, v in sizes.items() if v == n] for n in sorted({*sizes.values()})
     }
     have = listing([f"{brief(names)} {_has(names)} {n:,} rows" for n, names in by_size.items()])
-    source = case.config_name if wanted == configured else "the size asked for"
-    message = f"{have}; {source} gives {field} {wanted:,}. "
+    source = f"{case.config_name} gives" if wanted == configured else "the flag asks for"
+    message = f"{have}; {source} {field} {wanted:,}. "
     if table and table[0] in sizes:
         message += _tokenizer_view(case, sizes[table[0]], wanted)
     evidence: Config = {"field": field, "rows": largest, "expected_rows": wanted}
@@ -146,7 +146,9 @@ def _tokenizer_view(case: Case, rows: int, wanted: int) -> str:
     if vocabulary is None:
         return "There is no tokenizer in the folder to show whether those rows are in use. "
     tokens = vocabulary.tokens_from(min(rows, wanted), max(rows, wanted))
-    kind = "extra" if rows > wanted else "absent"
+    kind = "extra" if rows > wanted else "missing"
+    if tokens and rows < wanted:
+        return f"The tokenizer has tokens without a row: {quoted(tokens.values())}. "
     if tokens:
         return (
             f"The tokenizer uses {len(tokens):,} of the {abs(rows - wanted):,} {kind} rows, for "
@@ -170,7 +172,7 @@ def _resize_fix(case: Case, smallest: int, largest: int, goal: int) -> tuple[Fix
         flags.append(TRUNCATE)
     if smallest < goal:
         added = count(goal - smallest, "untrained row")
-        steps.append(f"grow to {goal:,} rows, appending {added} at the mean")
+        steps.append(f"grow to {goal:,} rows, appending {added}, set to the average embedding")
         flags.append(GROW)
     # A tokenizer that uses none of the rows may be the base's, so it is no witness for a cut.
     witness = "no token loses its row" if largest <= goal else None

@@ -88,7 +88,7 @@ def explain(question: Question) -> Iterator[Finding]:
         assumed += [n for n, s in fitting if whole.get(n) != s and n not in report.mismatched]
     if assumed:
         findings = [_resting_on(finding, assumed) for finding in findings]
-    question.inferred.append(
+    question.without_files(
         "Tensors that the text does not mention are taken to fit, and no value was seen; "
         "ckptdiff verify on the checkpoint checks both."
     )

@@ -200,9 +200,7 @@ def explain(question: Question) -> Iterator[Finding]:
 
 def _found(question: Question, said: str, cause: str, in_gguf: bool) -> Finding:
     question.observed.append(f"The error says: {said}.")
-    question.inferred.append(
-        "The cause was inferred from the error text; the files were not opened."
-    )
+    question.without_files("The cause was inferred from the error text; the files were not opened.")
     places = re.findall(_GGUF, question.text) if in_gguf else re.findall(_FOLDER, question.text)
     place = "".join(places[-1]) if places else "FILE.gguf" if in_gguf else "MODEL"
     if question.checkpoint:

@@ -155,7 +155,7 @@ def explain(question: Question) -> Iterator[Finding]:
     for wording, rule, cause in _KINDS:
         if match := question.last(wording):
             question.observed.append(f'The error says: "{match[0][-120:]}".')
-            question.inferred.append(
+            question.without_files(
                 "The cause was inferred from the error text; the file was not opened."
             )
             remedy = f"ckptdiff verify {where} confirms the cause, and says what can be saved"

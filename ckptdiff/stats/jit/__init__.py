@@ -11,6 +11,7 @@ from typing import Any
 
 from ckptdiff.core.dtypes import Array, DType
 from ckptdiff.core.forks import lock_that_forks_wait_for
+from ckptdiff.stats.jit.object_cache import object_code
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _KERNEL = ctypes.CFUNCTYPE(_COUNT, _POINTER, _POINTER, _COUNT, _POINTER)
@@ -46,13 +47,20 @@ def _compile(name: str, types: tuple[DType, ...], tolerant: bool) -> Compiled | 
             return None
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=features.flatten(), opt=1, jit=True
+        triple = llvm.get_process_triple()
+        processor = {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
+        machine = llvm.Target.from_triple(triple).create_target_machine(
+            **processor, opt=1, jit=True
         )
         llvm.check_jit_execution()
         kind = getattr(importlib.import_module(f"{__name__}.{name}"), name.title())
-        module = llvm.parse_assembly(kind(types, tolerant).source())
-        engine = llvm.create_mcjit_compiler(module, machine)
+        source = kind(types, tolerant).source()
+        code = object_code(
+            f"{llvm.llvm_version_info} {triple} {processor} {source}",
+            lambda: machine.emit_object(llvm.parse_assembly(source)),
+        )
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
     except (ImportError, OSError, RuntimeError):  # no wheel, or executable memory is forbidden
         return None
