@@ -87,7 +87,7 @@ MISTAKES = {
     "q and k order": (_rotary_order, "reorder these rows for rotary", ""),
     "experts repeated": (_experts_repeated, "expert 2 has those of expert 0", "moe"),
     "experts lost": (_experts_lost, r"lacks .*experts\.2\.", "moe"),
-    "padding kept": (_padding_kept, "kept any padding", "/whole"),
+    "padding kept": (_padding_kept, "the vocabulary padding", "/whole"),
 }
 KINDS = ("healthy", "rank lost", "rank cut", *MISTAKES)
 

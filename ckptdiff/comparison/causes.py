@@ -202,7 +202,7 @@ def _sentence(group: list[Cause], names: Names) -> str:
         return f"{first} is {sides[0]} in {a} and {sides[1]} in {b}.{more}"
     modules = brief({each.module for each in group})
     if kind == "adapter":
-        return f"The adapter changes {modules}; the other side has the base's weights."
+        return f"The difference comes from the adapter, which changes {modules}."
     if kind == "merged-otherwise":
         return f"The base with its adapter does not give the other side's {modules}."
     more = f" The same goes for {brief(others)}." if others else ""

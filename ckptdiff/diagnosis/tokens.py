@@ -92,12 +92,12 @@ def renumbered(ours: Vocabulary | None, theirs: Vocabulary | None) -> str | None
     kept = sum(theirs.ids.get(token) == number for token, number in ours.ids.items())
     if 2 * kept >= min(len(ours.ids), len(theirs.ids)):
         return None
-    moved = [token for token, n in theirs.ids.items() if ours.ids.get(token, n) != n]
-    # A word says more than the reserved tokens that come first.
-    word = next((t for t in moved if t.isascii() and t.isalpha() and t[2:]), next(iter(moved), ""))
-    example = (
-        f" ({word!r} is {ours.ids[word]:,} here and {theirs.ids[word]:,} there)" if word else ""
-    )
+    by_id = {number: token for token, number in ours.ids.items()}
+    changed = [(n, by_id[n], t) for t, n in theirs.ids.items() if by_id.get(n, t) != t]
+    # Words say more than the reserved tokens that come first.
+    words = (each for each in changed if all(t.isalpha() and t[2:] for t in each[1:]))
+    first = next(words, min(changed, default=None))
+    example = " (id {:,} is {!r} in place of {!r})".format(*first) if first else ""
     sizes = (
         f"it has {ours.size:,} tokens in place of {theirs.size:,}, and "
         if ours.size != theirs.size

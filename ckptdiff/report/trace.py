@@ -62,7 +62,6 @@ _FLAGS = (
     "--adapter",
     "--merge-adapter",
     "--dtype",
-    "--set",
     "--server",
     "--server-model",
     "-o",

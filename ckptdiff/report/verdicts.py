@@ -103,13 +103,12 @@ def _in_short(page: Page, result: VerifyResult, repeated: Sequence[str]) -> None
     answers = _answers(result) | (
         {"Run": run_in_short(result.behaviour, result.against)} if result.behaviour else {}
     )
-    label = next(iter(answers), "")
-    said = "; ".join(
-        text if name == label else f"{name.lower()}: {text}" for name, text in answers.items()
-    )
-    page.labelled(label, [said] if said else [], wrap=False)
+    # The first has a line of its own, and any others share one.
+    for group in filter(None, ([*answers][:1], [*answers][1:])):
+        said = (answers[n] if n == group[0] else f"{n.lower()}: {answers[n]}" for n in group)
+        page.labelled(group[0], ["; ".join(said)], wrap=False)
     unchecked = listing(list(dict.fromkeys(each.check for each in result.skipped)), 3)
-    clauses = [f"not checked: {unchecked}" if unchecked else "none of this command's checks"]
+    clauses = [f"not checked: {unchecked}" if unchecked else "nothing"]
     if result.ignored:
         clauses.append(f"ignored: {', '.join(dict.fromkeys(f.rule for f in result.ignored))}")
     clauses += [f"settings from {result.settings_file}"] if result.settings_file else []
@@ -118,7 +117,7 @@ def _in_short(page: Page, result: VerifyResult, repeated: Sequence[str]) -> None
     page.labelled(
         "Skipped", ["; ".join([*clauses, more] if notes or result.skipped else clauses)], wrap=False
     )
-    page.labelled("Deeper", deeper(result, repeated)[:1], wrap=False)
+    page.labelled("Deeper", deeper(result, repeated)[:1] if len(answers) < 2 else [], wrap=False)
 
 
 def next_step(result: VerifyResult, repeated: Sequence[str] = ()) -> list[str]:
@@ -222,7 +221,9 @@ def repairs(page: Page, result: RepairResult) -> None:
         outcome = "would verify" if result.ok else problem
         page.heading("DRY RUN", f"{target} (nothing written; {outcome})")
     elif result.output is None:
-        page.heading("NOT REPAIRED", f"{target} (nothing written)", "error")
+        page.heading(
+            "NOT REPAIRED", f"{target} (nothing written; what is left to do is below)", "error"
+        )
     elif not result.ok:
         remain = count(len(errors_in(result.findings)), "error remains", "errors remain")
         page.heading("PARTLY REPAIRED", f"{target} ({remain})", "warning")
@@ -278,7 +279,8 @@ def _title(finding: Finding) -> str:
 
 
 # What does no harm here may be the very cause in another release or program.
-_NOTE_LABELS = {"requested-change": "Asked", "cache-off": "Slow"} | dict.fromkeys(
+_NOTE_LABELS = {"requested-change": "Asked", "cache-off": "Slow", "adapter-base-setup": "To load"}
+_NOTE_LABELS |= dict.fromkeys(
     ("version-dependent", "format-metadata-missing", "tokenizer-truncates", "adapter-unexported"),
     "Versions",
 )
@@ -286,7 +288,7 @@ _NOTE_LABELS = {"requested-change": "Asked", "cache-off": "Slow"} | dict.fromkey
 
 def footer(page: Page, result: Result, every_note: bool = True) -> None:
     notes = [finding for finding in result.findings if finding.severity == "note"]
-    shown = ("Asked", "Slow", *(("Versions", "Harmless") if every_note else ()))
+    shown = ("Asked", "Slow", *(("To load", "Versions", "Harmless") if every_note else ()))
     for label in shown:
         own = (f for f in notes if _NOTE_LABELS.get(f.rule, "Harmless") == label)
         page.labelled(label, [f"{f.part}: {f.message}" if f.part else f.message for f in own])

@@ -38,6 +38,7 @@ class Outcome:
     ignored: list[Finding] = field(default_factory=list)
     evidence: list[str] = field(default_factory=list)
     is_undecided: bool = False
+    is_repairable: bool = False  # also for a fault that it inherits
     inherits: bool = False  # a fault that is listed for an earlier model
     checked_with: list[str] = field(default_factory=list)  # the arguments of verify or timeline
 
@@ -59,10 +60,11 @@ def check_run(run: list[Node], options: Options) -> dict[Node, Outcome]:
         return outcomes
     for finding in _serious(result.findings, outcomes[first]):
         names = finding.evidence.get("checkpoints") or [finding.evidence.get("checkpoint")]
-        if finding.rule not in _NOT_FOR_A_CHECKPOINT and not _is_the_trainers(finding, first):
+        if finding.rule not in _NOT_FOR_A_CHECKPOINT and not _is_the_trainers(finding):
             outcomes[by_name.get(names[0], first)].findings.append(finding)
             for name in names[1:]:
                 outcomes[by_name[name]].inherits = True
+    outcomes[first].findings += _how_to_load(first, result.findings)
     outcomes[first].skipped += result.skipped
     outcomes[first].ignored += result.ignored
     return outcomes
@@ -101,14 +103,23 @@ def _check_step(node: Node, options: Options, runner: Runner | None, outcome: Ou
     outcome.checked_with += ["--against", reference.name] if reference else []
     result = _verified(node, reference, replace(options, must_fit=False))
     is_trainers = node.was_trained or node.is_adapter
-    findings = [f for f in result.findings if not (is_trainers and _is_the_trainers(f, node))]
+    findings = [f for f in result.findings if not (is_trainers and _is_the_trainers(f))]
     _take(replace(result, findings=findings), outcome)
+    outcome.findings += _how_to_load(node, result.findings)
 
 
-def _is_the_trainers(finding: Finding, node: Node) -> bool:
+def _how_to_load(node: Node, findings: list[Finding]) -> list[Finding]:
+    """A base that has to be resized is no fault, but whoever loads the adapter must know."""
+    place = node.run.location.text if node.run else node.path
+    return [
+        replace(f, severity="note", message=f"{place}: {f.fix.summary}. {f.message}")
+        for f in findings
+        if node.is_final and f.rule == SETUP.name and f.severity == "warning" and f.fix
+    ]
+
+
+def _is_the_trainers(finding: Finding) -> bool:
     """What training changed on purpose, and stored names that only a resume minds."""
-    if finding.rule == SETUP.name and node.is_final:
-        return False
     rule = all_rules().get(finding.rule)
     is_a_choice = rule is not None and rule.may_be_trained_so and finding.severity == "warning"
     return is_a_choice or (finding.rule == PARTIAL.name and bool(finding.tensors))
@@ -191,6 +202,7 @@ def _reference(node: Node, base: Node | None) -> Model | None:
 
 def _take(result: VerifyResult, outcome: Outcome) -> None:
     outcome.findings += _serious(result.findings, outcome)
+    outcome.is_repairable = any(each.fix and each.fix.witness for each in outcome.findings)
     outcome.skipped += result.skipped
     outcome.ignored += result.ignored
 

@@ -109,7 +109,9 @@ def _of_base(
     is_baseline = any(_have_one_form(node, e) for e in results if not (e.is_adapter or e.run))
     usable = [each for each in results if not each.is_export]
     best = max(usable, key=lambda each: (not each.is_adapter, not each.run, each.step or 0))
-    cause, remedy = _why_the_base(best, any(map(best.descends_from, prefixed)))
+    # A run's fault is listed for its first checkpoint alone.
+    is_prefixed = any(each is best or (each.run and each.run is best.run) for each in prefixed)
+    cause, remedy = _why_the_base(best, is_prefixed)
     yield OF_BASE.found(
         f"{node.path} has the base model's weights ({base.path}). None of the training in "
         f"{best.path} is in it.{cause}",

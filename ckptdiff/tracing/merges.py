@@ -145,7 +145,7 @@ class Merges:
         if adapter.base is None:
             self._adopt(adapter, fit.base)
         is_once = abs(fit.strength - 1) < 0.02
-        summary = _summary(adapter) + ("" if is_once else f", at strength {fit.strength:.2f}")
+        summary = _summary(adapter) + ("" if is_once else f", at {fit.strength:.1%} strength")
         evidence = (
             f"A sample of its values is that of {fit.base.path} plus {fit.strength:.2f} times "
             f"{adapter.path}."

@@ -5,11 +5,8 @@ from __future__ import annotations
 import os
 
 from ckptdiff.checks.exports.merged_adapter import OTHER_BASE, SWALLOWED
-from ckptdiff.core.config_edits import Edits
 from ckptdiff.core.files import free_name
 from ckptdiff.core.findings import Finding, errors_in
-from ckptdiff.diagnosis.config_fix import shown
-from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS
 from ckptdiff.tracing.checking import Outcome
 from ckptdiff.tracing.graph import Node
 
@@ -27,27 +24,35 @@ def next_command(node: Node, outcomes: dict[Node, Outcome]) -> list[str]:
         is_meant = is_merge and all(finding.rule != OTHER_BASE.name for finding in serious)
         base = node.parents[0] if is_meant else adapter.base
         wider = ["--dtype", "float32"] if any(f.rule == SWALLOWED.name for f in serious) else []
-        return [*_merge(adapter, base), *wider, *_output(node)]
+        name = os.path.splitext(node.path)[0] if node.is_converted else node.path
+        return [*_merge(adapter, base), *wider, *_output(name)]
     if meant and not (meant.is_adapter or node.is_adapter):
         return _from_the_right_model(node, meant, serious)
-    run = [each for each in outcomes if node.run and each.run is node.run]
-    if node.base and all(finding.evidence.get("merge_sets_up") for finding in serious):
-        last = max(run, key=lambda each: each.step or 0, default=node)
-        name = node.run.location.text if node.run else node.path
-        return [*_merge(last, node.base), "-o", free_name(f"{name}-merged")]
-    if repair := [] if node.is_converted or is_merge else _like_its_parent(node, serious):
-        return repair
+    if source := _evidence(serious, "tokenizer_from"):
+        return ["repair", node.path, "--against", source, *_output(node.path)]
     # timeline names the last good checkpoint, and verify the repair or the run that decides.
+    run = [each for each in outcomes if node.run and each.run is node.run]
     has_a_good_one = any(not (errors_in(outcomes[n].findings) or outcomes[n].inherits) for n in run)
     has_a_fix = any(finding.fix and finding.fix.witness for finding in serious)
-    if node.run and has_a_fix and not has_a_good_one:
-        return ["verify", node.run.location.text]
+    if node.run and not has_a_good_one:
+        # The model that was saved from the run is the one that its user loads.
+        saved = (n for n in outcomes if not n.run and n.origin.run is node.run)
+        if heir := next((each for each in saved if outcomes[each].is_repairable), None):
+            return ["verify", heir.path]
+        return ["verify", node.run.location.text] if has_a_fix else []
     return outcome.checked_with if has_a_fix or has_a_good_one else []
 
 
-def _output(node: Node) -> list[str]:
-    name = os.path.splitext(node.path)[0] if node.is_converted else node.path
-    return ["-o", free_name(f"{name}-fixed")]
+def _evidence(findings: list[Finding], key: str) -> str | None:
+    return next(filter(None, (finding.evidence.get(key) for finding in findings)), None)
+
+
+def _output(path: str) -> list[str]:
+    """Beside the model, also where that was given as `.`."""
+    path = os.path.normpath(path)
+    if os.path.basename(path) in (os.curdir, os.pardir):
+        path = os.path.abspath(path)
+    return ["-o", free_name(f"{path}-fixed")]
 
 
 def _merge(adapter: Node, base: Node) -> list[str]:
@@ -57,23 +62,15 @@ def _merge(adapter: Node, base: Node) -> list[str]:
     return ["repair", adapter.path, *against, "--merge-adapter"]
 
 
-def _like_its_parent(node: Node, serious: list[Finding]) -> list[str]:
-    """A copy has its parent's weights, which were trained with that one's tokenizer and config."""
-    if source := next(filter(None, (f.evidence.get("tokenizer_from") for f in serious)), None):
-        return ["repair", node.path, "--against", source, *_output(node)]
-    edits: list[Edits] = [
-        f.evidence["edits"] if f.rule == SOURCE_SETTINGS.name else {} for f in errors_in(serious)
-    ]
-    if not (edits and all(edits)):
-        return []
-    fields = (f"{field}={shown(value)}" for each in edits for field, value in each.items())
-    return ["repair", node.path, *(word for f in fields for word in ("--set", f)), *_output(node)]
-
-
 def _from_the_right_model(node: Node, meant: Node, serious: list[Finding]) -> list[str]:
     """The model is a sound copy of the wrong one, so its own check would find nothing."""
-    base = next(filter(None, (finding.evidence.get("base") for finding in serious)), None)
+    base = _evidence(serious, "base")
     has_config = meant.checkpoint and meant.checkpoint.config
     if node.is_export or not (has_config or base):
         return ["verify", node.path, "--source", meant.path]
-    return ["repair", meant.path, *([] if has_config else ["--against", str(base)]), *_output(node)]
+    return [
+        "repair",
+        meant.path,
+        *([] if has_config else ["--against", str(base)]),
+        *_output(node.path),
+    ]

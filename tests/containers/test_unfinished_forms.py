@@ -35,7 +35,6 @@ class Injected(nn.Module):
     ("wrap", "word"),
     [
         (Injected, "LoRA"),
-        (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), "pruning"),
         (nn.utils.spectral_norm, "spectral"),
         (parametrizations.weight_norm, "parametrization"),
     ],
@@ -47,6 +46,27 @@ def test_layers_that_are_still_wrapped_are_never_just_renamed(wrap, word):
         weights.clear()
         weights.update(model.state_dict())
     assert word in assert_not_mended("layers-wrapped").message
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pruning_that_was_left_on_is_made_permanent(dtype):
+    model = tiny(mlp_bias=True).to(dtype)
+    layer = model.model.layers[0].mlp.up_proj
+    nn.init.normal_(layer.bias)
+    pruned = [
+        (layer, "weight"),
+        (layer, "bias"),
+        (model.model.layers[1].self_attn.o_proj, "weight"),
+    ]
+    for module, name in pruned:
+        prune.l1_unstructured(module, name, 0.5)
+    model.save_pretrained("ckpt")
+    assert problems(ckptdiff.verify("ckpt")) == ["layers-wrapped"]
+    assert ckptdiff.repair("ckpt", "out").ok
+    for module, name in pruned:
+        prune.remove(module, name)
+    repaired = type(model).from_pretrained("out", dtype=dtype).state_dict()
+    torch.testing.assert_close(repaired, model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm])

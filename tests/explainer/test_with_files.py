@@ -156,7 +156,11 @@ def test_a_lost_tokenizer_leads_to_its_repair(tmp_path):
 @pytest.mark.parametrize(
     ("error", "rule", "said"),
     [
-        ("has invalid ggml type 43\nfailed to read tensor info", "reader-too-old", "be whole"),
+        (
+            "has invalid ggml type 43\nfailed to read tensor info",
+            "reader-too-old",
+            "probably intact",
+        ),
         ("gguf_init_from_file_ptr: failed to read key-value pairs", "server-refused", "cut off"),
         (
             "key not found in model: llama.context_length\nllama_model_load: failed",

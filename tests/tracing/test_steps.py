@@ -1,6 +1,8 @@
 """What each step must keep, and what the report makes of it."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from torch.nn.utils import prune
 
 import ckptdiff
 from fixtures.quantizers import WRITERS
@@ -120,7 +123,7 @@ def test_a_prefix_that_made_the_load_miss_is_named_as_the_cause_of_an_untrained_
     assert logits(loaded(result.next[-1])).equal(logits(model.eval()))
 
 
-def test_classes_that_a_copy_has_in_another_order_are_put_back_by_the_next_command():
+def test_classes_that_a_copy_has_in_another_order_are_put_back_by_the_advised_flag():
     names = ["late delivery", "billing question", "a bug in the app"]
     model = transformers.AutoModelForSequenceClassification.from_config(
         transformers.LlamaConfig(
@@ -132,8 +135,10 @@ def test_classes_that_a_copy_has_in_another_order_are_put_back_by_the_next_comma
     edit_json("served/config.json", id2label=dict(enumerate(sorted(names))))
     result = ckptdiff.trace("run", "served")
     assert "class 0 is 'a bug in the app'" in result.findings[0].message
-    assert str(result).count(json.dumps(dict(enumerate(names)))) == 2  # on one line each
-    printed(0, *result.next)
+    # The order may have been corrected on purpose, so no command is offered as it stands.
+    (flag,) = re.findall("--set '.*'", str(result))
+    assert not result.next
+    printed(0, "repair", "served", *shlex.split(flag), "-o", "served-fixed")
     assert list(transformers.AutoConfig.from_pretrained("served-fixed").id2label.values()) == names
 
 
@@ -159,10 +164,9 @@ def test_an_adapter_that_needs_a_resized_base_is_pointed_out_until_it_is_merged(
     explained = ckptdiff.explain(str(failure.value), checkpoint="run/checkpoint-6")
     assert "'<tool>'" in str(explained) and "--merge-adapter" in str(explained)
     result = ckptdiff.trace(".")
-    assert [rule for _, rule in faults(result)] == ["adapter-base-setup"]
-    printed(0, *result.next)
-    assert logits(loaded("run-merged")).equal(logits(merge("run/checkpoint-6", tokens=tokens)))
-    assert not faults(ckptdiff.trace("."))
+    assert not faults(result) and "To load  run: call resize_token_embeddings(105)" in str(result)
+    merge("run/checkpoint-6", tokens=tokens)
+    assert not ckptdiff.trace(".").findings
 
 
 def test_a_larger_tokenizer_of_another_model_is_one_cause_and_no_reason_to_grow_the_embedding():
@@ -182,6 +186,47 @@ def test_a_larger_tokenizer_of_another_model_is_one_cause_and_no_reason_to_grow_
     assert faults(result) == [("release", "tokenizer-mismatch")]
     printed(0, *result.next)
     assert transformers.AutoTokenizer.from_pretrained("release-fixed").vocab == words().vocab
+    # The other way round, the copy has put right what the trainer saved.
+    assert "Next" not in printed(1, "verify", "run/checkpoint-2", "--source", "release")
+
+
+def test_a_merge_that_left_out_rslora_is_too_weak_and_not_absent():
+    base()
+    settings = {"r": 64, "target_modules": ["q_proj"], "init_lora_weights": False}
+    peft.get_peft_model(
+        loaded("base"), peft.LoraConfig(**settings, use_rslora=True)
+    ).save_pretrained("adapter")
+    retyped = peft.PeftModel.from_pretrained(
+        loaded("base"), "adapter", config=peft.LoraConfig(**settings)
+    )
+    save(retyped.merge_and_unload(), "merged")
+    (found,) = ckptdiff.trace(".").findings
+    assert found.rule == "adapter-wrong-strength"
+    assert "12.5%" in found.message and "with use_rslora and merged without" in found.message
+
+
+def test_an_adapter_that_get_peft_model_reset_is_not_promised_whole():
+    base(), lora_run()
+    earlier = peft.PeftModel.from_pretrained(loaded("base"), "run/checkpoint-6")
+    twice = peft.get_peft_model(earlier, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+    assert logits(twice).equal(logits(loaded("base")))
+    twice.save_pretrained("again")
+    (found,) = (f for f in ckptdiff.trace(".").findings if f.rule == "adapter-names")
+    assert "get_peft_model" in found.message and "resets" in found.fix.caveat
+
+
+def test_a_fault_of_the_whole_run_is_listed_once_and_repaired_in_the_final_model():
+    model = base()
+    prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.5)
+    train(model, "run", tokenizer=words()).save_model("final")
+    result = ckptdiff.trace("run", "final")
+    assert [rule for _, rule in faults(result)] == ["layers-wrapped"]
+    assert result.next == ["verify", "final"] and "ckptdiff repair final" in printed(
+        1, *result.next
+    )
+    assert ckptdiff.repair("run", "resumable").output is None
+    ckptdiff.repair("final", "fixed")
+    assert logits(loaded("fixed")).equal(logits(model.eval()))
 
 
 def test_what_an_earlier_attempt_left_in_the_folder_is_not_recommended():

@@ -120,9 +120,12 @@ def _in_neither(case: Case) -> Effects:
             remedy = f"set task_type in its PEFT config, or {remedy}"
         yield INCOMPLETE.found(
             f"The weights of {brief(set(map(parent, random)))} in {class_name} are in neither the "
-            f"adapter nor {base.name}. Every load gives them new random values, unlike those that "
+            f"adapter nor {base.name}. Loading makes new random ones, which are not those that "
             f"the adapter was trained with.{cause}",
-            advice(f"these files cannot restore them. Train again, and {remedy}"),
+            advice(
+                "if the training script itself saved a merged model, use that. Otherwise train "
+                f"again, and {remedy}"
+            ),
             tensors=random,
             # A base's config may name another class than its weights are of.
             severity="error" if stored else "warning",

@@ -87,7 +87,7 @@ def _names(case: Case, adapter: str) -> Effects:
     before, after = fit_of(case.adapter, config), fit_of(case.adapter, config, mended.tensors)
     severity: Severity = "error"
     effect = " PEFT would skip them, and the model would behave like its base."
-    witness = "they differ from a saved adapter's only by what PEFT and other wrappers add"
+    witness = "only what PEFT and other wrappers add to a name is changed, and no value"
     if not after.unasked and after.load.fits:
         witness = "PEFT loads every tensor under the new names"
     if not in_adapter_file(case.draft.source):
@@ -98,10 +98,18 @@ def _names(case: Case, adapter: str) -> Effects:
             return  # the names only look wrapped
         severity, effect = "warning", " The installed PEFT loads them; older releases skip them."
     old, new = next(iter(free.items()))
+    caveat = None
+    if plain[old].startswith(2 * PREFIX) and severity != "note":
+        effect += " The prefix is doubled when get_peft_model is called on a PeftModel."
+        caveat = (
+            "that call also resets an adapter that was already loaded. If this run was to continue "
+            "an earlier one, that training is not in here: continue from the earlier adapter, with "
+            "PeftModel.from_pretrained(..., is_trainable=True) and no get_peft_model"
+        )
     yield (UNEXPORTED if severity == "note" else NAMES).found(
-        f"{count(len(free), 'name')} differ from those of a saved adapter, such as {old} for "
-        f"{new}.{effect}",
-        lossless(f"rename {count(len(free), 'tensor')}", witness),
+        f"{count(len(free), 'tensor name is', 'tensor names are')} not what PEFT expects: {old} "
+        f"should be {new}.{effect}",
+        lossless(f"rename {count(len(free), 'tensor')}", witness, caveat),
         tensors=free,
         severity=severity,
         mended=mended,

@@ -9,6 +9,7 @@ from ckptdiff.comparison.gaps import narrowest_dtype
 from ckptdiff.comparison.patterns import NEVER_BY_TRAINING
 from ckptdiff.comparison.quantizers import transformation
 from ckptdiff.convert.lora import Merge
+from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.dtypes import BY_NAME, DType
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import brief, count
@@ -61,6 +62,7 @@ SWALLOWED = Rule(
 )
 
 _TOLERANCE = 0.15  # quantizers shrink weights a little, and DoRA's change is not linear
+_TRACE = 0.02  # of the change; less counts as none
 _STANDARD_ERRORS = 4
 _SAMPLED_VALUES = 1 << 16
 
@@ -73,8 +75,13 @@ class _Measured:
     exact: bool  # whether its distance from the true merge is just the formats' rounding
 
     @property
-    def margin(self) -> float:
-        return _margin(self.found)
+    def is_absent(self) -> bool:
+        """Without quantization, even a small multiple of the change is told from none."""
+        found = self.found
+        if self.noise:
+            return abs(found.strength) < _margin(found)
+        most = _TRACE + _STANDARD_ERRORS * found.standard_error
+        return abs(found.strength) < most and self.is_a_multiple
 
     @property
     def is_in(self) -> bool:
@@ -262,7 +269,7 @@ def _wrong_multiples(
     absent = [
         name
         for name, each in wrong.items()
-        if abs(each.found.strength) < each.margin and (each.is_a_multiple or each.noise)
+        if each.is_absent
         if name not in targets or abs(adapted.strength) < _margin(adapted) or not each.noise
     ]
     if absent:
@@ -287,15 +294,12 @@ def _wrong_multiples(
             if len(scaled) == len(merge.targets)
             else f"{where}: {brief(comparison.labels(scaled))}"
         )
-        hint = " It may have been merged with another lora_alpha, or from another step of training."
-        hint *= not twice
-        hint += (
-            " That is twice what one merge leaves after rounding."
-            if (twice and strength < 1.7)
-            else ""
-        )
+        if twice:
+            hint = " That is twice what one merge leaves after rounding." if strength < 1.7 else ""
+        else:
+            hint = _why_this_strength(strength, merge.adapter_settings)
         yield (TWICE if twice else STRENGTH).found(
-            f"It is {base} plus {strength:.2f} times the adapter, in {where}.{hint}",
+            f"The adapter was merged into {base} at {strength:.1%} strength, in {where}.{hint}",
             _merge_again(case),
             tensors=comparison.labels(scaled),
             strength=strength,
@@ -307,6 +311,21 @@ def _wrong_multiples(
             advice("check that this is the adapter, and the step, that was merged"),
             tensors=other,
         )
+
+
+def _why_this_strength(strength: float, settings: Config) -> str:
+    """PEFT scales a LoRA by alpha / r, and with use_rslora by alpha / sqrt(r)."""
+    rank, alpha, is_rs = (settings.get(field) for field in ("r", "lora_alpha", "use_rslora"))
+    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, (int, float))):
+        return ""
+    other_alpha = f"lora_alpha {strength * alpha:.3g} in place of {alpha:g}"
+    if math.isclose(strength, rank ** (-0.5 if is_rs else 0.5), rel_tol=0.03):
+        used, trained = ("without", "with") if is_rs else ("with", "without")
+        return (
+            f" The likely cause: it was trained {trained} use_rslora and merged {used} it. A merge "
+            f"with {other_alpha} would look the same."
+        )
+    return f" A merge with {other_alpha} gives that; so can another step of training."
 
 
 def _not_merged(
@@ -356,4 +375,4 @@ def _not_merged(
 def _merge_again(case: Case) -> Fix:
     exported = case.checkpoint.format.exporter or case.quantization
     then = ", then export that" if exported else ""
-    return advice(f"merge the adapter into its base again{then}")
+    return advice(f"merge the adapter into its base again, with its own adapter_config.json{then}")

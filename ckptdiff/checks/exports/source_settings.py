@@ -18,7 +18,7 @@ from ckptdiff.diagnosis.config_fix import as_flags, shown
 from ckptdiff.diagnosis.labels import has_classes, reordered
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
 from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS, export_again
-from ckptdiff.diagnosis.tokens import renumbered
+from ckptdiff.diagnosis.tokens import renumbered, token_table
 from ckptdiff.loaders.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG
 from ckptdiff.model import Model
 
@@ -68,19 +68,26 @@ def _another_tokenizer(
 ) -> Diagnosis:
     """Whatever else differs between the two follows from that."""
     source = comparison.a
-    is_a_folder = not (
-        case.checkpoint.format.exporter or source.converter.needs_example or source.base
+    ours, theirs = (
+        each.vocabulary.size if each.vocabulary else 0 for each in (comparison.b, source)
     )
+    rows = table[1] if case.has_model and (table := token_table(case)) else 0
+    # The copy may have been made to put right a tokenizer that the trainer saved by mistake.
+    only_theirs_fits = theirs <= rows < ours or theirs == rows != ours
+    effect = "The model gets the wrong tokens as input, so its output is nonsense."
+    remedy = _copy_files(TOKENIZER, source)
+    if not only_theirs_fits:
+        effect = "The model was trained with only one of them, and talks nonsense with the other."
+        remedy = f"unless that one is the wrong one, {remedy}"
+    exporter = case.checkpoint.format.exporter
+    can_take = only_theirs_fits and not (exporter or source.converter.needs_example or source.base)
     return SOURCE_SETTINGS.found(
-        f"Its tokenizer is not that of {source.name}: {how}. The model gets the wrong tokens as "
-        "input, so its output is nonsense.",
-        export_again(case)
-        if case.checkpoint.format.exporter
-        else advice(_copy_files(TOKENIZER, source)),
+        f"Its tokenizer is not that of {source.name}: {how}. {effect}",
+        export_again(case) if exporter else advice(remedy),
         fields=[each.field for each in group],
         edits={},
         only_additions=False,
-        tokenizer_from=source.name if is_a_folder else None,
+        tokenizer_from=source.name if can_take else None,
     )
 
 

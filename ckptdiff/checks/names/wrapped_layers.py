@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+from ckptdiff.core.dtypes import Array
+from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import brief, count, parent
-from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, advice
+from ckptdiff.core.tensors import Cast, Computed, Tensor
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, advice, lossless
 
 WRAPPED = Rule(
     "layers-wrapped",
@@ -16,7 +19,8 @@ WRAPPED = Rule(
     "of one weight. The plain model finds none of them. Renaming the largest would make it load, "
     "and lose what the others hold. The reverse, a plain checkpoint for a module that has them, is "
     "reported too.",
-    "None. Load it as it was trained, fold the pieces in with the same library, and save it again.",
+    "repair applies the masks of torch's pruning. For the other kinds, load it as it was trained, "
+    "fold the pieces in with the same library, and save it again.",
 )
 
 # For each layer, the names below it: whole, and without the layer's own.
@@ -71,14 +75,59 @@ def _wrapped_in_the_file(case: Case) -> Effects:
     for cause, step, layers in _by_kind(with_the_weight):
         layer, pieces = next(iter(layers.items()))
         names = [name for each in layers.values() for name in each]
-        yield WRAPPED.found(
-            f"{count(len(layers), 'layer was', 'layers were')} saved with {cause}: in place of "
-            f"{lost[layer]} there is {brief(pieces.values())}. "
-            + view.unless_strict("The loader drops those, and leaves the layers random."),
-            advice(f"load it as it was trained, {step}, and save it again"),
-            tensors=view.stored_or_own(names),
-            settles=[*names, *(name for name in case.missing if parent(name) in layers)],
+        fix, mended = _pruned(case, names) or (
+            advice(
+                f"rebuild the model as it was trained, load this into it, {step}, and save it again"
+            ),
+            None,
         )
+        yield WRAPPED.found(
+            f"{count(len(layers), 'layer was', 'layers were')} saved with {cause}: the file has "
+            f"{brief(pieces.values())} in place of {lost[layer]}. "
+            + view.unless_strict("from_pretrained ignores those, and leaves the layers random."),
+            fix,
+            tensors=view.stored_or_own(names),
+            mended=mended,
+            settles=() if mended else [*names, *(n for n in case.missing if parent(n) in layers)],
+        )
+
+
+class _Masked(Computed):
+    def compute(self, first: int, stop: int) -> Array:
+        original, mask = (piece.values(first, stop) for piece in self.pieces)
+        return original * mask
+
+
+def _pruned(case: Case, names: list[str]) -> tuple[Fix, Draft | None] | None:
+    """torch.nn.utils.prune stores x as x_orig and x_mask, and computes with their product."""
+    tensors, stored = case.draft.tensors, set(case.view.stored_or_own(names))
+    plain = {name.removesuffix("_orig") for name in stored if name.endswith("_orig")}
+    pairs = {name: (f"{name}_orig", f"{name}_mask") for name in plain}
+    if stored != {piece for pair in pairs.values() for piece in pair} or plain & tensors.keys():
+        return None
+    products: dict[str, Tensor] = {}
+    for name, pieces in pairs.items():
+        original, mask = (tensors[piece] for piece in pieces)
+        if (
+            original.shape != mask.shape
+            or original.dtype.kind != "float"
+            or original.dtype.bits > 32
+        ):
+            return None
+        product = _Masked(original.shape, 1, [original, mask], None)
+        products[f"{name}_orig"] = Cast(product, original.dtype)
+    # Pruning moves a weight behind its bias, and the optimizer knows parameters by their order.
+    if "optimizer" in case.checkpoint.parts and case.checkpoint.keeps_layout:
+        remedy = "no training is lost: ckptdiff repair fixes a model that was saved without its optimizer"
+        return advice(remedy), None
+    draft = case.draft.without_tensors(stored - products.keys()).with_tensors(products)
+    fix = lossless(
+        "multiply each weight by its mask, as torch.nn.utils.prune.remove does",
+        "the pruned model computes with that product",
+    )
+    if case.options.source and stored <= case.options.source.tensors.keys():
+        return fix, None  # the two are compared as they are stored
+    return fix, draft.renamed({pieces[0]: name for name, pieces in pairs.items()})
 
 
 def _weights_by_layer(names: Iterable[str]) -> dict[str, str]:

@@ -47,7 +47,7 @@ def check(case: Case) -> Effects:
             files = case.checkpoint.folder.files if case.checkpoint.owns_folder else {}
             if CONFIG not in files and GENERATION_CONFIG in files:  # save_pretrained writes both
                 why = f"{CONFIG} is lost, so from_pretrained fails; give its base with --against"
-            yield UNCHECKED.found(f"Names and shapes were not checked: {why}.", reason=why)
+            yield UNCHECKED.found(f"Names and shapes were not checked: {why}.", reason=str(why))
 
 
 def _own_config(case: Case) -> Parsed:

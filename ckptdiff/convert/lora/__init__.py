@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Merge(Conversion):
     targets: list[str]  # those with a low-rank change
     saved: list[str]  # those that the adapter replaces, in whole or in some rows
     untied: bool
+    adapter_settings: Config = field(default_factory=dict)
     adapter: str = ""  # its location
     named_base: str | None = None  # the one that the adapter names, if it has other weights
 
@@ -45,7 +46,8 @@ class Lora(Converter):
     def convert(self, stored: dict[str, Tensor], config: Config, like: Example | None) -> Merge:
         assert like
         changes = self._peft.changes({name: list(t.shape) for name, t in stored.items()})
-        return _Merger(self._peft.base, like.tensors, stored).merge(changes)
+        merge = _Merger(self._peft.base, like.tensors, stored).merge(changes)
+        return replace(merge, adapter_settings=self._peft.settings)
 
 
 class _Merger:

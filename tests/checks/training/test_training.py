@@ -152,7 +152,7 @@ def test_a_resume_that_started_the_optimizer_afresh():
     train(tiny(), "run", steps=2)
     Path("run/checkpoint-2/optimizer.pt").unlink()
     train(tiny(), "run", resume="run/checkpoint-2")
-    assert "afresh" in finding(ckptdiff.verify(LAST), "step-counters-differ").message
+    assert "from scratch" in finding(ckptdiff.verify(LAST), "step-counters-differ").message
 
 
 def test_skipped_float16_steps_are_no_restart():
