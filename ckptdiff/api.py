@@ -139,7 +139,6 @@ def verify(
     server_model: str | None = None,
 ) -> VerifyResult:
     """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
-    from ckptdiff.preflight import Data
     from ckptdiff.several import verifying
 
     environment = Environment(None if python is None else os.fspath(python), cache)
@@ -158,7 +157,11 @@ def verify(
     )
     if (columns := _strings(columns)) and data is None:
         raise CkptdiffError("--column needs --data")
-    rows = None if data is None else Data(locate(data, hub_ids=False), columns)
+    rows = None
+    if data is not None:
+        from ckptdiff.preflight import Data
+
+        rows = Data(locate(data, hub_ids=False), columns)
     opened, of_the_step = open_one_model(checkpoint), list[Finding]()
     if adapter is not None:
         adapter, of_the_step = merged_step(opened, adapter, source, reference, options)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ckptdiff import verifier
 from ckptdiff.core.checkpoint import Checkpoint
@@ -9,9 +10,11 @@ from ckptdiff.core.findings import Finding, errors_in, passes
 from ckptdiff.core.results import VerifyResult
 from ckptdiff.diagnosis import Options
 from ckptdiff.model import Model, reference_for
-from ckptdiff.preflight import Data
 from ckptdiff.several.parts import chosen, summed_up
 from ckptdiff.verifier.members import options_for_member, refuse_edits
+
+if TYPE_CHECKING:
+    from ckptdiff.preflight import Data
 
 
 def verify(

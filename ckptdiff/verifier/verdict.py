@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ckptdiff.backends import Unavailable
 from ckptdiff.checks.files.wrong_container import WRONG as WRONG_CONTAINER
@@ -14,20 +15,19 @@ from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.findings import Finding, errors_in, passes
 from ckptdiff.core.results import LoadReport, Mismatch, Resume, ServerCheck, VerifyResult
 from ckptdiff.diagnosis import Case, Options
-from ckptdiff.diagnosis.endings import never_ends
 from ckptdiff.diagnosis.running import runnable
 from ckptdiff.diagnosis.shared_rules import PARTIAL
 from ckptdiff.diagnosis.state import Server
 from ckptdiff.model import Model
-from ckptdiff.model.prompts import answers_of
-from ckptdiff.preflight import Data, check_data
-from ckptdiff.preflight.prompts import prompts_in
 from ckptdiff.verifier.deeper import deeper_checks
 from ckptdiff.verifier.examination import Examination, by_severity, open_case
 from ckptdiff.verifier.reference import misfits_with_reference, reference_config
 from ckptdiff.verifier.siblings import with_sound_copy
 from ckptdiff.verifier.source import summed_up
 from ckptdiff.verifier.unread import list_unread
+
+if TYPE_CHECKING:
+    from ckptdiff.preflight import Data
 
 
 def verify(
@@ -81,8 +81,10 @@ def verify(
     except Unavailable:
         pass  # the rules have said why
     if data:
+        from ckptdiff.verifier.data import findings_in  # its readers are slow to import
+
         with case.surviving("the data"):
-            of_data = [*check_data(case, data), *_of_its_answers(case, data)]
+            of_data = findings_in(case, data)
             examination.ignored += [f for f in of_data if f.rule in options.ignore]
             findings = by_severity(
                 [*findings, *(f for f in of_data if f.rule not in options.ignore)]
@@ -164,19 +166,6 @@ def _served(
         return None, []
     case.skipped += checked.skipped
     return checked.result, checked.findings
-
-
-def _of_its_answers(case: Case, data: Data) -> list[Finding]:
-    """With --run too: whether it ends the answers that it was trained on."""
-    runner = case.options.runner
-    if not (runner and case.known.behaviour and (prompts := prompts_in(data))):
-        return []
-    try:
-        model = runnable(case)
-        ours = answers_of(runner, model, prompts) if any(p.answer for p in prompts) else []
-    except Unavailable:  # it writes no text
-        return []
-    return [each.finding for each in never_ends(model, ours, "", [], True)] if ours else []
 
 
 def resume_of(case: Case, findings: list[Finding]) -> Resume | None:

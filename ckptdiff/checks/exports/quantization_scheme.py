@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import regex
-
 from ckptdiff.backends import Unavailable
 from ckptdiff.convert.quantized import Packed
 from ckptdiff.convert.quantized.compressed_tensors import METHOD, schemes
@@ -105,6 +103,8 @@ def _ignore_list(case: Case, section: Config, packed: dict[str, Packed]) -> Effe
 def _names(entries: list[Any], module: str) -> bool:
     """As compressed-tensors matches them: whole, or after `re:` as a pattern."""
     patterns = [e[3:] for e in entries if isinstance(e, str) and e.startswith("re:")]
+    import regex  # slow to import, and seldom needed
+
     try:
         if any("{" in pattern for pattern in patterns):  # compiling unrolls it, without a limit
             raise Unavailable("a pattern in quantization_config has a counted repeat")
