@@ -88,7 +88,9 @@ class Adapter:
         if not isinstance(name, str) or not name:
             if self.model.config:
                 return Model(OWN_CONFIG, self.model.environment, self.model.config)
-            raise Unavailable("the adapter names no base model; give one with --against")
+            raise Unavailable(
+                "adapter_config.json names no base model; verify takes one with --against"
+            )
         if "://" in name:
             raise Unavailable(
                 f"its base is at a URL, {name}; give it with --against to have it read"

@@ -120,6 +120,9 @@ def restored_tokenizer(case: Case, witness: str) -> tuple[Fix, Draft | None]:
             return advice(f"{_TRAINED_WITH}; its settings list other tokens"), None
     except (Refused, Unavailable):
         return advice(_TRAINED_WITH), None
-    caveat = f"if training changed the tokenizer of {model.name} or its template, that is lost"
+    caveat = (
+        f"the copy gets the tokenizer of {model.name} unchanged. If you trained with other "
+        "tokenizer settings or another chat template than it has, set those again"
+    )
     fix = lossless(f"take the tokenizer of {model.name}", witness, caveat)
     return fix, case.draft.with_files(changes)

@@ -48,7 +48,7 @@ def beside_verify(text: ExplainResult, files: VerifyResult, error: str) -> Expla
         inferred.append(f"This is the error that {causes[0]} leads to.")
     if found and not (text.ok or named):
         inferred.append("Nothing in the text ties those findings to this error.")
-    said = ", ".join(sorted(found)) or "no cause"
+    said = f"show {', '.join(sorted(found))}, as described above" if found else "show no fault"
     unchecked = (
         f"Of {files.checkpoint}: {f.message}" for f in files.findings if f.rule == UNCHECKED.name
     )
@@ -56,7 +56,7 @@ def beside_verify(text: ExplainResult, files: VerifyResult, error: str) -> Expla
         text,
         ok=text.ok or named,
         findings=[*errors, *kept, *warnings],
-        observed=[*text.observed, f"In {files.checkpoint}, verify finds {said}.", *unchecked],
+        observed=[*text.observed, f"The files of {files.checkpoint} {said}.", *unchecked],
         inferred=inferred,
         notices=[*text.notices, *files.notices],
         skipped=[*text.skipped, *(each for each in files.skipped if each not in text.skipped)],

@@ -27,6 +27,7 @@ _MOST_STEPS, _MOST_CHARACTERS = 4, 300
 
 def trace(page: Page, result: TraceResult) -> None:
     models = count(len(result.models), "model")
+    models += " and checkpoints" if any(model.run for model in result.models[1:]) else ""
     undecided = sum(step.ok is None for step in result.steps)
     summary = f"{models}, with {count(undecided, 'step')} undecided" if undecided else models
     if errors_in(result.findings):
@@ -38,6 +39,8 @@ def trace(page: Page, result: TraceResult) -> None:
             ("WARNING", "warning") if result.ok else ("FAILED: STRICT, WITH A WARNING", "error")
         )
         page.heading(f"{word} at {result.first_broken}", style=style)
+    elif any(finding.rule == "adapter-base-setup" for finding in result.findings):
+        page.heading("OK, BUT THE ADAPTER LOADS ONLY ONTO A RESIZED BASE", summary, "warning")
     else:
         page.heading("OK", summary, "good")
     page.tree(list(_Tree(result).branches()))
@@ -146,5 +149,5 @@ def _status(models: list[TracedModel], steps: list[Step]) -> tuple[str, str]:
         return ("not checked", "warning") if steps else ("", "faint")
     is_undecided = any(step.ok is None for step in steps)
     if any(model.inherits for model in models):
-        return f"{'undecided, and ' if is_undecided else ''}has the fault above", "warning"
+        return f"{'undecided, and ' if is_undecided else ''}has the same fault", "warning"
     return ("undecided", "warning") if is_undecided else ("ok", "good")

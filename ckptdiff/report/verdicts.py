@@ -241,7 +241,10 @@ def repairs(page: Page, result: RepairResult) -> None:
             verdict, style = "MERGED, WITH WARNINGS", "warning"
         page.heading(verdict, f"{target} ({checked})", style)
     for finding in result.applied:
-        page.heading("would fix" if result.dry_run else "fixed", _title(finding), "good")
+        if finding.rule == "requested-change":
+            page.heading("to change" if result.dry_run else "changed", "as you asked", "good")
+        else:
+            page.heading("would fix" if result.dry_run else "fixed", _title(finding), "good")
         page.paragraph(finding.message)
         if finding.fix:
             page.paragraph(f"{'To do' if result.dry_run else 'Done'}: {finding.fix.summary}.")

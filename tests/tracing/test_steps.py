@@ -212,7 +212,7 @@ def test_an_adapter_that_get_peft_model_reset_is_not_promised_whole():
     assert logits(twice).equal(logits(loaded("base")))
     twice.save_pretrained("again")
     (found,) = (f for f in ckptdiff.trace(".").findings if f.rule == "adapter-names")
-    assert "get_peft_model" in found.message and "resets" in found.fix.caveat
+    assert "get_peft_model" in found.message and "earlier" in found.fix.caveat
 
 
 def test_a_fault_of_the_whole_run_is_listed_once_and_repaired_in_the_final_model():

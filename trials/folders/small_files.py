@@ -98,9 +98,12 @@ def _copies_joined() -> None:
 
 def _pruning_left_on() -> None:
     model = AutoModelForCausalLM.from_pretrained(CKPT)
-    prune.l1_unstructured(model.model.layers[0].self_attn.o_proj, "weight", 0.5)
+    layer = prune.l1_unstructured(model.model.layers[0].self_attn.o_proj, "weight", 0.5)
     model.save_pretrained("pruned")
-    shutil.copy("pruned/model.safetensors", CKPT)
+    prune.remove(layer, "weight")  # the model that the user has is the pruned one
+    model.save_pretrained("permanent")
+    shutil.copy("permanent/model.safetensors", "trained")
+    shutil.copy("pruned/model.safetensors", CKPT)  # last, as the model's weights are mapped from it
 
 
 def _saved_without_head() -> None:

@@ -116,15 +116,15 @@ def _in_neither(case: Case) -> Effects:
     if random and (stored or base.config.get("architectures")):
         cause, remedy = "", "list those layers in modules_to_save"
         if not case.adapter.settings.get("task_type"):
-            cause = " PEFT saves a head only if the config has a task_type, and this one has none."
-            remedy = f"set task_type in its PEFT config, or {remedy}"
+            cause = " PEFT did not save them, as its config has no task_type."
+            remedy = f"give the PEFT config its task_type, such as SEQ_CLS, or {remedy}"
         yield INCOMPLETE.found(
             f"The weights of {brief(set(map(parent, random)))} in {class_name} are in neither the "
             f"adapter nor {base.name}. Loading makes new random ones, which are not those that "
             f"the adapter was trained with.{cause}",
             advice(
-                "if the training script itself saved a merged model, use that. Otherwise train "
-                f"again, and {remedy}"
+                f"train again, and {remedy}. Merging later does not help: only a model that was "
+                "merged in the training process itself has the right weights"
             ),
             tensors=random,
             # A base's config may name another class than its weights are of.

@@ -100,11 +100,14 @@ def _names(case: Case, adapter: str) -> Effects:
     old, new = next(iter(free.items()))
     caveat = None
     if plain[old].startswith(2 * PREFIX) and severity != "note":
-        effect += " The prefix is doubled when get_peft_model is called on a PeftModel."
+        effect += (
+            " The prefix is doubled because get_peft_model was called on a PeftModel, which also "
+            "resets an adapter that was loaded before."
+        )
         caveat = (
-            "that call also resets an adapter that was already loaded. If this run was to continue "
-            "an earlier one, that training is not in here: continue from the earlier adapter, with "
-            "PeftModel.from_pretrained(..., is_trainable=True) and no get_peft_model"
+            "renaming recovers only this run's training. If it was meant to continue an earlier "
+            "adapter, go back to that one, and load it with PeftModel.from_pretrained(..., "
+            "is_trainable=True) alone"
         )
     yield (UNEXPORTED if severity == "note" else NAMES).found(
         f"{count(len(free), 'tensor name is', 'tensor names are')} not what PEFT expects: {old} "

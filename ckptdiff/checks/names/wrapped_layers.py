@@ -118,7 +118,10 @@ def _pruned(case: Case, names: list[str]) -> tuple[Fix, Draft | None] | None:
         products[f"{name}_orig"] = Cast(product, original.dtype)
     # Pruning moves a weight behind its bias, and the optimizer knows parameters by their order.
     if "optimizer" in case.checkpoint.parts and case.checkpoint.keeps_layout:
-        remedy = "no training is lost; repair can fix the final model, which has no optimizer"
+        remedy = (
+            "no training is lost. Run ckptdiff repair on the folder that save_model or "
+            "save_pretrained wrote; next time, call torch.nn.utils.prune.remove before saving"
+        )
         return advice(remedy), None
     draft = case.draft.without_tensors(stored - products.keys()).with_tensors(products)
     fix = lossless(

@@ -155,7 +155,9 @@ def _other_meanings(
     # A few new tokens in place of old ones are an edit, which a frozen embedding does not show.
     edited = len(moved) < len(changed) < model.tokenizer.size / 2
     if not edited and kinship(case, tables, {n: n for n in changed}) == "equal":
-        restored = restored_tokenizer(case, f"the embedding is still that of {model.name}")
+        restored = restored_tokenizer(
+            case, f"its embedding equals that of {model.name}, so it was learned for that tokenizer"
+        )
     else:
         restored = restored_tokenizer(case, "with that one it predicts text, and with its own not")
         restored = restored if restored[1] and _works(case, restored[1]) else (fix, None)
@@ -167,7 +169,7 @@ def _other_meanings(
     )
     yield FOREIGN_TOKENIZER.found(
         f"The tokenizer is not that of {model.name}: {how}. The model gets "
-        "the wrong tokens as input, and its output decodes to nonsense.",
+        "the wrong tokens as input, so its output is nonsense.",
         fix,
         mended=mended,
         about_files=case.model.tokenizer_copies,
