@@ -69,6 +69,16 @@ def test_pruning_that_was_left_on_is_made_permanent(dtype):
     torch.testing.assert_close(repaired, model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_mask_is_not_applied_to_a_weight_that_the_head_uses_unmasked():
+    model = saved(tiny(tie_word_embeddings=True))
+    prune.l1_unstructured(model.model.embed_tokens, "weight", 0.5)
+    with editing_weights() as weights:
+        weights.clear()
+        weights.update(model.state_dict())
+        del weights["lm_head.weight"]
+    assert_not_mended("layers-wrapped")
+
+
 @pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm])
 def test_a_plain_checkpoint_for_a_model_whose_layers_are_wrapped(wrap):
     plain, model = nn.Sequential(nn.Linear(4, 4)), nn.Sequential(wrap(nn.Linear(4, 4)))

@@ -75,6 +75,8 @@ def _wrapped_in_the_file(case: Case) -> Effects:
     for cause, step, layers in _by_kind(with_the_weight):
         layer, pieces = next(iter(layers.items()))
         names = [name for each in layers.values() for name in each]
+        missing = [name for name in case.missing if parent(name) in layers]
+        missing += [twin for name in missing for twin in case.blueprint.tie_of.get(name, ())]
         fix, mended = _pruned(case, names) or (
             advice(
                 f"rebuild the model as it was trained, load this into it, {step}, and save it again"
@@ -88,7 +90,7 @@ def _wrapped_in_the_file(case: Case) -> Effects:
             fix,
             tensors=view.stored_or_own(names),
             mended=mended,
-            settles=() if mended else [*names, *(n for n in case.missing if parent(n) in layers)],
+            settles=() if mended else [*names, *missing],
         )
 
 
@@ -105,6 +107,8 @@ def _pruned(case: Case, names: list[str]) -> tuple[Fix, Draft | None] | None:
     pairs = {name: (f"{name}_orig", f"{name}_mask") for name in plain}
     if stored != {piece for pair in pairs.values() for piece in pair} or plain & tensors.keys():
         return None
+    if case.blueprint.tie_of.keys() & set(case.model_names(plain)):
+        return None  # its tied twin computes with the weight unmasked
     products: dict[str, Tensor] = {}
     for name, pieces in pairs.items():
         original, mask = (tensors[piece] for piece in pieces)
