@@ -40,7 +40,7 @@ def trace(page: Page, result: TraceResult) -> None:
         )
         page.heading(f"{word} at {result.first_broken}", style=style)
     elif any(finding.rule == "adapter-base-setup" for finding in result.findings):
-        page.heading("OK, BUT THE ADAPTER LOADS ONLY ONTO A RESIZED BASE", summary, "warning")
+        page.heading("OK, BUT A PLAIN LOAD OF THE ADAPTER WILL NOT WORK", summary, "warning")
     else:
         page.heading("OK", summary, "good")
     page.tree(list(_Tree(result).branches()))

@@ -109,7 +109,7 @@ def _check_step(node: Node, options: Options, runner: Runner | None, outcome: Ou
 
 
 def _how_to_load(node: Node, findings: list[Finding]) -> list[Finding]:
-    """A base that has to be resized is no fault, but whoever loads the adapter must know."""
+    """A base that has to be set up is no fault, but whoever loads the adapter must know."""
     place = node.run.location.text if node.run else node.path
     return [
         replace(f, severity="note", message=f"{place}: {f.fix.summary}. {f.message}")

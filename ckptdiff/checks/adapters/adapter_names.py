@@ -101,8 +101,8 @@ def _names(case: Case, adapter: str) -> Effects:
     caveat = None
     if plain[old].startswith(2 * PREFIX) and severity != "note":
         effect += (
-            " The prefix is doubled because get_peft_model was called on a PeftModel, which also "
-            "resets an adapter that was loaded before."
+            " A doubled prefix usually means that get_peft_model was called on a PeftModel, which "
+            "also resets an adapter that was loaded before."
         )
         caveat = (
             "renaming recovers only this run's training. If it was meant to continue an earlier "
