@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.forks import make_forks_wait_for_imports
@@ -64,7 +64,7 @@ _HOMES |= dict.fromkeys(("VerifyCallback", "verify_saved"), "integrations.callba
 _HOMES |= {"assert_same_weights": "integrations.assertions", "watch": "integrations.watch"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # On demand, so that `ckptdiff --help` does not wait for numpy.
     if name not in __all__:
         raise AttributeError(f"module 'ckptdiff' has no attribute {name!r}")

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ckptdiff.backends import Environment
 from ckptdiff.catalogue import every_rule, rule_examples, rule_names
@@ -15,6 +15,7 @@ from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.dtypes import BY_NAME
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.findings import Finding
+from ckptdiff.core.names import as_list
 from ckptdiff.core.results import (
     CompareResult,
     InspectResult,
@@ -34,9 +35,9 @@ from ckptdiff.inputs import (
     open_modules,
     open_one_model,
     open_runner,
-    open_server,
     open_source,
     open_weights,
+    with_runs,
 )
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.shards import is_index
@@ -95,8 +96,8 @@ def compare(
     runner = open_runner(environment, run and not modules, text, device, shapes_only or is_config)
     rows = RowOptions(
         Tolerance(atol, rtol),
-        _strings(include),
-        _strings(exclude),
+        as_list(include),
+        as_list(exclude),
         shapes_only or is_config,
         patterns=True,
     )
@@ -123,7 +124,7 @@ def verify(
     columns: Iterable[str] = (),
     part: str | None = None,
     model_class: str | None = None,
-    set_config: Mapping[str, Any] | None = None,
+    set_config: Mapping[str, object] | None = None,
     rename: Mapping[str, str] | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -138,7 +139,7 @@ def verify(
     server: str | None = None,
     server_model: str | None = None,
 ) -> VerifyResult:
-    """Hold a checkpoint against `against`, or its own config, and name what is wrong."""
+    """Check a checkpoint against `against`, or its own config, and name what is wrong."""
     from ckptdiff.several import verifying
 
     environment = Environment(None if python is None else os.fspath(python), cache)
@@ -150,12 +151,9 @@ def verify(
         renames=_name_changes(rename, drop),
         backend=backend,
         shapes_only=shapes_only,
-        server=open_server(server, server_model, environment, text, device, shapes_only),
-        runner=open_runner(environment, run, text, device, shapes_only)
-        if run or not server
-        else None,
     )
-    if (columns := _strings(columns)) and data is None:
+    options = with_runs(options, run, text, device, server, server_model)
+    if (columns := as_list(columns)) and data is None:
         raise CkptdiffError("--column needs --data")
     rows = None
     if data is not None:
@@ -196,17 +194,13 @@ def trace(
     if data is not None and (text is not None or not run):
         raise CkptdiffError("give --text or --data, not both" if run else "--data needs --run")
     options = _options(Environment(cache=cache), ignore, None, _workers(jobs))
-    served = open_server(server, server_model, options.environment, text, device, shapes_only)
-    runner = (
-        open_runner(options.environment, run, text, device, shapes_only)
-        if run or not served
-        else None
-    )
-    prompts = prompts_in_text(runner.text if runner else None)
+    options = replace(options, shapes_only=shapes_only)
+    options = with_runs(options, run, text, device, server, server_model)
+    prompts = prompts_in_text(options.runner.text if options.runner else None)
     if data is not None:
         prompts = required_prompts(Data(locate(data, hub_ids=False)))
     given = [e for each in paths for e in (each if isinstance(each, (list, tuple)) else [each])]
-    options = replace(options, shapes_only=shapes_only, runner=runner, server=served)
+
     options = replace(options, ignore_in=ignore_in) if ignore_in else options
     return tracing.trace([locate(each) for each in given or ["."]], options, strict, prompts)
 
@@ -276,7 +270,7 @@ def repair(
     ignore: Iterable[str] = (),
     part: str | None = None,
     model_class: str | None = None,
-    set_config: Mapping[str, Any] | None = None,
+    set_config: Mapping[str, object] | None = None,
     rename: Mapping[str, str] | None = None,
     jobs: int | None = None,
     cache: bool = True,
@@ -344,7 +338,7 @@ def _options(
 ) -> Options:
     from ckptdiff.diagnosis import Options
 
-    if "requested-change" in (ignore := _strings(ignore)):
+    if "requested-change" in (ignore := as_list(ignore)):
         raise CkptdiffError(
             "requested-change cannot be ignored; leave out --set and --rename instead"
         )
@@ -362,7 +356,7 @@ def _edits(set_config: Mapping[str, object] | None) -> Config:
 
 
 def _name_changes(rename: Mapping[str, str] | None, drop: Iterable[str]) -> dict[str, str | None]:
-    dropped = dict.fromkeys(_strings(drop))
+    dropped = dict.fromkeys(as_list(drop))
     if both := dropped.keys() & (rename or {}).keys():
         raise CkptdiffError(f"{min(both)} is given to both --rename and --drop")
     return {**(rename or {}), **dropped}
@@ -374,10 +368,6 @@ def _workers(jobs: int | None, scheduler: str | None = None) -> Workers:
     if jobs is not None and jobs < 1:
         raise CkptdiffError("jobs must be at least 1")
     return Workers(jobs, scheduler)
-
-
-def _strings(values: Iterable[str]) -> list[str]:
-    return [values] if isinstance(values, str) else list(values)
 
 
 def _is_config(location: Location) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ckptdiff.core.errors import CkptdiffError
-from ckptdiff.core.names import listing
+from ckptdiff.core.names import as_list, listing
 
 if TYPE_CHECKING:
     from ckptdiff.diagnosis import Rule
@@ -37,7 +37,7 @@ def rule_examples() -> dict[str, str]:
 
 
 def rule_names(given: Iterable[str]) -> list[str]:
-    for name in (names := [given] if isinstance(given, str) else list(given)):
+    for name in (names := as_list(given)):
         if name not in every_rule():
             from difflib import get_close_matches
 

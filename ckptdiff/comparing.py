@@ -10,14 +10,14 @@ from ckptdiff.backends import Environment, Unavailable
 from ckptdiff.comparison import Comparison, RowOptions, is_same, rows_of
 from ckptdiff.comparison.implied import against_config
 from ckptdiff.comparison.integrity import check_few_changes
-from ckptdiff.comparison.settings import of_configs
+from ckptdiff.comparison.settings import differences_in, of_configs, skipped_in
 from ckptdiff.comparison.unneeded import excuse_unneeded
 from ckptdiff.convert import AS_STORED
 from ckptdiff.convert.quantized import packed_alike
 from ckptdiff.convert.trainers import translate
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
 from ckptdiff.core.errors import CkptdiffError, NothingToCompare
-from ckptdiff.core.findings import Finding, Skipped
+from ckptdiff.core.findings import BEHAVIOUR_CHECK, VALUES_CHECK, Finding, Skipped
 from ckptdiff.core.names import listing
 from ckptdiff.core.results import Behaviour, CompareResult, SettingDiff, TensorDiff
 from ckptdiff.loaders.training_arguments import ARGUMENTS, EFFECTS, arguments_of, changed_between
@@ -124,7 +124,7 @@ def compare(
     check_few_changes(first.location, a.tensors, (row.name for row in changed), workers)
     check_few_changes(name_b, b.tensors, (row.name_b for row in changed), workers)
     remarks.skipped += (
-        [Skipped("values", "only shapes were compared")] if options.shapes_only else []
+        [Skipped(VALUES_CHECK, "only shapes were compared")] if options.shapes_only else []
     )
     rows, unasked = excuse_unneeded(rows, a, b, not options.shapes_only)
     remarks.skipped += unasked
@@ -136,14 +136,14 @@ def compare(
     behaviour = _run(inputs, request.runner, workers, same, remarks) if request.runner else None
     shown = [_as_stored(row, a, b) for row in rows]
     behaviour = request.modules.behaviour(shown) if request.modules else behaviour
-    apart = [each for each in settings if isinstance(each, SettingDiff)]
+    apart = differences_in(settings)
     return CompareResult(
         ok=same and (behaviour is None or behaviour.same) and not (request.strict and apart),
         findings=_left_in_training_mode(inputs) if request.runner else [],
         settings=apart,
         same_weights=same,
         behaviour=behaviour,
-        skipped=[*remarks.skipped, *(each for each in settings if isinstance(each, Skipped))],
+        skipped=[*remarks.skipped, *skipped_in(settings)],
         notices=[*remarks.notices, *comparison.pairing.notices],
         live=any(each.model.live for each in inputs),
         a=first.location,
@@ -233,7 +233,7 @@ def _run(
         if same:  # exit 0 would say that they behave alike
             message = f"the weights are the same, but the models were not run: {reason}"
             raise CkptdiffError(message) from reason
-        remarks.skipped.append(not_run("behaviour", reason, "the models were not run: "))
+        remarks.skipped.append(not_run(BEHAVIOUR_CHECK, reason, "the models were not run: "))
         return None
     for model in (a, b):
         if model.converter.needs_example:

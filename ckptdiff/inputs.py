@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
 
 from ckptdiff.backends import Backend, Environment
 from ckptdiff.core.checkpoint import Checkpoint
@@ -24,7 +24,6 @@ from ckptdiff.storage import locate, watching_cache
 if TYPE_CHECKING:
     from ckptdiff.comparison.live_modules import LiveModules
     from ckptdiff.diagnosis import Options
-    from ckptdiff.diagnosis.state import Server
     from ckptdiff.model.runner import Runner
 
 _MOST_CHARACTERS = 1 << 15  # far more than the tokens that are run
@@ -34,7 +33,7 @@ _Result = TypeVar("_Result", bound=Result)
 
 
 class _Module(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
+    def state_dict(self) -> Mapping[str, object]: ...
 
 
 class _ConfigObject(Protocol):
@@ -42,8 +41,8 @@ class _ConfigObject(Protocol):
 
 
 Where = str | os.PathLike[str]
-Weights = Where | _Module | Mapping[str, Any]
-Against = Where | _Module | _ConfigObject | Mapping[str, Any]
+Weights = Where | _Module | Mapping[str, object]
+Against = Where | _Module | _ConfigObject | Mapping[str, object]
 
 
 def open_weights(weights: Weights) -> Checkpoint:
@@ -184,18 +183,20 @@ def open_runner(
     )
 
 
-def open_server(
-    url: str | None,
-    name: str | None,
-    environment: Environment,
+def with_runs(
+    options: Options,
+    run: bool,
     text: Where | None,
     device: str | None,
-    shapes_only: bool,
-) -> Server | None:
+    url: str | None,
+    served_model: str | None,
+) -> Options:
+    """With --run and --server. The latter runs the local model too, and so takes --text."""
+    environment, shapes_only = options.environment, options.shapes_only
     if url is None:
-        if name is not None:
+        if served_model is not None:
             raise CkptdiffError("--server-model needs --server")
-        return None
+        return replace(options, runner=open_runner(environment, run, text, device, shapes_only))
     if shapes_only:
         raise CkptdiffError("--server needs the values, which --shapes-only leaves out")
     from ckptdiff.backends.endpoint import Endpoint
@@ -204,7 +205,9 @@ def open_server(
     Endpoint(url, None)  # a bad URL is refused before any work
     runner = open_runner(environment, True, text, device, False)
     assert runner
-    return Server(url, name, runner)
+    return replace(
+        options, runner=runner if run else None, server=Server(url, served_model, runner)
+    )
 
 
 def _read_text(path: str) -> str:

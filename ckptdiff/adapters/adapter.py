@@ -19,7 +19,6 @@ from ckptdiff.model import Model, open_reference
 from ckptdiff.storage import watching_cache
 from ckptdiff.storage.locate import locate
 
-OWN_CONFIG = "its config.json"  # the name of a base that has no location
 _MODEL_CARD = "README.md"
 _CARD_HEADER_BYTES = 1 << 14
 _NULL = type(None)
@@ -84,10 +83,9 @@ class Adapter:
     def base(self) -> Model:
         if self.given_base:
             return self.given_base
-        name, revision = self.settings.get("base_model_name_or_path"), self.settings.get("revision")
-        if not isinstance(name, str) or not name:
+        if (name := self.model.adapter_base) is None:
             if self.model.config:
-                return Model(OWN_CONFIG, self.model.environment, self.model.config)
+                return Model("its config.json", self.model.environment, self.model.config)
             raise Unavailable(
                 "adapter_config.json names no base model; verify takes one with --against"
             )
@@ -95,7 +93,7 @@ class Adapter:
             raise Unavailable(
                 f"its base is at a URL, {name}; give it with --against to have it read"
             )
-        key = name, revision if isinstance(revision, str) else None
+        key = name, self.model.adapter_revision
         if key not in self.bases:
             self.bases[key] = self._opened(*key)
         if isinstance(base := self.bases[key], str):

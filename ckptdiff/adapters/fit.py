@@ -6,27 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ckptdiff.adapters.adapter import Adapter, layers_of, modules_of, whole_tensors
-from ckptdiff.backends import (
-    Blueprint,
-    LoadReport,
-    PeftBackend,
-    TransformersBackend,
-    Unavailable,
-)
+from ckptdiff.backends import Blueprint, LoadReport, PeftBackend, TransformersBackend, Unavailable
+from ckptdiff.backends.answers import RESERVED_ROWS, headers_of
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import as_ids
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.loaders.adapters import LORA, in_base
 from ckptdiff.model import Model
 
-NO_PEFT = "the package peft is not installed"
-_RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's
-
 
 @dataclass(frozen=True)
 class Fit:
     load: LoadReport  # onto the base as `sizes` leave it
-    unasked: str | None = None  # why PEFT could not judge; `load` then holds what is certain
+    unasked: str | None = None  # why PEFT was not asked; `load` then holds what is certain
     base: Model | None = None
     blueprint: Blueprint | None = None
     judged_by: str = ""
@@ -57,7 +49,7 @@ def fit_of(adapter: Adapter, config: Config, tensors: dict[str, Tensor] | None =
         return Fit(_certain(config, tensors, None), str(reason))
     try:
         if model.environment.version("peft") is None:
-            raise Unavailable(NO_PEFT)
+            raise Unavailable("the package peft is not installed")
         if "peft_type" not in config:
             raise Unavailable("it has no adapter_config.json")
         fit = _with_sizes(adapter, fit, model, config, tensors)
@@ -86,7 +78,7 @@ def _with_sizes(
     tensors: dict[str, Tensor],
 ) -> Fit:
     """A script may resize the base before it adapts it, and the adapter does not record that."""
-    headers = {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
+    headers = headers_of(tensors)
 
     def load_with(sizes: dict[str, int]) -> LoadReport:
         sized = model.with_edits(sizes) if sizes else model
@@ -103,7 +95,7 @@ def _with_sizes(
         resized[name] = [name for name in tensors if "trainable_tokens" in name]
     load = load_with(sizes)
     for name, size in (fields | {"num_labels": model.blueprint.fields.get("num_labels")}).items():
-        slack = 0 if name == "num_labels" else _RESERVED_ROWS
+        slack = 0 if name == "num_labels" else RESERVED_ROWS
         for tried in _other_sizes(load, sizes.get(name, size), slack):
             with suppress(Unavailable):
                 then = load_with(sizes | {name: tried})

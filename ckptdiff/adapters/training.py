@@ -9,7 +9,7 @@ from ckptdiff.backends import TransformersBackend, Unavailable
 from ckptdiff.core.config_edits import without
 from ckptdiff.core.files import Folder
 from ckptdiff.loaders.side_files import CONFIG
-from ckptdiff.loaders.tokenizer import read_vocabulary
+from ckptdiff.loaders.tokenizer import first_vocabulary
 
 PAD_FIELDS = ("pad_token_id", "text_config.pad_token_id")
 
@@ -56,5 +56,5 @@ def _with_pad_of_tokenizer(
 
 def pad_id_in(folders: list[Folder]) -> int | None:
     """That of the first tokenizer in these folders."""
-    vocabulary = next(filter(None, map(read_vocabulary, folders)), None)
+    vocabulary = first_vocabulary(folders)
     return vocabulary.id_of("pad_token") if vocabulary else None

@@ -119,8 +119,8 @@ def _fitting(adapter: Adapter) -> Fit:
 
 def _unlike(adapter: Adapter, given: Model, targets: list[str]) -> str | None:
     """The base that the adapter names, if that is on this machine and is not the given one."""
-    name = adapter.settings.get("base_model_name_or_path")
-    if adapter.given_base is None or not isinstance(name, str) or name == given.name:
+    name = adapter.model.adapter_base
+    if adapter.given_base is None or name is None or name == given.name:
         return None
     with suppress(CkptdiffError):
         folder = on_this_machine(name)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -14,12 +14,26 @@ from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.dtypes import Array
 from ckptdiff.core.errors import BackendBroke, CkptdiffError
 from ckptdiff.core.lazy import cached_property
+from ckptdiff.core.tensors import Tensor
 
 # Each stored tensor's dtype and shape.
 Headers = dict[str, tuple[str, tuple[int, ...]]]
 Shapes = dict[str, list[int]]
-# Handles what the worker says before its answer, and returns any bytes that it asks for.
-Serve = Callable[[dict[str, Any]], memoryview | None]
+RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's
+
+
+@dataclass(frozen=True)
+class Midway:
+    """What the worker says before its answer, while it runs a model."""
+
+    kind: Literal["new pass", "has read", "needs bytes"]
+    size: int = 0
+    tensor: int = 0  # its number among those that were offered
+    start: int = 0
+
+
+# Handles that, and returns any bytes that were asked for.
+Serve = Callable[[Midway], memoryview | None]
 
 
 class Unavailable(Exception):
@@ -39,6 +53,10 @@ RELAYED_ERRORS = {
     kind.__name__: kind
     for kind in (Unavailable, InvalidConfig, TooLarge, Refused, CkptdiffError, BackendBroke)
 }
+
+
+def headers_of(tensors: Mapping[str, Tensor]) -> Headers:
+    return {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -84,6 +102,19 @@ class Blueprint:
     @cached_property
     def tie_of(self) -> dict[str, list[str]]:
         return {name: group for group in self.tied for name in group}
+
+    @property
+    def body(self) -> str:
+        """What the base model's names begin with in a class that has a head."""
+        return f"{self.base_prefix}."
+
+    @property
+    def has_head(self) -> bool:
+        return any(name.startswith(self.body) for name in self.shapes)
+
+    def spellings(self, name: str) -> tuple[str, str, str]:
+        """As it is, and with the base model's prefix added and removed, as the loader tries it."""
+        return name, self.body + name, name.removeprefix(self.body)
 
 
 @dataclass(frozen=True)
@@ -142,13 +173,23 @@ class Table:
 
 
 @dataclass(frozen=True)
+class RespellingStep:
+    """Makes a tensor: a stored one as it is, a view of an earlier step's, or a join of several."""
+
+    kind: Literal["stored", "view", "join"]
+    name: str = ""  # of the stored tensor
+    inputs: list[int] = field(default_factory=list)  # the earlier steps
+    shape: list[int] = field(default_factory=list)
+    offset: int = 0
+    strides: list[int] = field(default_factory=list)
+    axis: int = 0
+
+
+@dataclass(frozen=True)
 class Respelling:
-    """The loader's conversions, as steps that each make a tensor from those of earlier steps.
+    """The loader's conversions."""
 
-    A step is ["stored", name], ["view", step, shape, offset, strides] or ["join", steps, axis].
-    """
-
-    steps: list[list[Any]]
+    steps: list[RespellingStep]
     results: dict[str, int]  # the new name, and the step that gives it
 
 

@@ -1,4 +1,4 @@
-"""Remembers the judges' answers, so that a run's next checkpoint needs no torch import."""
+"""Remembers the backends' answers, so that a run's next checkpoint needs no torch import."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ckptdiff.backends.answers import Unavailable
 
@@ -21,10 +20,10 @@ class Cache:
 
     def __init__(self, on_disk: bool = True) -> None:
         self._folder = cache_folder() if on_disk else None
-        self._memory: dict[str, Any] = {}
+        self._memory: dict[str, object] = {}
         self._refusals: dict[str, Unavailable] = {}
 
-    def answer(self, question: object, compute: Callable[[], Any]) -> Any:
+    def answer(self, question: object, compute: Callable[[], object]) -> object:
         key = _digest(json.dumps(question, sort_keys=True).encode())
         if key in self._refusals:  # every rule asks, and a refusal can take long
             raise copy.copy(self._refusals[key])

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +36,7 @@ class _NoSuchRoute(Unreachable):
 
 
 class _Refusal(Exception):
-    def __init__(self, status: int, headers: Any, text: str) -> None:
+    def __init__(self, status: int, headers: Mapping[str, str], text: str) -> None:
         self.status, self.headers, self.text = status, headers, text
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import shutil
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +17,7 @@ from ckptdiff.backends.records import in_worker
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.lazy import cached_property
+from ckptdiff.core.releases import release_of
 
 _OLDEST_TRANSFORMERS = (4, 57)
 
@@ -88,7 +88,7 @@ class Environment:
 
     def _check_release(self) -> None:
         version = self.version("transformers") or ""
-        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        release = release_of(version)
         if release < _OLDEST_TRANSFORMERS or release == (5, 0):
             raise CkptdiffError(
                 f"--python {self.python}: it has transformers {version}; ckptdiff can ask 4.57, "

@@ -88,10 +88,8 @@ def run_both(
         and ours.logits.shape == theirs.logits.shape
     ):
         outputs = [distances.Output(each, True, {}) for each in (ours.logits, theirs.logits)]
-        kl, tops = (
-            float(distances.divergences(*outputs).mean().clamp_min(0)),
-            distances.top_choices(*outputs),
-        )
+        kl = float(distances.divergences(*outputs).mean().clamp_min(0))
+        tops = distances.top_choices(*outputs)
         top1 = sum(x == y for x, y in tops) / len(tops)
     shapes = ", ".join(str(list(each.shape)) for each in _values(inputs)[:4])
     return SideBySide(

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from ckptdiff.backends.answers import RELAYED_ERRORS, Serve, Unavailable
+from ckptdiff.backends.answers import RELAYED_ERRORS, Midway, Serve, Unavailable
+from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import BackendBroke
 from ckptdiff.core.files import keep_open
 
@@ -47,8 +47,8 @@ _one_at_a_time = threading.Lock()
 
 
 def ask_worker(
-    python: str | None, function: str, arguments: Sequence[Any], serve: Serve | None
-) -> Any:
+    python: str | None, function: str, arguments: Sequence[object], serve: Serve | None
+) -> object:
     with _one_at_a_time:
         if python in _workers and _workers[python].process.poll() is not None:
             _workers.pop(python).stop()
@@ -98,7 +98,7 @@ class _Worker:
         except OSError as error:
             raise BackendBroke(f"{self._name} does not start: {error.strerror}") from error
 
-    def ask(self, function: str, arguments: Sequence[Any], serve: Serve | None) -> dict[str, Any]:
+    def ask(self, function: str, arguments: Sequence[object], serve: Serve | None) -> Config:
         module = function.partition(".")[0]
         if module not in self._imported:  # importing is not counted against the question
             reply = self._exchange(["serve.prepare", [module]], None, importing=True)
@@ -107,11 +107,9 @@ class _Worker:
             self._imported.add(module)
         return self._exchange([function, arguments], serve)
 
-    def _exchange(
-        self, question: object, serve: Serve | None, importing: bool = False
-    ) -> dict[str, Any]:
+    def _exchange(self, question: object, serve: Serve | None, importing: bool = False) -> Config:
         line = f"{json.dumps(question, default=vars)}\n".encode()
-        reply: Future[dict[str, Any] | None] = Future()
+        reply: Future[Config | None] = Future()
 
         def talk() -> None:
             try:
@@ -129,17 +127,17 @@ class _Worker:
             )
         return answer
 
-    def _talk(self, question: bytes, serve: Serve | None) -> dict[str, Any] | None:
+    def _talk(self, question: bytes, serve: Serve | None) -> Config | None:
         assert self.process.stdout
         self._send(question)
         for line in self.process.stdout:
             # An interpreter may print a greeting before the worker takes over its output.
             if line.startswith(b'{"') and line.endswith(b"\n"):
-                message: dict[str, Any] = json.loads(line)
+                message: Config = json.loads(line)
                 if "answer" in message or "error" in message:
                     return message
                 self._steps, self._serving = self._steps + 1, True
-                if serve and (data := serve(message)) is not None:
+                if serve and (data := serve(Midway(**message))) is not None:
                     self._send(data)
                 self._serving = False
         return None
@@ -150,7 +148,7 @@ class _Worker:
             self.process.stdin.write(data)
             self.process.stdin.flush()
 
-    def _watch(self, reply: Future[Any], importing: bool) -> None:
+    def _watch(self, reply: Future[Config | None], importing: bool) -> None:
         """A model that is being run takes what it takes, as long as it goes on reading weights."""
         import psutil
 

@@ -51,6 +51,11 @@ class TokenizerReading:
     file_refusal: str | None  # why the tokenizers library does not read that file
     templates: dict[str, Template]
 
+    @property
+    def template_tokens(self) -> set[str]:
+        """The added tokens that any of its chat templates writes."""
+        return {token for template in self.templates.values() for token in template.tokens}
+
 
 @dataclass(frozen=True)
 class TokenizerTraits:

@@ -14,18 +14,18 @@ def respell(
 ) -> dict[str, Traced]:
     answer = model.respell(_headers(tensors), _headers(like))
     made: dict[int, Traced] = {}
-    for number, (kind, origin, *how) in enumerate(answer.steps):
-        if kind == "stored":
-            made[number] = tensors[origin], (origin,)
-        elif kind == "view" and origin in made:
-            tensor, sources = made[origin]
-            made[number] = view(tensor, tuple(how[0]), how[1], tuple(how[2])), sources
-        elif kind == "join" and all(step in made for step in origin):
-            pieces = [made[step][0] for step in origin]
-            if len({piece.dtype for piece in pieces}) == 1:
-                names = dict.fromkeys(name for step in origin for name in made[step][1])
-                made[number] = Joined(pieces, how[0]), tuple(names)
-    return {name: made[step] for name, step in answer.results.items() if step in made}
+    for number, step in enumerate(answer.steps):
+        if not all(each in made for each in step.inputs):
+            continue
+        pieces = [made[each][0] for each in step.inputs]
+        sources = tuple(dict.fromkeys(name for each in step.inputs for name in made[each][1]))
+        if step.kind == "stored":
+            made[number] = tensors[step.name], (step.name,)
+        elif step.kind == "view":
+            made[number] = view(pieces[0], step.shape, step.offset, step.strides), sources
+        elif len({piece.dtype for piece in pieces}) == 1:
+            made[number] = Joined(pieces, step.axis), sources
+    return {name: made[last] for name, last in answer.results.items() if last in made}
 
 
 def _headers(tensors: dict[str, Tensor]) -> Headers:

@@ -158,7 +158,7 @@ FILES: tuple[Check, ...] = (
     position_ids.check,  # repair checks the other values as it copies, too late for a fix
     older_versions.check_config,
 )
-# These hold the tensors against a model.
+# These check the tensors against a model.
 FIT = _of_known_formats(
     unbuildable_model.check,
     unbuildable_model.check_depth,

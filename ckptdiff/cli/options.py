@@ -112,9 +112,9 @@ def _assignments(option: str, words: list[str]) -> dict[str, str]:
     return {name: text for name, _, text in pairs}
 
 
-def _config_values(words: list[str]) -> dict[str, Any]:
+def _config_values(words: list[str]) -> dict[str, object]:
     """Values are JSON, or Python's spelling of its constants; anything else is a string."""
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     for field, text in _assignments("--set", words).items():
         try:
             values[field] = json.loads(

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
-from typing import Any, NoReturn, TextIO
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from ckptdiff import report
 from ckptdiff.core.errors import CkptdiffError
@@ -21,6 +21,9 @@ from ckptdiff.core.progress import watched_by
 from ckptdiff.core.results import SCHEMA, Result
 from ckptdiff.core.secrets import masked
 from ckptdiff.report.page import Page, printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _QUIET_SECONDS = 0.5  # work that ends sooner shows no bar
 
@@ -137,7 +140,7 @@ class _Watcher:
         self._stack = stack
         self._show_plan = show_plan
         self._quiet_until = monotonic() + _QUIET_SECONDS if sys.stderr.isatty() else math.inf
-        self._bar: Any = None
+        self._bar: Progress | None = None
 
     def advanced(self, label: str, done: int, total: int) -> None:
         if self._bar is None:
@@ -155,7 +158,7 @@ class _Watcher:
             write(sys.stderr, page.text())
 
 
-def _new_bar() -> Any:
+def _new_bar() -> Progress:
     from rich import console, progress
 
     return progress.Progress(

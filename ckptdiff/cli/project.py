@@ -12,11 +12,13 @@ from typing import Any
 
 from ckptdiff.catalogue import rule_names
 from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.formats import EXPORT_ENDINGS
 from ckptdiff.core.names import listing
 
 FILE = "pyproject.toml"
 _KEYS = ("strict", "ignore", "per-path-ignores")
-_OF_A_MODEL = ("config.json", "adapter_config.json", "model_index.json", "*.safetensors", "*.gguf")
+_OF_A_MODEL = ("config.json", "adapter_config.json", "model_index.json", "*.safetensors")
+_OF_A_MODEL_OR_EXPORT = (*_OF_A_MODEL, *(f"*{ending}" for ending in EXPORT_ENDINGS))
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def _nearest(checkpoints: Iterable[str], projects: Iterable[str]) -> Project | N
     )
     for folder in (own, *own.parents):
         is_a_model = any(map(folder.is_relative_to, searched)) and any(
-            next(folder.glob(name), None) for name in _OF_A_MODEL
+            next(folder.glob(name), None) for name in _OF_A_MODEL_OR_EXPORT
         )
         is_barred = is_a_model or any(map(folder.is_relative_to, barred))
         if not is_barred and (folder / FILE).is_file() and (project := _read(folder / FILE)):

@@ -14,6 +14,7 @@ from ckptdiff.catalogue import rule_names
 from ckptdiff.cli.environment import as_it_was_given
 from ckptdiff.cli.output import Delivered, page_for, replace_file, write
 from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import passes
 from ckptdiff.core.secrets import without_secrets
 from ckptdiff.diagnosis import Options
 from ckptdiff.integrations.watch import records_in, say
@@ -44,5 +45,4 @@ def run_watched(
             replace_file(path, json.dumps(result.to_dict(), allow_nan=False))
     except OSError as error:  # the run itself has still succeeded
         write(sys.stderr, printable(f"ckptdiff: cannot write {report_file}: {error.strerror}"))
-    serious = any(finding.severity != "note" for finding in result.findings)
-    raise Delivered(result.command_exit_code or int(strict and serious))
+    raise Delivered(result.command_exit_code or int(strict and not passes(result.findings, True)))

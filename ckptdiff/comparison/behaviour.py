@@ -6,13 +6,15 @@ import math
 from dataclasses import dataclass, replace
 
 from ckptdiff.backends import Unavailable
+from ckptdiff.backends.answers import headers_of
 from ckptdiff.backends.outputs import FLOAT32_NOISE, LayerError, SideBySide
 from ckptdiff.comparison import causes as wording
 from ckptdiff.comparison.causes import Cause, Names, layer_causes, other_causes
 from ckptdiff.comparison.comparison import Comparison
-from ckptdiff.comparison.gaps import FLOAT32_SUMS, Pair, gaps_of, narrowest_dtype
+from ckptdiff.comparison.gaps import FLOAT32_SUMS, Pair, gaps_of
 from ckptdiff.comparison.pairing import pair
 from ckptdiff.comparison.patterns import usual_error
+from ckptdiff.core.dtypes import HALF_PRECISION, narrowest_dtype
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.lazy import cached_property
 from ckptdiff.core.names import unwrapped
@@ -123,7 +125,7 @@ def _ready(model: Model, other: Model) -> Model:
             raise Unavailable(f"{model.name} has no config{hint}")
         model = replace(model, config=other.config)
         # In the loader's own spelling it needs no help, and a converted tensor has no one name.
-        load = model.backend.load({name: (t.dtype.name, t.shape) for name, t in tensors.items()})
+        load = model.backend.load(headers_of(tensors))
         if load.missing or load.unexpected:
             pairs = pair(tensors, other.tensors).pairs
             tensors = {pairs[n][0] if n in pairs else n: tensor for n, tensor in tensors.items()}
@@ -211,5 +213,6 @@ class _Rounding:
 
 
 def _half_a_step(tensors: Pair, only_side: int | None) -> float:
-    dtypes = map(narrowest_dtype, tensors if only_side is None else [tensors[only_side]])
-    return max((2.0 ** -(d.format.mantissa_bits + 1) for d in dtypes if d.bits == 16), default=0.0)
+    sides = tensors if only_side is None else [tensors[only_side]]
+    dtypes = (narrowest_dtype(each.values(0, 1024)) for each in sides)
+    return max((dtype.half_step for dtype in dtypes if dtype in HALF_PRECISION), default=0.0)

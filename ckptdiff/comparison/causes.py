@@ -96,8 +96,7 @@ def _of_tensor(comparison: Comparison, layer: LayerError, name: str, whole: bool
         kind = (match.axis or "rows") if match.kind == "permuted" else match.kind
         amount = f"{match.amount:.3g}" if match.kind in ("scaled", "offset") else ""
         return replace(cause, kind=kind, detail=match.origin or amount)
-    is_matrix = sum(size > 1 for size in both.a.shape) > 1
-    cosine = found.cosine if found.norm_a and is_matrix and not layer.is_head else None
+    cosine = found.cosine if found.norm_a and both.a.is_matrix and not layer.is_head else None
     return replace(cause, distance=found.l2 / (max(found.norm_a, found.norm_b) or 1), cosine=cosine)
 
 

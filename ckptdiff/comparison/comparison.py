@@ -32,6 +32,11 @@ class Weights:
     # Token tables of which only the rows that both have are paired: how many A and B have.
     rows: dict[str, tuple[int, int]] = field(default_factory=dict)
 
+    @property
+    def alike(self) -> int:
+        """How many pairs agree in shape."""
+        return sum(a.shape == b.shape for a, b in self.pairs.values())
+
 
 class Comparison:
     """Where one model comes from the other, A is the earlier one.
@@ -102,6 +107,11 @@ class Comparison:
         new = {name: self.weights.pairs[name] for name in names if name not in self._gaps}
         self._gaps |= gaps_of(new, self.workers)
         return {name: self._gaps[name] for name in names if name in self._gaps}
+
+    @property
+    def copied(self) -> set[str]:
+        """The pairs that differ by no more than rounding."""
+        return {name for name, gap in self.gaps(self.weights.pairs).items() if gap.explained}
 
     def match(self, name: str) -> Match | None:
         """What was done to A's tensor to give B's, if it is a known accident."""

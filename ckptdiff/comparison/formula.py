@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckptdiff.core.dtypes import BY_NAME, Array
+from ckptdiff.core.dtypes import Array, narrowest_dtype
 from ckptdiff.core.tensors import Tensor
 
 _LEAST_COSINE = 0.5
@@ -29,7 +29,8 @@ def agreement(stored: Tensor, formula: Array) -> Agreement:
         gap = np.abs(values - expected)
         # The angle is computed in float32, so its error, and the sine's, grows with the position.
         angle_error = (np.arange(len(values))[:, None] + 4) * 2.0**-22
-        exact = bool((gap <= _precision(values) * np.abs(expected) + angle_error).all())
+        step = 2 * narrowest_dtype(values).half_step
+        exact = bool((gap <= step * np.abs(expected) + angle_error).all())
         lengths = np.linalg.norm(values, axis=1), np.linalg.norm(expected, axis=1)
         cosine = (values * expected).sum(axis=1) / (lengths[0] * lengths[1])
         related = (cosine >= _LEAST_COSINE) & (lengths[0] < 4 * lengths[1])
@@ -46,12 +47,3 @@ def agreement(stored: Tensor, formula: Array) -> Agreement:
         bool(np.isfinite(values).all()),
         learned,
     )
-
-
-def _precision(values: Array) -> float:
-    """That of the narrowest type the values have passed through, whatever they are stored in."""
-    for name in ("bfloat16", "float16"):
-        dtype = BY_NAME[name]
-        if (dtype.round(values) == values).all():
-            return 2.0**-dtype.format.mantissa_bits
-    return 2.0**-23

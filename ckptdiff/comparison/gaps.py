@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptdiff.containers.recipes import Unread
-from ckptdiff.core.dtypes import BY_NAME, DType
+from ckptdiff.core.dtypes import BFLOAT16, HALF_PRECISION
 from ckptdiff.core.tensors import Cast, Computed, Strided, Tensor, crop, transposed
 from ckptdiff.stats import Scan, Tolerance, Workers, differences, equal_values
 from ckptdiff.stats.difference import comparable
@@ -18,7 +18,6 @@ from ckptdiff.stats.row_errors import row_errors
 FLOAT32_SUMS = 1e-6  # the distance of two sums that were taken in different orders
 _TWO_16_BIT_COPIES = 0.0025  # each rounded from one original, and neither from the other
 _SAMPLED_VALUES = 1 << 16
-_NARROW = (BY_NAME["bfloat16"], BY_NAME["float16"])
 
 
 class Pair(NamedTuple):
@@ -95,12 +94,10 @@ def gaps_of(pairs: dict[str, Pair], workers: Workers) -> dict[str, Gap]:
     return {name: gaps[name] for name in pairs}
 
 
-def narrowest_dtype(tensor: Tensor) -> DType:
-    """Values keep the few bits of the narrowest dtype that they went through."""
-    values = tensor.values(0, 1024)
-    return next(
-        (each for each in _NARROW if (each.round(values) == values).all()), BY_NAME["float32"]
-    )
+def went_through_16_bits(copy: Tensor, original: Tensor) -> bool:
+    """Whether the copy has the original's values in half precision, whatever its own dtype."""
+    rounded = (Cast(Cast(original, dtype), copy.dtype) for dtype in HALF_PRECISION)
+    return any(equal_values(copy, each) for each in rounded)
 
 
 def _as_quantized(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,9 +116,9 @@ def _rounded_before_an_offset(ours: Tensor, theirs: Tensor) -> bool:
         return False
     x, y = ours.values(), theirs.values()
     # The source itself may be a narrower copy of what was converted.
-    half_a_step = 2.0 ** -(theirs.dtype.format.mantissa_bits + 1) if theirs.dtype in _NARROW else 0
+    half_a_step = theirs.dtype.half_step if theirs.dtype in HALF_PRECISION else 0
     return np.allclose(x, y, half_a_step, 2 * step) or any(
-        np.allclose(x, dtype.round(y), step, 2 * step) for dtype in _NARROW
+        np.allclose(x, dtype.round(y), step, 2 * step) for dtype in HALF_PRECISION
     )
 
 
@@ -131,23 +128,22 @@ def _of_one_original(a: Tensor, b: Tensor) -> bool:
         t.values(0, _SAMPLED_VALUES)
         for t in sorted((a, b), key=lambda t: t.dtype.name, reverse=True)
     )
-    rounded = _NARROW[0].round(fine)
+    rounded = BFLOAT16.round(fine)
     return bool((rounded != fine).any() and (rounded == coarse).mean() > 0.85)
 
 
 def _rounded_on_the_way(ours: Tensor, theirs: Tensor, distance: float) -> bool:
-    if not (ours.dtype.kind == theirs.dtype.kind == "float" and ours.dtype.bits > 8):
+    if not (ours.dtype.is_plain_float and theirs.dtype.kind == "float"):
         return False
     if distance <= FLOAT32_SUMS and isinstance(theirs, Computed):
         return True
     mixed = ours.dtype.bits == theirs.dtype.bits == 16 and ours.dtype != theirs.dtype
     if mixed and distance <= _TWO_16_BIT_COPIES and _of_one_original(ours, theirs):
         return True
-    through = (Cast(Cast(theirs, dtype), ours.dtype) for dtype in _NARROW)
-    if any(equal_values(ours, copy) for copy in through):
+    if went_through_16_bits(ours, theirs):
         return True
     # Gemma's norms compute with one more than is stored, and quantizers round that sum.
     if len(ours.shape) != 1 or ours.numel > _SAMPLED_VALUES:
         return False
     x, y = ours.values(), theirs.values()
-    return any(np.array_equal(x, each.round(each.round(y + 1) - 1)) for each in _NARROW)
+    return any(np.array_equal(x, each.round(each.round(y + 1) - 1)) for each in HALF_PRECISION)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ckptdiff.backends import Unavailable
+from ckptdiff.backends.answers import headers_of
 from ckptdiff.convert import AS_STORED
 from ckptdiff.core.dtypes import FLOAT32
 from ckptdiff.core.errors import CkptdiffError
@@ -15,7 +16,7 @@ def against_config(a: Model, reference: Model) -> tuple[Model, Model]:
     model = reference.backend
     try:
         blueprint = model.blueprint
-        load = model.load({name: (t.dtype.name, t.shape) for name, t in a.tensors.items()})
+        load = model.load(headers_of(a.tensors))
     except Unavailable as reason:
         raise CkptdiffError(f"cannot derive shapes from {reference.name}: {reason}") from reason
     implied = {name: Tensor(FLOAT32, shape) for name, shape in blueprint.shapes.items()}

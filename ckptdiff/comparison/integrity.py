@@ -1,4 +1,4 @@
-"""Holds tensors against the checksums of the archives that they lie in."""
+"""Checks tensors against the checksums of the archives that they lie in."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class LiveModules:
         old, new = ({name: t.shape for name, t in side.tensors.items()} for side in (a, b))
         found = infer(old, new, ordered=True)
         _settle_by_values(found, a, b)
-        in_b = found.new_names(found.readings(1)[0])
+        in_b = found.new_names(found.possibilities(1)[0])
         in_a = {theirs: ours for ours, theirs in in_b.items()}
         tensors = {in_a.get(name, name): tensor for name, tensor in b.tensors.items()}
         if len(tensors) < len(b.tensors) or not (rules := rules_for(in_b)):

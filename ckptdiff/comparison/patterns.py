@@ -12,7 +12,7 @@ from itertools import chain
 import numpy as np
 
 from ckptdiff.core.checkpoint import Config
-from ckptdiff.core.dtypes import BY_NAME, Array
+from ckptdiff.core.dtypes import HALF_PRECISION, Array
 from ckptdiff.core.names import brief, indices, listing, parent
 from ckptdiff.core.names import pattern as family
 from ckptdiff.core.results import Pattern
@@ -46,7 +46,7 @@ class Match:
         return self.words.replace("{}", other) + (self.origin or "")
 
     def as_pattern(self, other: str) -> Pattern:
-        return Pattern(self.kind, self.summary(other))
+        return Pattern(self.kind, self.summary(other), self.origin)
 
 
 def in_a_sentence(matches: dict[str, Match], labels: list[str], other: str) -> str:
@@ -75,6 +75,10 @@ def in_a_sentence(matches: dict[str, Match], labels: list[str], other: str) -> s
 
 def rounded_to(name: str) -> Match:
     return Match("rounding", f"{{}}'s, rounded to {name}")
+
+
+def before_rounding_to(name: str) -> Match:
+    return Match("rounding", f"{{}}'s, before it was rounded to {name}")
 
 
 def usual_error(*tensors: Tensor) -> float:
@@ -214,11 +218,11 @@ def _arithmetic(x: Array, y: Array, ours: Tensor, theirs: Tensor) -> Match | Non
     gap, noise = _norm(x - y), usual_error(ours, theirs)
     if gap <= noise * _norm(y):
         return None
-    for name in ("bfloat16", "float16"):
-        if np.array_equal(BY_NAME[name].round(y), x):
-            return rounded_to(name)
-        if np.array_equal(BY_NAME[name].round(x), y):
-            return Match("rounding", f"{{}}'s, before it was rounded to {name}")
+    for dtype in HALF_PRECISION:
+        if np.array_equal(dtype.round(y), x):
+            return rounded_to(dtype.name)
+        if np.array_equal(dtype.round(x), y):
+            return before_rounding_to(dtype.name)
     allowed = _LEFT_OVER * gap + noise * _norm(x)
     # A norm that starts as all ones is both scaled and offset; exporters add 1.
     offset = float((x - y).mean())
@@ -269,7 +273,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 def _height(tensor: Tensor) -> int:
     """A stack of experts counts as one matrix, and a convolution's kernels lie along the rows."""
-    if sum(size > 1 for size in tensor.shape) < 2:
+    if not tensor.is_matrix:
         return 1
     stacked = len(tensor.shape) == 3 and (tensor.shape[2] > 16 or tensor.shape[0] == 1)
     return math.prod(tensor.shape[: 1 + stacked])

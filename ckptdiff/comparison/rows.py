@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from ckptdiff.comparison.comparison import Comparison
 from ckptdiff.comparison.gaps import Pair
 from ckptdiff.comparison.pairing import Pairing
-from ckptdiff.comparison.patterns import Match, Matcher, rounded_to, usual_error
+from ckptdiff.comparison.patterns import Match, Matcher, before_rounding_to, rounded_to, usual_error
 from ckptdiff.comparison.ties import join_swapped_copies, tied_copies
 from ckptdiff.containers.recipes import Unread
 from ckptdiff.core.errors import Unsupported
@@ -81,6 +81,15 @@ def rows_of(comparison: Comparison, options: RowOptions) -> list[TensorDiff]:
     return ordered
 
 
+def one_sided_row(
+    name: str, tensor: Tensor, in_a: bool, non_finite: NonFiniteValues | None = None
+) -> TensorDiff:
+    shape, dtype = tensor.shape, tensor.stored_as
+    if in_a:
+        return TensorDiff(name, None, "only_a", shape, None, dtype, None, non_finite_a=non_finite)
+    return TensorDiff(name, name, "only_b", None, shape, None, dtype, non_finite_b=non_finite)
+
+
 def _with_pattern(
     row: TensorDiff, a: Model, b: Model, pairing: Pairing, matcher: Matcher
 ) -> TensorDiff:
@@ -118,7 +127,7 @@ def _match(row: TensorDiff, ours: Tensor, theirs: Tensor, matcher: Matcher) -> M
         coarser = max((ours, theirs), key=lambda t: (usual_error(t), -t.dtype.bits))
         if coarser is ours:
             return rounded_to(ours.stored_as)
-        return Match("rounding", f"{{}}'s, before it was rounded to {theirs.stored_as}")
+        return before_rounding_to(theirs.stored_as)
     in_place = 1 - (row.cosine or 0) ** 2 < (0.1 * distance) ** 2 + usual_error(ours, theirs) ** 2
     may_be_rounded = (
         distance < 2**-8 and ours.dtype.bits > 16 and _is_narrow(ours) != _is_narrow(theirs)
@@ -225,15 +234,6 @@ def _unpaired_rows(
     bad = dict(zip(scanned, _non_finite([chosen[n] for n in scanned], workers), strict=True))
     rows = {}
     for name, tensor in chosen.items():
-        shown: Status = "tied" if name in copies else status
-        shape, dtype, owner = tensor.shape, tensor.stored_as, copies.get(name)
-        if status == "only_a":
-            row = TensorDiff(
-                name, None, shown, shape, None, dtype, None, non_finite_a=bad.get(name)
-            )
-        else:
-            row = TensorDiff(
-                name, name, shown, None, shape, None, dtype, non_finite_b=bad.get(name)
-            )
-        rows[name] = replace(row, tied_to=owner)
+        row = one_sided_row(name, tensor, in_a=status == "only_a", non_finite=bad.get(name))
+        rows[name] = replace(row, status="tied", tied_to=copies[name]) if name in copies else row
     return rows

@@ -14,9 +14,10 @@ from zlib import crc32
 import numpy as np
 
 from ckptdiff.comparison.comparison import Comparison
+from ckptdiff.comparison.gaps import FLOAT32_SUMS
 from ckptdiff.comparison.ties import is_vocabulary_matrix
 from ckptdiff.containers.recipes import Unread
-from ckptdiff.core.dtypes import BY_NAME, FLOAT32, Array, DType
+from ckptdiff.core.dtypes import BFLOAT16, FLOAT32, HALF_PRECISION, Array, DType, narrowest_dtype
 from ckptdiff.core.files import keep_open
 from ckptdiff.core.names import is_constant
 from ckptdiff.core.tensors import Shape, Tensor
@@ -26,9 +27,7 @@ from ckptdiff.stats import Workers
 _Key = TypeVar("_Key", bound=Hashable)
 VALUES = 1 << 16
 _MOST_TENSORS = 1024  # a mixture of experts has tens of thousands
-_NARROW = (BY_NAME["bfloat16"], BY_NAME["float16"])
 _LARGEST = 1e15  # its square must fit a float32
-_FLOAT32_SUMS = 1e-6
 _DECISIVE = 12.0  # a log-likelihood ratio: chance gives it once in 160,000 times
 
 
@@ -49,12 +48,12 @@ class Sample:
     @property
     def step(self) -> Array:
         """The largest relative error that rounding to each row's grid leaves."""
-        return np.array([2.0 ** -(grid.format.mantissa_bits + 1) for grid in self.grids])
+        return np.array([grid.half_step for grid in self.grids])
 
     @property
     def noise(self) -> Array:
         """The squared error that two roundings, or quantizing, may leave in each row."""
-        relative = self.step**2 / 4 + (1.5 * self.error) ** 2 + _FLOAT32_SUMS**2
+        relative = self.step**2 / 4 + (1.5 * self.error) ** 2 + FLOAT32_SUMS**2
         return np.asarray(relative * squares(self.values))
 
     @property
@@ -65,7 +64,7 @@ class Sample:
 
     def rounded(self, grids: list[DType]) -> Sample:
         values = self.values.copy()
-        for grid in _NARROW:
+        for grid in HALF_PRECISION:
             rows = [n for n, each in enumerate(grids[: len(values)]) if each is grid]
             values[rows] = np.nan_to_num(grid.round(values[rows]), posinf=0, neginf=0)
         return replace(self, values=values)
@@ -90,8 +89,8 @@ class Frame:
     def take(self, model: Model) -> Sample | None:
         """None for another kind or size of model."""
         found = Comparison(self.anchor, model, self.workers).weights
-        alike = sum(a.shape == b.shape for a, b in found.pairs.values())
-        if not alike or 2 * alike < len(found.pairs) + min(len(found.only_a), len(found.only_b)):
+        smaller = len(found.pairs) + min(len(found.only_a), len(found.only_b))
+        if not found.alike or 2 * found.alike < smaller:
             return None
         tensors = {name: pair.b for name, pair in found.pairs.items()} | found.only_b
         chosen = {
@@ -121,7 +120,7 @@ class Frame:
             for row, tensor in tensors.items():
                 sizes[row] = min(tensor.numel, self._width)
                 values[row, : sizes[row]] = tensor.values(0, self._width)
-                is_matrix[row] = sum(size > 1 for size in tensor.shape) > 1
+                is_matrix[row] = tensor.is_matrix
                 error[row] = tensor.rounding.error if tensor.rounding else 0
                 by_dtype.setdefault(tensor.dtype, []).append(row)
         spoiled = np.asarray(~(np.abs(values) < _LARGEST).all(1))
@@ -129,9 +128,9 @@ class Frame:
         grids, is_upcast = [FLOAT32] * height, False
         for dtype, rows in by_dtype.items():
             # A norm of ones fits every grid, so tensors of one dtype are judged together.
-            fitting = (g for g in _NARROW if (g.round(values[rows]) == values[rows]).all())
-            grid = next(fitting, FLOAT32) if is_matrix[rows].any() or dtype in _NARROW else FLOAT32
-            is_upcast |= grid is not dtype and grid in _NARROW
+            is_telling = is_matrix[rows].any() or dtype in HALF_PRECISION
+            grid = narrowest_dtype(values[rows]) if is_telling else FLOAT32
+            is_upcast |= grid is not dtype and grid in HALF_PRECISION
             for row in rows:
                 grids[row] = grid
         return Sample(values, sizes, is_matrix, spoiled, error, grids, names, vocabulary, is_upcast)
@@ -171,7 +170,7 @@ def unequal_rows(copy: Sample, original: Sample) -> Array:
     ours, theirs = copy.values[rows], original.values[rows]
     step = copy.step[rows, None].astype(np.float32)
     # float16 has fewer bits near zero.
-    allowed = 1.02 * step * np.abs(theirs) + np.float32(2.0**-25) * (step > _FLOAT32_SUMS)
+    allowed = 1.02 * step * np.abs(theirs) + np.float32(2.0**-25) * (step > FLOAT32_SUMS)
     return np.asarray(rows[(np.abs(ours - theirs) > allowed).any(1)])
 
 
@@ -211,7 +210,7 @@ def likeliest_sources(copy: Sample, sources: Mapping[_Key, Sample]) -> list[_Key
         if not quantized.any():
             return misfit(source.rounded(copy.grids))
         # It may have been loaded in bfloat16 on its way to the quantizer.
-        return min(misfit(source), misfit(source.rounded([_NARROW[0]] * len(source.grids))))
+        return min(misfit(source), misfit(source.rounded([BFLOAT16] * len(source.grids))))
 
     scores = {key: least_misfit(source) for key, source in sources.items()}
     best = min(scores.values())

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ckptdiff.backends import Unavailable
 from ckptdiff.backends.readings import Refused
-from ckptdiff.comparison.tokenizers import TOKENIZER, tokenizer_differences, written_differences
+from ckptdiff.comparison.tokenizers import tokenizer_differences, written_differences
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.findings import Skipped
@@ -22,6 +22,7 @@ from ckptdiff.loaders.side_files import (
     GENERATION_CONFIG,
     MODEL_FILE,
     PROCESSOR_FILES,
+    TOKENIZER,
     read_json,
 )
 from ckptdiff.model import Model
@@ -80,11 +81,19 @@ def settings_between(a: Model, b: Model) -> Found:
     elif on_disk or (a.has_tokenizer and b.has_tokenizer):
         # sentence-transformers has kept its length in either of two files.
         said = "model_max_length" if all(MODULES in m.folder.files for m in (a, b)) else None
-        yield from (each for each in of_tokenizers(a, b) if getattr(each, "field", "") != said)
+        yield from (e for e in of_tokenizers(a, b) if isinstance(e, Skipped) or e.field != said)
     elif a.has_tokenizer != b.has_tokenizer and not (lacking := b if a.has_tokenizer else a).live:
         yield Skipped("the tokenizer", f"{lacking.name} has none")
     if on_disk or (a.has_processor and b.has_processor):
         yield from of_processors(a, b)
+
+
+def differences_in(found: Iterable[SettingDiff | Skipped]) -> list[SettingDiff]:
+    return [each for each in found if isinstance(each, SettingDiff)]
+
+
+def skipped_in(found: Iterable[SettingDiff | Skipped]) -> list[Skipped]:
+    return [each for each in found if isinstance(each, Skipped)]
 
 
 def _of_the_models(a: Model, b: Model) -> Found:

@@ -10,10 +10,10 @@ from ckptdiff.backends.readings import SAMPLE_TEXTS, Template
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.names import count
 from ckptdiff.core.results import SettingDiff
+from ckptdiff.loaders.side_files import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from ckptdiff.loaders.tokenizer import Vocabulary
 from ckptdiff.model import Model
 
-TOKENIZER, TEMPLATE = "tokenizer.json", "chat_template.jinja"
 _MOST_LISTED = 20
 _OPTIONS = {
     "padding_side": "batches are padded on the other side",
@@ -77,7 +77,7 @@ def written_differences(a: Model, b: Model) -> Iterator[SettingDiff | Skipped]:
     for role in ("bos_token", "eos_token"):
         x, y = ours.special.get(role), theirs.special.get(role)
         if x and y and x != y and ours.id_of(role) != theirs.id_of(role):
-            yield SettingDiff("tokenizer_config.json", role, x, y, _ROLES[role])
+            yield SettingDiff(TOKENIZER_CONFIG, role, x, y, _ROLES[role])
     if {ours.adds_start, theirs.adds_start} == {True, False}:
         starts = ours.adds_start, theirs.adds_start
         yield SettingDiff(
@@ -142,13 +142,13 @@ def tokenizer_differences(a: Model, b: Model) -> Iterator[SettingDiff]:
     for field, effect in _OPTIONS.items():
         if ours.options.get(field) != theirs.options.get(field):
             values = ours.options.get(field), theirs.options.get(field)
-            yield SettingDiff("tokenizer_config.json", field, *values, effect)
+            yield SettingDiff(TOKENIZER_CONFIG, field, *values, effect)
     for name in {**ours.templates, **theirs.templates}:
         yield from _of_templates(name, ours.templates.get(name), theirs.templates.get(name))
 
 
 def _of_special_tokens(a: Model, b: Model, ids: Ids) -> Iterator[SettingDiff]:
-    ours, theirs, file = a.tokenizer, b.tokenizer, "tokenizer_config.json"
+    ours, theirs, file = a.tokenizer, b.tokenizer, TOKENIZER_CONFIG
     named = set()
     for role in sorted({*ours.roles, *theirs.roles}):
         if (x := ours.roles.get(role)) != (y := theirs.roles.get(role)):
@@ -174,15 +174,15 @@ def _of_templates(
     field = "chat_template" if name == "default" else f"chat_template.{name}"
     if a is None or b is None:
         effect = f"{'B' if a else 'A'} has none, so apply_chat_template raises"
-        yield SettingDiff(TEMPLATE, field, a and "a template", b and "a template", effect)
+        yield SettingDiff(CHAT_TEMPLATE, field, a and "a template", b and "a template", effect)
     elif a.refusal != b.refusal:
         effect = f"apply_chat_template raises for {'A' if a.refusal else 'B'}"
-        yield SettingDiff(TEMPLATE, field, a.refusal or "sound", b.refusal or "sound", effect)
+        yield SettingDiff(CHAT_TEMPLATE, field, a.refusal or "sound", b.refusal or "sound", effect)
     elif a.rendered and b.rendered and a.rendered != b.rendered:
         shared = takewhile(bool, map(str.__eq__, a.rendered, b.rendered))
         start = max(sum(shared) - 20, 0)
         x, y = (text[start : start + 200] for text in (a.rendered, b.rendered))
-        yield SettingDiff(TEMPLATE, field, x, y, "a chat is formatted differently")
+        yield SettingDiff(CHAT_TEMPLATE, field, x, y, "a chat is formatted differently")
     elif a.digest != b.digest:
         effect = "chats may be formatted differently; --run shows how"
         if a.rendered:
@@ -190,4 +190,4 @@ def _of_templates(
                 "a plain chat is formatted the same; one with tools or a system prompt may not be"
             )
         x, y = (f"template {each.digest[:8]}" for each in (a, b))
-        yield SettingDiff(TEMPLATE, field, x, y, effect)
+        yield SettingDiff(CHAT_TEMPLATE, field, x, y, effect)

@@ -70,8 +70,7 @@ class _Loader:
 
     def place(self, stored: str, among: dict[str, list[int]]) -> str | None:
         name = self._renamed.get(unwrapped(stored), unwrapped(stored))
-        prefix = f"{self.model.blueprint.base_prefix}."
-        spellings = (name, prefix + name, name.removeprefix(prefix), name.partition(".")[2])
+        spellings = (*self.model.blueprint.spellings(name), name.partition(".")[2])
         return next((spelling for spelling in spellings if spelling in among), None)
 
     def loads(self, stored: str) -> str | None:

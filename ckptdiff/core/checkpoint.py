@@ -12,7 +12,7 @@ from ckptdiff.core.formats import Format
 from ckptdiff.core.lazy import cached_property
 from ckptdiff.core.tensors import Tensor
 
-Config = dict[str, Any]  # a JSON object from a model's files, whose values may be of any type
+Config = dict[str, Any]  # an object from a model's files, whose values may be of any type
 MAX_RANKS = 1 << 16  # a file's name or content can claim any number
 
 
@@ -38,7 +38,7 @@ class WeightFile:
     source: Source
     container: str  # such as "safetensors" or "torch"; else "unknown"
     root: Any = None
-    metadata: dict[str, Any] | None = None
+    metadata: Config | None = None
     damage: Damage | None = None
     # False if some object in it is shown only as its pieces, and could not be written back.
     rewritable: bool = True
@@ -80,16 +80,21 @@ class Part:
     damage: list[Damage] = field(default_factory=list)
     # For weights split over files: the index's name and content, and each tensor's file.
     index_name: str | None = None
-    index: dict[str, Any] | None = None
+    index: Config | None = None
     file_of: dict[str, str] = field(default_factory=dict)
     # The names known to have been trained, where the format says.
     trained: set[str] = field(default_factory=set)
     # For an optimizer: its state dict, with `state` and `param_groups`.
-    state: dict[str, Any] | None = None
+    state: Config | None = None
     # Why it has no tensors, if its files are intact but of a form that is not known.
     unknown: str | None = None
     replicas: list[Replica] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+
+    @property
+    def main_file(self) -> str | None:
+        """The file that a loader is pointed at: the index, or else the first."""
+        return self.index_name or next((file.path for file in self.files), None)
 
     def fetch(self) -> None:
         for file in self.files:
@@ -116,6 +121,7 @@ class Translation:
     stored: Part
     own_config: Config | None  # a config.json beside it
     refusal: str | None = None  # why it could not be, in which case it stays as it is stored
+    needs_base: bool = False  # whether the base model would overcome that refusal
     # What nothing in reach says, in words, by the config field that would ("" for none).
     unrecorded: dict[str, str] = field(default_factory=dict)
     borrowed: Collection[str] = ()  # settings taken from the model that it is compared with
@@ -157,7 +163,7 @@ class Checkpoint:
     @property
     def every_part(self) -> list[str]:
         first, *rest = self.parts
-        return [*[first] * (not self.only_members), *self.members, *rest]
+        return [*([] if self.only_members else [first]), *self.members, *rest]
 
     @property
     def opened_parts(self) -> list[Part]:

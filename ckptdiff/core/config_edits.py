@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import CkptdiffError
 
-Edits = Mapping[str, Any]
+Edits = Mapping[str, object]
 Value = TypeVar("Value")
 
 _UNSTRUCTURED = ("id2label", "label2id", "task_specific_params", "auto_map")
 _LABEL_COUNTS = ("num_labels", "_num_labels")
 
 
-def flat_fields(config: Mapping[str, Any], prefix: str = "", whole: str | None = None) -> Config:
+def flat_fields(config: Mapping[str, object], prefix: str = "", whole: str | None = None) -> Config:
     """A section whose name starts with `whole` counts as one field."""
     fields: Config = {}
     for key, value in config.items():
@@ -87,7 +87,7 @@ def label_names(config: Config) -> list[str]:
     return [str(names[str(number)]) for number in range(len(names))]
 
 
-def inverse_labels(names: Mapping[str, Any]) -> dict[str, int]:
+def inverse_labels(names: Mapping[str, object]) -> dict[str, int]:
     return {str(name): int(number) for number, name in names.items() if is_label_id(number)}
 
 
@@ -106,7 +106,7 @@ def _resize_layer_lists(section: Config, old: object, new: int) -> None:
 
 def without(config: Value, keys: tuple[str, ...]) -> Value:
     """A copy that lacks these keys, at any depth."""
-    result: Any = config
+    result: object = config
     if isinstance(config, dict):
         result = {key: without(value, keys) for key, value in config.items() if key not in keys}
     elif isinstance(config, list):

@@ -62,6 +62,16 @@ class DType:
     def format(self) -> FloatFormat:
         return _FLOAT_FORMATS[self.name]
 
+    @property
+    def half_step(self) -> float:
+        """The largest relative error that rounding to this float type leaves."""
+        return 2.0 ** -(self.format.mantissa_bits + 1)
+
+    @property
+    def is_plain_float(self) -> bool:
+        """Narrower floats mean nothing without a scale."""
+        return self.kind == "float" and self.bits > 8
+
     def decode(self, raw: Array) -> Array:
         """The values that `raw` stands for, exactly, in a type that numpy can compute with."""
         if self.name == "bfloat16":
@@ -162,3 +172,10 @@ BY_TORCH_STORAGE = {dtype.torch_storage: dtype for dtype in _ALL if dtype.torch_
 
 FLOAT32 = BY_NAME["float32"]
 UINT8 = BY_NAME["uint8"]
+BFLOAT16 = BY_NAME["bfloat16"]
+HALF_PRECISION = (BFLOAT16, BY_NAME["float16"])
+
+
+def narrowest_dtype(values: Array) -> DType:
+    """Values keep the few bits of the narrowest dtype that they went through."""
+    return next((each for each in HALF_PRECISION if (each.round(values) == values).all()), FLOAT32)

@@ -33,12 +33,16 @@ class Unsupported(CkptdiffError):
     """The files may be sound, but are of a kind that ckptdiff does not read."""
 
 
+class NeedsBase(Unsupported):
+    """A trainer's layout cannot be read without a setting that only the base model records."""
+
+
 class Unreachable(CkptdiffError):
     """A server or a disk did not deliver. That says nothing about the files, so it is no damage."""
 
 
 class BackendBroke(CkptdiffError):
-    """The library that judges cannot be asked. That says nothing about the model."""
+    """A backend cannot be asked. That says nothing about the model."""
 
 
 class BeyondLimit(CkptdiffError):

@@ -124,7 +124,8 @@ class Folder:
 
 def free_name(stem: str, ending: str = "") -> str:
     """For a suggested output, as repair never overwrites."""
-    names = (f"{stem}{f'-{number}' * (number > 1)}{ending}" for number in itertools.count(1))
+    numbered = (f"{stem}-{number}{ending}" for number in itertools.count(2))
+    names = itertools.chain([stem + ending], numbered)
     return next(name for name in names if not os.path.lexists(name))
 
 

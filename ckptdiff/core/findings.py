@@ -9,6 +9,10 @@ from typing import Any, Literal
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
+# Checks that one step may skip, and a later step make up for.
+BEHAVIOUR_CHECK, VALUES_CHECK = "behaviour", "values"
+SOURCE_CHECK = "whether it matches the model that it was converted from"
+
 
 @dataclass(frozen=True)
 class Fix:
@@ -51,6 +55,20 @@ class Skipped:
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
+
+
+def serious_in(findings: Iterable[Finding]) -> list[Finding]:
+    """The errors and the warnings."""
+    return [finding for finding in findings if finding.severity != "note"]
+
+
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def evidence_in(findings: Iterable[Finding], key: str) -> object:
+    """The first value under this key that is not empty or false."""
+    return next(filter(None, (finding.evidence.get(key) for finding in findings)), None)
 
 
 def failures_in(skipped: Iterable[Skipped]) -> list[Skipped]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -33,14 +32,14 @@ SENTENCE_TRANSFORMERS = Library(
 LIBRARIES = (TRANSFORMERS, DIFFUSERS, TIMM, SENTENCE_TRANSFORMERS)
 
 
-def library_of(config: Mapping[str, Any] | None) -> Library:
+def library_of(config: Mapping[str, object] | None) -> Library:
     fitting = (
         each for each in LIBRARIES if all(field in (config or ()) for field in each.known_by)
     )
     return next(fitting, TRANSFORMERS)
 
 
-def kind_of(config: Mapping[str, Any] | None) -> Any:
+def kind_of(config: Mapping[str, object] | None) -> object:
     """Such as "llama", "UNet2DConditionModel" or "resnet18"."""
     library = library_of(config)
     return "Dense" if library is SENTENCE_TRANSFORMERS else (config or {}).get(library.known_by[0])

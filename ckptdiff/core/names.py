@@ -161,6 +161,11 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def as_list(given: Iterable[str]) -> list[str]:
+    """An argument that takes several strings also takes a single one."""
+    return [given] if isinstance(given, str) else list(given)
+
+
 def flag(name: str, value: str) -> str:
     """An option for the user to paste, whose value may come from a stranger's file."""
     return f"{name}{'=' if value.startswith('-') else ' '}{shell_word(value)}"
@@ -168,6 +173,17 @@ def flag(name: str, value: str) -> str:
 
 def as_argument(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
+
+
+def command_line(*arguments: str, comment: str = "") -> str:
+    """A call of ckptdiff for the user to paste. Paths must have gone through `as_argument`."""
+    line = " ".join(map(shell_word, ["ckptdiff", *arguments]))
+    return f"{line}   # {comment}" if comment else line
+
+
+def option(name: str, path: str | None) -> list[str]:
+    """The arguments that give a path to an option; none without a path."""
+    return [name, as_argument(path)] if path else []
 
 
 def shell_word(text: str) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from ckptdiff.core.checkpoint import Config
 
 _ROPE = "rope_parameters"
@@ -15,6 +17,11 @@ _OWN_WORDS = {
     "gemma3_text": {"local": "rope_local_base_freq"},
     "gemma3n_text": {"local": "rope_local_base_freq"},
 }
+
+
+def release_of(version: object) -> tuple[int, ...]:
+    """(4, 57) for "4.57.1"; empty if it is no version."""
+    return tuple(map(int, re.findall(r"\d{1,4}", str(version))[:2]))
 
 
 def edits_for_v4(config: Config, prefix: str = "") -> Config:

@@ -121,6 +121,8 @@ class Pattern:
     kind: str
     summary: str
     """What A's tensor is, in terms of B's."""
+    origin: str | None = None
+    """For a tensor that was moved: which of B's it is."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ class SettingDiff:
 
     file: str
     field: str
-    a: Any
+    a: Any  # as in the file, so of any JSON type
     b: Any
     effect: str
 

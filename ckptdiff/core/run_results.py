@@ -104,7 +104,7 @@ class Answer:
     text: str
     ended: bool
     after: str | None
-    """The earlier model that it is held against."""
+    """The earlier model that it is checked against."""
     parts_at: int | None
     """Where in `text` it first differs from that one's answer."""
 

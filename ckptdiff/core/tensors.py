@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -33,6 +33,11 @@ class Tensor:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it extends along more than one axis, unlike a bias or a norm's weight."""
+        return sum(size > 1 for size in self.shape) > 1
 
     @property
     def nbytes(self) -> int:
@@ -315,6 +320,10 @@ def transposed(tensor: Tensor) -> Tensor:
 
 def row_major(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 
 def view(

@@ -17,6 +17,7 @@ from ckptdiff.backends import Blueprint
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.files import Folder
 from ckptdiff.core.findings import Fix
+from ckptdiff.core.libraries import TRANSFORMERS, library_of
 from ckptdiff.core.names import brief, listing
 from ckptdiff.diagnosis.base_weights import frozen_caveat
 from ckptdiff.diagnosis.case import Case
@@ -51,11 +52,11 @@ def _from_the_run(case: Case) -> Rewrite | None:
                 flags = " ".join(set_flag(field, config.get(field)) for field in unshown)
                 scales.setdefault(flags, (other.name, config))
     if len(scales) > 1:
-        readings = {
+        possibilities = {
             f"it was trained as {name} was": f"repair with {flags}"
             for flags, (name, _) in scales.items()
         }
-        return undecided(readings), None
+        return undecided(possibilities), None
     for name, config in scales.values():
         witness = "it logged the same losses, and PEFT loads every tensor with its config"
         return lossless(f"take {ADAPTER_CONFIG} from {name}", witness), config
@@ -105,7 +106,8 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
     base = {"base_model_name_or_path": case.reference.name if case.reference else None}
     config = base | present | shown | given
     says_class = config.get("task_type") or config.get("auto_mapping")
-    if blueprint and before.judged_by.startswith("transformers") and not says_class:
+    of_transformers = before.base and library_of(before.base.config) is TRANSFORMERS
+    if blueprint and of_transformers and not says_class:
         # PEFT records this where there is no task, and its Auto classes load nothing without it.
         mapping = {"base_model_class": blueprint.class_name, "parent_library": "transformers"}
         config["auto_mapping"] = mapping
@@ -117,18 +119,18 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
     if old and not (old.unasked or old.load.refusal or old.load.missing):
         vouched |= not any(".lora_A" in name for name in old.load.unexpected)
     if not vouched and (gaps := skipped_layers(tensors, blueprint)):
-        readings = {
+        possibilities = {
             f"the tensors of {brief(gaps)} were lost": "use another checkpoint of the run",
             "those were never adapted": f"repair with {targeting_flag(tensors, blueprint)} {asked}",
         }
-        return undecided({history: step.strip() for history, step in readings.items()}), None
+        return undecided({history: step.strip() for history, step in possibilities.items()}), None
     if asked:
         step = f"repair with {asked}, and the rest is read from the tensors"
         if "use_rslora" not in asked:
             step += "; add --set use_rslora=true if that was on"
         if old is None:
             return advice(step), None
-        readings = {
+        possibilities = {
             "the config is another run's": f"{_OWN_CONFIG}, as its alpha may differ too",
             "you know what it was trained with": step,
         }
@@ -139,9 +141,11 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
             if fit_of(case.adapter, restored).load.fits:
                 needed = [*fields, *unshown_options(present, tensors)]
                 flags = " ".join(set_flag(f, restored.get(f, "VALUE")) for f in needed)
-                readings = {f"only {listing(fields)} was lost": f"repair with {flags}"} | readings
-                del readings["you know what it was trained with"]
-        return undecided(readings), None
+                possibilities = {
+                    f"only {listing(fields)} was lost": f"repair with {flags}"
+                } | possibilities
+                del possibilities["you know what it was trained with"]
+        return undecided(possibilities), None
 
     fit = fit_of(case.adapter, config)
     if fit.contradicted or fit.load.missing:

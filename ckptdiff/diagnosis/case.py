@@ -50,10 +50,14 @@ class Case(State):
         self.foreign_format: Foreign | None = None
         found = None if self.is_adapter or foreign_config else foreign_format(checkpoint, part)
         # A module of the user's own may well have that program's names, or be one rank's.
-        if found and not options.backend and (found.piece or found.quantized or not self._fits()):
+        if (
+            found
+            and not options.backend
+            and (found.piece or found.quantized or not self._mostly_fits())
+        ):
             self.foreign_format = found
 
-    def _fits(self) -> bool:
+    def _mostly_fits(self) -> bool:
         """Some of transformers' own models are stored under such names, and may have a fault."""
         if not self.has_model:
             return False
@@ -132,6 +136,20 @@ class Case(State):
         self._views = [*self._views[-3:], view]
         return view
 
+    def try_view(self, draft: Draft, model_class: str | None = None) -> View | None:
+        """None where the library cannot build that draft's model, or cannot load into it."""
+        try:
+            view = self.view_of(draft, model_class)
+            _ = view.load
+        except Unavailable:
+            return None
+        return view
+
+    def fits(self, draft: Draft) -> bool:
+        """Whether every name and shape of that draft would load."""
+        view = self.try_view(draft)
+        return view is not None and not (view.misfits or view.load.mismatched)
+
     @property
     def view(self) -> View:
         return self.view_of(self.draft)
@@ -147,15 +165,18 @@ class Case(State):
 
     @property
     def has_model(self) -> bool:
-        try:
-            _ = self.view.load
-        except Unavailable:
-            return False
-        return True
+        return self.try_view(self.draft) is not None
 
     @property
     def quantization(self) -> Config:
         return quantization_of(self.checkpoint.config if self.foreign_config else self.draft.config)
+
+    @property
+    def local_path(self) -> str:
+        """Of its first weight file, for another program."""
+        if (place := self.draft.source.files[0].source.local_place(0)) is None:
+            raise Unavailable("the file is not on this machine")
+        return place[0]
 
     @property
     def incomplete(self) -> bool:
@@ -185,9 +206,8 @@ class Case(State):
     @property
     def stored_as_base_model(self) -> bool:
         """Whether the weights were saved from the bare model, though the class has a head."""
-        prefix = f"{self.blueprint.base_prefix}."
-        has_head = any(name.startswith(prefix) for name in self.blueprint.shapes)
-        return has_head and not any(name.startswith(prefix) for name in self.draft.tensors)
+        is_prefixed = any(name.startswith(self.blueprint.body) for name in self.draft.tensors)
+        return self.blueprint.has_head and not is_prefixed
 
     def model_names(self, stored: Iterable[str]) -> list[str]:
         return [self.view.load.model_name(name) if self.has_model else name for name in stored]

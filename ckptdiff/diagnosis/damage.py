@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ckptdiff.core.checkpoint import Damage
 from ckptdiff.core.errors import DamagedFile, DamageForm, DamageKind
 from ckptdiff.core.findings import Severity
@@ -98,7 +96,7 @@ _REMEDIES: dict[DamageForm | None, str] = {
 
 
 def report(
-    damages: list[Damage], effect: str = "", severity: Severity = "error", **evidence: Any
+    damages: list[Damage], effect: str = "", severity: Severity = "error", part: str | None = None
 ) -> Diagnosis:
     rule, remedy = _RULES[damages[0].kind]
     remedy = _REMEDIES.get(damages[0].form, remedy)
@@ -113,7 +111,7 @@ def report(
         # Nothing may replace settings that cannot be read.
         blocks_repair=files[0] in (CONFIG, ADAPTER_CONFIG) or damages[0].form == "suspect-weights",
         damage=damages[0].form or damages[0].kind,
-        **evidence,
+        part=part,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -36,6 +37,10 @@ class Draft:
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> Draft:
         return replace(self, tensors={**self.tensors, **tensors})
 
+    def with_weights_of(self, part: Part, instead_of: Part) -> Draft:
+        stale = dict.fromkeys(file.path for file in instead_of.files)
+        return Draft.of(part, self.config).with_files(stale | self.side_files)
+
     def without_tensors(self, names: set[str]) -> Draft:
         return replace(self, tensors={n: t for n, t in self.tensors.items() if n not in names})
 
@@ -53,9 +58,7 @@ class Draft:
         """Those of the renames that change a name and collide with nothing."""
         moves = {old: new for old, new in new_names.items() if old != new and old in self.tensors}
         while True:
-            claims: dict[str, int] = {}
-            for name in self.tensors:
-                claims[moves.get(name, name)] = claims.get(moves.get(name, name), 0) + 1
+            claims = Counter(moves.get(name, name) for name in self.tensors)
             free = {old: new for old, new in moves.items() if claims[new] == 1}
             if len(free) == len(moves):
                 return free

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ckptdiff.backends.outputs import Answered
 from ckptdiff.diagnosis.rule import Diagnosis, Rule, advice
-from ckptdiff.loaders.tokenizer import read_vocabulary
+from ckptdiff.loaders.tokenizer import first_vocabulary
 from ckptdiff.model import Model
 
 NEVER_ENDS = Rule(
@@ -46,28 +46,22 @@ def never_ends(
         seen = f"It gives the end token a probability of {now:.1g} at most, and {name} {before:.1g}"
     else:
         return
-    vocabulary = next(filter(None, map(read_vocabulary, (model.folder, *model.lenders))), None)
-    pad, last = (
-        vocabulary.special.get(r) if vocabulary else None for r in ("pad_token", "eos_token")
-    )
+    vocabulary = first_vocabulary((model.folder, *model.lenders))
+    special = vocabulary.special if vocabulary else {}
+    pad = special.get("pad_token")
+    pad_is_end = bool(pad) and pad == special.get("eos_token")
+    message = f"None of its answers ended. {seen}."
     if not was_trained:
-        cause, step = "", f"check its end tokens and its chat template against those of {name}"
-    elif pad and pad == last:
-        cause = (
+        step = f"check its end tokens and its chat template against those of {name}"
+    elif pad_is_end:
+        message += (
             f" The likely cause: pad_token is the end token, {pad!r}, so the collator hid every "
             "end from the loss, and the end of an answer was never trained."
         )
         step = "train again with a pad token of its own, or a collator that masks by position"
     else:
-        cause, step = (
-            "",
-            "check that each training text has the end token, and is not cut before it",
-        )
-    yield NEVER_ENDS.found(
-        f"None of its answers ended. {seen}.{cause}",
-        advice(step),
-        pad_is_end=bool(pad and pad == last),
-    )
+        step = "check that each training text has the end token, and is not cut before it"
+    yield NEVER_ENDS.found(message, advice(step), pad_is_end=pad_is_end)
 
 
 def _repeats_itself(text: str) -> bool:

@@ -26,6 +26,17 @@ TRANSFORMERS = Need(lambda case: case.by_transformers)
 KNOWN_FORMAT = Need(lambda case: case.foreign_format is None)
 # Another model altogether differs in everything, and gets one finding.
 RELATED_SOURCE = Need(lambda case: case.options.source and not case.known.another_model)
+AN_ADAPTER = Need(lambda case: case.has_adapter_to_check)
+# The small files beside a lone weight file may be anyone's.
+OWN_FOLDER = Need(lambda case: case.checkpoint.owns_folder)
+# As opposed to an optimizer, an EMA or a second model that was chosen with --part.
+MAIN_MODEL = Need(lambda case: case.part_name == "model")
+# Where a file's list of tensors is lost, absent names prove nothing.
+EVERY_NAME = Need(lambda case: not case.incomplete)
+INTACT_WEIGHTS = Need(lambda case: not case.draft.source.damage)
+PARTITIONS = Need(lambda case: case.checkpoint.format.partitioned)
+# A renaming leaves names over on both sides.
+UNPAIRED_NAMES = Need(lambda case: case.missing and case.unexpected)
 # Fine-tuning may well leave one part of a pipeline as it was.
 ONE_MODEL = Need(lambda case: not case.options.one_of_several)
 

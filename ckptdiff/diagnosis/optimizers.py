@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ckptdiff.backends import Blueprint, Unavailable
+from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.grouping import grouped
 from ckptdiff.core.lazy import cached_property
 from ckptdiff.core.names import brief, count, listing, parent, unwrapped
 from ckptdiff.core.tensors import Shape, Tensor
@@ -57,7 +58,7 @@ def optimizer_was_made_for(case: Case, blueprint: Blueprint) -> bool:
     )
 
 
-def parameter_names(case: Case, state: dict[str, Any]) -> dict[Any, str]:
+def parameter_names(case: Case, state: Config) -> dict[object, str]:
     """The entries whose parameter is certain, each with the model's name for it."""
     candidates = Entries(case, state).candidates
     return {key: names[0] for key, names in candidates.items() if len(names) == 1}
@@ -66,10 +67,10 @@ def parameter_names(case: Case, state: dict[str, Any]) -> dict[Any, str]:
 @dataclass(frozen=True)
 class Entries:
     case: Case
-    state: dict[str, Any]
+    state: Config
 
     @cached_property
-    def candidates(self) -> dict[Any, list[str]]:
+    def candidates(self) -> dict[object, list[str]]:
         """The parameters that each entry may stand for.
 
         Indices follow the model's order within each group, but frozen parameters take none and are
@@ -96,16 +97,14 @@ class Entries:
             ]
             if all(match is not None for match in matches):
                 return dict(zip(keys, (n for match in matches for n in match or ()), strict=True))
-        owners: dict[Shape | None, list[str]] = {}
-        for name, shape in shape_of.items():
-            owners.setdefault(shape, []).append(name)
+        owners = grouped(shape_of, shape_of.get)
         return {key: owners.get(shape, []) for key, shape in shapes.items()}
 
-    def names(self, keys: list[Any]) -> list[str]:
+    def names(self, keys: Sequence[object]) -> list[str]:
         choices = (self.candidates.get(key, []) for key in keys)
         return [names[0] for names in choices if len(names) == 1]
 
-    def described(self, keys: list[Any]) -> str:
+    def described(self, keys: Sequence[object]) -> str:
         certain = self.names(keys)
         unsure = [key for key in keys if len(self.candidates.get(key, [])) != 1]
         parts = [brief(certain)] if certain else []

@@ -1,4 +1,4 @@
-"""A refactoring in words: its rules, or its readings with the flags that choose each."""
+"""A refactoring in words: its rules, or its possibilities with the flags that choose each."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ RENAMED = Rule(
     "`--rename` flags of each possibility.",
 )
 
-_MOST_READINGS = 6
+_MOST_POSSIBILITIES = 6
 _MOST_SHOWN = 8
 _MOST_FLAGS = 200
 
@@ -54,18 +54,18 @@ def doubts(found: Renaming) -> str:
     return " ".join(said)
 
 
-def each_reading(found: Renaming, stored: Mapping[str, str]) -> tuple[Fix, Config]:
+def each_possibility(found: Renaming, stored: Mapping[str, str]) -> tuple[Fix, Config]:
     """The fix and its evidence. `stored` maps the names in the file to those that were paired."""
-    readings = found.readings(_MOST_READINGS + 1)
-    every = len(readings) <= _MOST_READINGS
+    possibilities = found.possibilities(_MOST_POSSIBILITIES + 1)
+    every = len(possibilities) <= _MOST_POSSIBILITIES
     steps, listed = {}, list[dict[str, str]]()
-    for reading in readings if every else readings[:2]:
-        new_names = found.new_names(reading)
+    for pairing in possibilities if every else possibilities[:2]:
+        new_names = found.new_names(pairing)
         rules = rules_for({name: new_names.get(now, now) for name, now in stored.items()})
         flags = " ".join(flag("--rename", f"{old}={new}") for old, new in rules.items())
         if len(rules) > _MOST_FLAGS:
             flags = f"the {len(rules):,} rules of evidence.readings[{len(listed)}] in --json"
-        history = _history(reading, readings) or "only the names changed"
+        history = _history(pairing, possibilities) or "only the names changed"
         if rules and history not in steps:
             steps[history] = f"repair with {flags}"
             listed.append(rules)
@@ -76,12 +76,12 @@ def each_reading(found: Renaming, stored: Mapping[str, str]) -> tuple[Fix, Confi
     return undecided(steps), {"readings": listed}
 
 
-def _history(reading: list[Pair], readings: list[list[Pair]]) -> str:
-    """What sets this reading apart from the others."""
-    agreed = set(reading).intersection(*readings)
-    many = len(reading) - len(agreed) > 4
+def _history(pairing: list[Pair], possibilities: list[list[Pair]]) -> str:
+    """What sets this pairing apart from the others."""
+    agreed = set(pairing).intersection(*possibilities)
+    many = len(pairing) - len(agreed) > 4
     moves: dict[tuple[str, str], str] = {}
-    differing = sorted(set(reading) - agreed, key=lambda pair: pair[0].place)
+    differing = sorted(set(pairing) - agreed, key=lambda pair: pair[0].place)
     for old, new in ((_path(old), _path(new)) for old, new in differing):
         alike = (pattern(old), pattern(new))  # one block speaks for the others
         moves.setdefault(alike if many else (old, new), f"{old} is now {new}")

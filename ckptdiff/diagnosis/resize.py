@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from ckptdiff.core.checkpoint import is_optimizer
+from ckptdiff.core.checkpoint import Config, is_optimizer
 from ckptdiff.core.dtypes import Array
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.tensors import Joined, Shape, Tensor, crop, repeat
@@ -134,7 +133,7 @@ def _optimizers_of(case: Case) -> list[str]:
     return [own] if models == len(optimizers) and own in optimizers else optimizers
 
 
-def _resized_slots(slots: dict[str, Any], shape: Shape, change: Resize) -> dict[str, Any]:
+def _resized_slots(slots: Config, shape: Shape, change: Resize) -> Config:
     result = dict(slots)
     rank = len(shape)
     # Adafactor keeps one statistic along the rows and one along the columns.

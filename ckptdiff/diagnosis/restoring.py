@@ -7,13 +7,12 @@ from dataclasses import replace
 
 from ckptdiff.backends import Unavailable
 from ckptdiff.backends.readings import Refused
-from ckptdiff.comparison.settings import Found, of_tokenizers
+from ckptdiff.comparison.settings import Found, differences_in, of_tokenizers
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import as_ids
 from ckptdiff.core.files import Folder
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import listing
-from ckptdiff.core.results import SettingDiff
 from ckptdiff.diagnosis.case import Case
 from ckptdiff.diagnosis.draft import Draft
 from ckptdiff.diagnosis.rule import advice, lossless, undecided
@@ -24,6 +23,7 @@ from ckptdiff.loaders.runs import is_numbered
 from ckptdiff.loaders.side_files import (
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
+    SPECIAL_TOKENS,
     TOKENIZER_CONFIG,
     Changes,
     tokenizer_files,
@@ -31,7 +31,6 @@ from ckptdiff.loaders.side_files import (
 from ckptdiff.model import Model
 
 _MOST_SIBLINGS = 3
-_ROLES = "special_tokens_map.json"
 _TRAINED_WITH = "save the tokenizer that you trained with beside it"
 
 
@@ -48,7 +47,7 @@ def from_its_run(
     for other in (run, *other_saves(folder)[:_MOST_SIBLINGS]):
         saved = replace(case.model, folder=other, renders=False)
         # A difference whose first side is None is a file or a setting that only MODEL has.
-        found = (each for each in differences(saved, model) if isinstance(each, SettingDiff))
+        found = differences_in(differences(saved, model))
         if fields := [each.field for each in found if each.a is not None]:
             fix = lossless(
                 f"take the {what} from {other.name}",
@@ -61,11 +60,9 @@ def from_its_run(
 
 def restored_tokenizer(case: Case, witness: str) -> tuple[Fix, Draft | None]:
     """Only if nothing shows that training added tokens, or gave one a new role."""
-    model, theirs, tables = (
-        case.reference,
-        case.side_files.model_tokenizer,
-        tables_of(case),
-    )
+    model = case.reference
+    theirs = case.side_files.model_tokenizer
+    tables = tables_of(case)
     if not (model and theirs and tables and case.reference_fields):
         return advice(_TRAINED_WITH), None
     sizes = case.blueprint.vocabulary_fields
@@ -110,8 +107,8 @@ def restored_tokenizer(case: Case, witness: str) -> tuple[Fix, Draft | None]:
         named = next((token for token, n in theirs.added.items() if n == pad), None)
         if changed and named is None:
             return advice(f"{_TRAINED_WITH}; it pads with another token than {model.name}"), None
-        for name in (TOKENIZER_CONFIG, _ROLES) if named else ():
-            if (changes.get(name) or name not in {*own_files, _ROLES}) and theirs.roles.get(
+        for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS) if named else ():
+            if (changes.get(name) or name not in {*own_files, SPECIAL_TOKENS}) and theirs.roles.get(
                 "pad_token"
             ) != named:
                 changes[name] = (model.json(name) or {}) | {"pad_token": named}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 from ckptdiff.core.findings import Finding, Fix, Severity
 from ckptdiff.core.names import natural_sorted
@@ -16,12 +15,12 @@ from ckptdiff.diagnosis.draft import Draft
 class Diagnosis:
     finding: Finding
     # The draft with the fix made. Absent if there is none, or if it needs a flag not given.
-    mended: Draft | None
+    fixed: Draft | None
     # Names that this finding accounts for, so that no later rule reports them again.
     settles: tuple[str, ...]
     # The side files at fault. An output without them does not inherit the finding.
     about_files: tuple[str, ...]
-    # Unless it is mended, any copy would silently settle a question that is the user's.
+    # Unless it is fixed, any copy would silently settle a question that is the user's.
     blocks_repair: bool
 
 
@@ -44,26 +43,20 @@ class Rule:
         *,
         tensors: Iterable[str] = (),
         severity: Severity | None = None,
-        mended: Draft | None = None,
+        fixed: Draft | None = None,
         settles: Iterable[str] = (),
         about_files: Iterable[str] = (),
         blocks_repair: bool = False,
-        **evidence: Any,
+        part: str | None = None,
+        **evidence: object,
     ) -> Diagnosis:
         names = tuple(natural_sorted(set(tensors)))
         files = tuple(about_files)
         evidence |= {"files": files} if files else {}
-        evidence |= {"blocks_repair": True} if blocks_repair and not mended else {}
-        finding = Finding(
-            self.name,
-            severity or self.severity,
-            message,
-            names,
-            evidence,
-            fix,
-            evidence.get("part"),
-        )
-        return Diagnosis(finding, mended, tuple(settles), files, blocks_repair)
+        evidence |= {"blocks_repair": True} if blocks_repair and not fixed else {}
+        evidence |= {"part": part} if part else {}
+        finding = Finding(self.name, severity or self.severity, message, names, evidence, fix, part)
+        return Diagnosis(finding, fixed, tuple(settles), files, blocks_repair)
 
 
 def rules_in(module: ModuleType) -> list[Rule]:
@@ -77,9 +70,14 @@ def lossless(
     return Fix("lossless", summary, witness=witness, caveat=caveat, edits_config=edits_config)
 
 
-def undecided(readings: Mapping[str, str]) -> Fix:
-    """Several histories leave these files. Each reading has what to do, such as a flag to give."""
-    return advice("; ".join(f"if {history}, {step}" for history, step in readings.items()))
+def undecided(possibilities: Mapping[str, str]) -> Fix:
+    """Several histories leave these files. Each comes with what to do, such as a flag to give."""
+    return advice("; ".join(f"if {history}, {step}" for history, step in possibilities.items()))
+
+
+def unless_trained_so(step: str) -> Fix:
+    """For a setting that training is free to change."""
+    return undecided({"it was trained so": "nothing needs to be done", "not": step})
 
 
 def lossy(summary: str, *flags: str, witness: str | None = None) -> Fix:

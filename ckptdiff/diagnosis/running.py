@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from contextlib import suppress
 from dataclasses import replace
 
 from ckptdiff.adapters.whole import applied
@@ -34,6 +35,15 @@ def runnable(case: Case, draft: Draft | None = None) -> Model:
         kind = case.checkpoint.format.label
         raise Unavailable(f"a {kind} needs the model that it came from; give that with --source")
     return model.standard(others[-1])
+
+
+def mean_loss(case: Case, draft: Draft | None = None) -> float | None:
+    """None without --run, for a model that has no loss, and for one that does not load."""
+    runner = case.options.runner
+    with suppress(Unavailable):
+        if runner and (losses := runner.losses_under(runnable(case, draft), [{}])[0].losses):
+            return statistics.fmean(losses)
+    return None
 
 
 def healthy_loss(case: Case) -> float:

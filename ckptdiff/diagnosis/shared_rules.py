@@ -2,7 +2,6 @@
 
 import re
 
-from ckptdiff.backends import Unavailable
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import listing
@@ -246,10 +245,3 @@ def in_training_mode(checkpoint: Checkpoint) -> list[Diagnosis]:
     )
     remedy = advice("call model.eval() before you use it")
     return [IN_TRAINING_MODE.found(message, remedy)] if checkpoint.random_layers else []
-
-
-def local_path(case: Case) -> str:
-    """Of its first weight file, for another program."""
-    if (place := case.draft.source.files[0].source.local_place(0)) is None:
-        raise Unavailable("the file is not on this machine")
-    return place[0]

@@ -87,7 +87,7 @@ def _vocabulary(case: Case) -> tuple[dict[int, str], bool, set[int]]:
     tokens = vocabulary.tokens_from(0)
     if tokenizer is None:  # without it, nothing shows that a token is spare
         return tokens, vocabulary.complete, set()
-    used = {token for template in tokenizer.templates.values() for token in template.tokens}
+    used = tokenizer.template_tokens
     # An added word, unlike markup, is found in ordinary text.
     markup = set(filter(MARKUP.fullmatch, vocabulary.added))
     spare = {vocabulary.ids[token] for token in markup - used - set(vocabulary.special.values())}

@@ -67,7 +67,7 @@ def _tables(
 
     def plain(names: Iterable[str]) -> Tensor | None:
         fitting = (tensors[n] for n in names if n in tensors and tensors[n].shape[:1] == (rows,))
-        return next((t for t in fitting if t.dtype.kind == "float" and t.dtype.bits > 8), None)
+        return next((t for t in fitting if t.dtype.is_plain_float), None)
 
     tied = blueprint.tie_of.get(name, [name])
     heads = [n for n in blueprint.linear if blueprint.shapes[n] == blueprint.shapes[name]][-1:]
@@ -113,8 +113,7 @@ def _model_embedding(case: Case, tables: Tables) -> Tensor | None:
     if not (weights and tables.embedding):
         return None
     names = tables.blueprint.tie_of.get(tables.name, [tables.name])
-    prefix = f"{tables.blueprint.base_prefix}."
-    for name in (each for n in names for each in (n, n.removeprefix(prefix), prefix + n)):
+    for name in (each for n in names for each in tables.blueprint.spellings(n)):
         tensor = weights.tensors.get(name)
         if tensor and tensor.shape[1:] == tables.embedding.shape[1:]:
             return tensor if tensor.dtype.kind == "float" else None

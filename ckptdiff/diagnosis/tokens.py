@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from ckptdiff.backends import Blueprint
+from ckptdiff.backends.answers import RESERVED_ROWS
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import as_ids, leaf
 from ckptdiff.core.names import listing
@@ -19,7 +20,6 @@ _SPECIAL_ID = re.compile(r"(pad|bos|eos|decoder_start|forced_bos|forced_eos|sep)
 MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
 MARKUP = re.compile(r"<.+>|\[.+\]")
 _END_MARKER = re.compile(r"<\|?[\w▁]{0,20}(?:end|eot)[\w▁]{0,20}\|?>|</s>")
-_RESERVED_ROWS = 1024  # some models add rows of their own to the vocabulary's
 
 
 def token_table(case: Case) -> tuple[str, int] | None:
@@ -34,7 +34,7 @@ def token_tables(blueprint: Blueprint, found: dict[str, list[int]]) -> list[tupl
         (alias, found[alias][0])
         for name in blueprint.embeddings
         if not re.search("pos|wpe", name)
-        and any(0 <= blueprint.shapes[name][0] - size <= _RESERVED_ROWS for size in sizes)
+        and any(0 <= blueprint.shapes[name][0] - size <= RESERVED_ROWS for size in sizes)
         for alias in blueprint.tie_of.get(name, [name])
         if len(found.get(alias, ())) == 2
     ]

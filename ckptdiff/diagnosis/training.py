@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass
-from typing import Any
 
 from ckptdiff.containers.records import Record
 from ckptdiff.core.checkpoint import Checkpoint, Config, Part
 from ckptdiff.core.lazy import cached_property
+from ckptdiff.core.releases import release_of
 from ckptdiff.loaders.side_files import TRAINER_STATE, json_object
 from ckptdiff.loaders.state_dicts import parameter_groups
 from ckptdiff.loaders.training_arguments import ARGUMENTS
@@ -28,19 +27,19 @@ class Training:
         resumable = checkpoint.owns_folder and not checkpoint.folder.published
         return writer_of(checkpoint.folder) if resumable else None
 
-    def _saved(self, name: str) -> dict[str, Any]:
+    def _saved(self, name: str) -> Config:
         file = state_file(self.checkpoint, name) if self.checkpoint.owns_folder else None
         root = file and file.root
         content = root.attributes if isinstance(root, Record) else root
         return content if isinstance(content, dict) else {}
 
     @cached_property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Config:
         """It may hold an access token: never show it whole."""
         return self._saved(ARGUMENTS)
 
     @cached_property
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Config:
         return json_object(self.checkpoint.folder.files.get(TRAINER_STATE)) if self.writer else {}
 
     @cached_property
@@ -58,7 +57,7 @@ class Training:
         return part if part.state and not part.damage else Part()
 
     @cached_property
-    def engine(self) -> dict[str, Any]:
+    def engine(self) -> Config:
         """What DeepSpeed saved with the model: its counters, and its scheduler if it has one."""
         checkpoint = self.checkpoint
         name = "partitions" if "partitions" in checkpoint.parts else "model"
@@ -67,7 +66,7 @@ class Training:
         return next((root for root in roots if "module" in root), {})
 
     @cached_property
-    def groups(self) -> list[dict[str, Any]]:
+    def groups(self) -> list[Config]:
         return parameter_groups(self.optimizer.state or {})
 
     @cached_property
@@ -112,8 +111,7 @@ class Training:
         asked *= whole_number(self.arguments.get("_n_gpu")) or 1
         # Accelerate has halved the size, and has taken a tenth off it.
         ladders = [ladder for f in (0.9, 0.5) if (ladder := _ladder(asked, used, f))[-1] == used]
-        version = str((self.checkpoint.config or {}).get("transformers_version"))
-        if [int(number) for number in re.findall(r"\d{1,4}", version)[:2] or [5]] < [4, 53]:
+        if () < release_of((self.checkpoint.config or {}).get("transformers_version")) < (4, 53):
             ladders.reverse()
         return (ladders[0] if ladders else [asked, used]) if used < asked else []
 

@@ -1,4 +1,4 @@
-"""One draft held against one model: what would load, and under which names."""
+"""One draft checked against one model: what would load, and under which names."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ckptdiff.backends import Backend, Blueprint, LoadReport, TransformersBackend, Unavailable
 from ckptdiff.convert.quantized import Unpacked, as_stored, unpack
 from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.grouping import grouped
 from ckptdiff.core.lazy import cached_property
 from ckptdiff.core.names import parent, pattern
 from ckptdiff.core.tensors import Tensor
@@ -54,10 +55,7 @@ class View:
 
     @cached_property
     def _stored(self) -> dict[str, list[str]]:
-        stored: dict[str, list[str]] = {}
-        for name in self.unpacked.headers:
-            stored.setdefault(self.load.model_name(name), []).append(name)
-        return stored
+        return grouped(self.unpacked.headers, self.load.model_name)
 
     @cached_property
     def converted(self) -> set[str]:
@@ -118,8 +116,7 @@ class View:
 
     def qualified(self, name: str) -> str:
         """An unplaced name, with the base model's prefix added or removed as the model has it."""
-        prefix = f"{self.blueprint.base_prefix}."
-        spellings = (name, prefix + name, name.removeprefix(prefix))
+        spellings = self.blueprint.spellings(name)
         return next((s for s in spellings if pattern(s) in self._patterns), name)
 
     @property

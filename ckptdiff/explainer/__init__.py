@@ -9,6 +9,7 @@ from __future__ import annotations
 from ckptdiff.backends import Unavailable
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
+from ckptdiff.core.findings import serious_in
 from ckptdiff.core.results import VerifyResult
 from ckptdiff.core.run_results import ExplainResult
 from ckptdiff.diagnosis import Options, Rule, rules_in
@@ -102,7 +103,7 @@ def _answer(question: Question) -> ExplainResult:
         except Unavailable as reason:
             obstacle = reason
             question.skip("the model's part in it", str(reason))
-    found = any(finding.severity != "note" for finding in findings) or question.settled
+    found = bool(serious_in(findings) or question.settled)
     if obstacle and not found:
         raise _NeedsModel(f"this error can be explained only from the model, but {obstacle}")
     return ExplainResult(

@@ -37,17 +37,19 @@ def adapter_misfits(report: PrintedReport) -> Iterator[Finding]:
             listing([str(r) for r in sorted({*s})]) for s in zip(*ranks.values(), strict=True)
         )
         # The update is scaled by lora_alpha / r, and no shape shows lora_alpha.
-        readings = {"you have the adapter_config.json that was saved with it": "load it with that"}
+        possibilities = {
+            "you have the adapter_config.json that was saved with it": "load it with that"
+        }
         if found.isdigit():
-            readings["not, and the error lists every adapted module"] = (
+            possibilities["not, and the error lists every adapted module"] = (
                 f"set r to {found}, and lora_alpha to what it was in training"
             )
-        readings["its modules differ in rank"] = (
+        possibilities["its modules differ in rank"] = (
             "give each its stored rank in rank_pattern, and its alpha from training"
         )
         yield CONFIG.found(
             f"The adapter has rank {found} in {brief(ranks, 2)}; the config that loads it gives r "
             f"{given}.",
-            undecided(readings),
+            undecided(possibilities),
             tensors=ranks,
         ).finding

@@ -16,7 +16,7 @@ from ckptdiff.core.findings import Finding
 from ckptdiff.core.names import brief, count, unwrapped
 from ckptdiff.core.tensors import Shape, Tensor
 from ckptdiff.diagnosis import Case, Options, advice, undecided
-from ckptdiff.diagnosis.refactoring import RENAMED, each_reading, in_rules
+from ckptdiff.diagnosis.refactoring import RENAMED, each_possibility, in_rules
 from ckptdiff.diagnosis.shared_rules import MISSING, OFTEN_TIED, TIED_OR_LOST
 from ckptdiff.explainer.load_report import PrintedReport
 from ckptdiff.explainer.question import Question
@@ -94,14 +94,14 @@ def from_the_text_alone(question: Question, report: PrintedReport) -> Iterator[F
             tensors=report.missing,
         ).finding
     else:
-        readings = {
+        possibilities = {
             "the model is now built with more, by an option or a newer release": "build it as it "
             "was trained",
             "only the trained parameters were saved": "load the base first, then this with "
             "strict=False",
         }
         message = f"All that is stored fits, but the checkpoint lacks {brief(report.missing)}."
-        yield MISSING.found(message, undecided(readings), tensors=report.missing).finding
+        yield MISSING.found(message, undecided(possibilities), tensors=report.missing).finding
 
 
 def _both_ends(names: Iterable[str]) -> bool:
@@ -129,10 +129,10 @@ def _renaming(report: PrintedReport, stored: list[str], model: list[str]) -> Fin
     found = infer(dict.fromkeys(stored, ()), dict.fromkeys(model, ()), ordered=True)
     if found.unpaired:
         return None
-    new_names = found.new_names(found.readings(1)[0])
+    new_names = found.new_names(found.possibilities(1)[0])
     shown, rules = in_rules(new_names)
     moved = [old for old, new in new_names.items() if old != new]
-    fix, evidence = each_reading(found, {name: name for name in stored})
+    fix, evidence = each_possibility(found, {name: name for name in stored})
     return RENAMED.found(
         f"The model has other names for {count(len(moved), 'tensor')}, as after a refactoring. "
         f"{'If they kept their order, the' if found.open else 'The'} renaming is {shown}.",

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ckptdiff.checks.files.checksums import MISMATCH, check_weights
 from ckptdiff.core.errors import CkptdiffError, DamagedFile, NotACheckpoint
-from ckptdiff.core.findings import Finding, Skipped, errors_in, passes
+from ckptdiff.core.findings import Finding, Skipped, by_severity, errors_in, passes, serious_in
 from ckptdiff.core.results import Resume
 from ckptdiff.core.run_results import TimelineResult, TimelineRow
 from ckptdiff.diagnosis import Case, Diagnosis, Options
@@ -22,7 +22,7 @@ from ckptdiff.history.resumes import Resumes
 from ckptdiff.history.series import Member, members
 from ckptdiff.model import Model, reference_for
 from ckptdiff.storage import Location
-from ckptdiff.verifier import Examination, by_severity, open_case
+from ckptdiff.verifier import Examination, open_case
 from ckptdiff.verifier.members import member_cases
 from ckptdiff.verifier.verdict import resume_of
 
@@ -233,7 +233,7 @@ class _Walk:
         return open_case(checkpoint, model, self.options)
 
     def _judged(self, row: TimelineRow, findings: list[Finding]) -> TimelineRow:
-        serious = [finding for finding in findings if finding.severity != "note"]
+        serious = serious_in(findings)
         for finding in serious:
             names = self._seen.setdefault((finding.rule, finding.severity), (finding, []))[1]
             names += [] if names[-1:] == [row.name] else [row.name]

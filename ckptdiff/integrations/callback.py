@@ -23,6 +23,7 @@ from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback
 
 from ckptdiff.catalogue import rule_names
+from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.errors import CkptdiffError, one_line
 from ckptdiff.inputs import Where
 from ckptdiff.loaders.live import config_of
@@ -65,9 +66,9 @@ class _Guard:
                 )
         return bool(broadcast_object_list([sound])[0])
 
-    def _verify(self, folder: Path, model: object) -> list[dict[str, Any]]:
+    def _verify(self, folder: Path, model: object) -> list[Config]:
         command = [sys.executable, "-m", "ckptdiff", "verify", str(folder.absolute()), "--json"]
-        command += ["--shapes-only"] * self.shapes_only
+        command += ["--shapes-only"] if self.shapes_only else []
         command += [f"--ignore={rule}" for rule in (*NO_NEWS, *self.ignore)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with tempfile.TemporaryDirectory() as scratch:
@@ -82,7 +83,7 @@ class _Guard:
                 capture_output=True,
                 timeout=self.timeout,
             )
-        result: dict[str, Any] = {}
+        result: Config = {}
         with suppress(ValueError):  # it was killed, or its output was cut short
             result = json.loads(done.stdout)
         if done.returncode not in (0, 1) or "findings" not in result:
@@ -91,7 +92,7 @@ class _Guard:
             raise CkptdiffError(result.get("error", ending))
         return list(result["findings"])
 
-    def _report(self, folder: Path, findings: list[dict[str, Any]]) -> bool:
+    def _report(self, folder: Path, findings: list[Config]) -> bool:
         for finding in findings:
             severity, rule = finding["severity"], finding["rule"]
             if severity == "error" or (severity == "warning" and rule not in self._warned_of):

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from pathlib import PurePosixPath
 
 from ckptdiff.convert.quantized import quantization_of
 from ckptdiff.core.checkpoint import Config
@@ -22,6 +23,7 @@ from ckptdiff.loaders.weight_sets import weight_sets
 from ckptdiff.model import Model
 from ckptdiff.storage import LocalFolder
 
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOST_NEIGHBOURS = 64
 _SIZE = re.compile(
     r"(hidden|intermediate|vocab|embedding|patch)_size|(layers?|heads?|experts|channels|_dim)$"
@@ -42,11 +44,38 @@ def other_saves(folder: Folder) -> list[Folder]:
     return [saves[n] for n in nearest if n != place]
 
 
+def saves_in_or_around(folder: Folder) -> list[Folder]:
+    """Oldest first: those of its run, or for a run's own folder those inside it."""
+    return saves_of_its_run(folder) if is_numbered(folder) else numbered_folders(folder)
+
+
+def place_named(name: str, by: str, places: Collection[str]) -> str | None:
+    """Which of these real paths the model at `by` means by `name`."""
+    # A relative path was relative to wherever the script ran, which is usually a folder above.
+    above = PurePosixPath(os.path.abspath(by)).parents
+    for path in (*(os.path.join(each, name) for each in above), name):
+        with suppress(ValueError):  # a null character
+            if (real := os.path.realpath(path)) in places:
+                return real
+    return None
+
+
+def places_after_a_move(name: str, by: str, places: Iterable[str]) -> list[str]:
+    """In a project that was moved as a whole, the old absolute path ends as the new one does."""
+    old, own = name.replace("\\", "/").rstrip("/"), os.path.abspath(by)
+
+    def ending(place: str) -> str:
+        return "/" + os.path.relpath(place, os.path.commonpath([own, os.path.abspath(place)]))
+
+    is_absolute = re.match(r"/|\w:/", old)
+    return [place for place in places if is_absolute and old.endswith(ending(place))]
+
+
 def on_this_machine(name: str) -> LocalFolder | None:
     """The folder of a model that a file names by its path, or by its id in the hub's cache."""
     if os.path.isdir(name):
         return LocalFolder(name)
-    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if HUB_ID.fullmatch(name):
         from huggingface_hub import try_to_load_from_cache
 
         with suppress(ValueError):  # no hub id

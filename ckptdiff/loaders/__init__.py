@@ -30,6 +30,11 @@ from ckptdiff.storage import Location, locate
 _Layout = Callable[[Folder], Checkpoint | None]
 
 
+def exports_in(folder: Folder) -> list[str]:
+    """The names of its models that are one file for another runtime."""
+    return gguf.models_in(folder, or_projectors=False)
+
+
 def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:
     location = where if isinstance(where, Location) else locate(where)
     if led := ollama.leads_to_a_model(location):

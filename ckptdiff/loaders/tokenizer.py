@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +85,10 @@ def read_vocabulary(folder: Folder) -> Vocabulary | None:
     adds_start = starts.pop() if len(starts) == 1 else None
     template = chat_template(folder)
     return Vocabulary(ids, complete, special, frozenset(additions), merges, adds_start, template)
+
+
+def first_vocabulary(folders: Iterable[Folder]) -> Vocabulary | None:
+    return next(filter(None, map(read_vocabulary, folders)), None)
 
 
 def _adds_start(processor: object) -> bool:

@@ -136,10 +136,21 @@ class Model:
         }
 
     @property
+    def adapter_base(self) -> str | None:
+        """The path or hub id that an adapter's config gives for its base."""
+        name = (self.adapter_settings or {}).get("base_model_name_or_path")
+        return name if isinstance(name, str) and name else None
+
+    @property
+    def adapter_revision(self) -> str | None:
+        revision = (self.adapter_settings or {}).get("revision")
+        return revision if isinstance(revision, str) else None
+
+    @property
     def claimed_parents(self) -> list[str]:
         """The models that its files name as its base. They are hints, and often lost in a copy."""
         names = [
-            (self.adapter_settings or {}).get("base_model_name_or_path"),
+            self.adapter_base,
             self.config.get("_name_or_path"),
             (self.json(PIPELINE_INDEX) or {}).get("_name_or_path"),
         ]

@@ -6,11 +6,11 @@ import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ckptdiff.backends import Environment, Unavailable
+from ckptdiff.backends.answers import Midway
 from ckptdiff.backends.outputs import (
     AdapterToRun,
     Answered,
@@ -152,15 +152,14 @@ class _Server:
             self._progress = Progress("loading", self._total)
         return offered
 
-    def serve(self, request: dict[str, Any]) -> memoryview | None:
-        if "starts" in request:
+    def serve(self, request: Midway) -> memoryview | None:
+        if request.kind == "new pass":
             self._passes += 1
             self._progress = Progress(f"running, pass {self._passes}", self._total)
-        elif "read" in request:
-            self._progress.advance(request["read"])
+        elif request.kind == "has read":
+            self._progress.advance(request.size)
         else:
-            number, start, size = request["fetch"]
-            out = np.empty(size, np.uint8)
-            self._tensors[number].read_into(start, out)
+            out = np.empty(request.size, np.uint8)
+            self._tensors[request.tensor].read_into(request.start, out)
             return out.data
         return None

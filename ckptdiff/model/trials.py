@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
+from textwrap import shorten
 
 from ckptdiff.backends import Unavailable
 from ckptdiff.backends.readings import Refused
@@ -12,8 +15,24 @@ from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
 from ckptdiff.model.model import Model
 
 
-def field_at_fault(model: Model, file: str, use: Callable[[Model], object]) -> str | None:
-    """The one field of `file` without which the library no longer refuses `use`."""
+@dataclass(frozen=True)
+class FaultyField:
+    file: str
+    field: str
+    value: object
+
+    def __str__(self) -> str:
+        return f"{self.field} in {self.file}, which is {shorten(json.dumps(self.value), 80)}"
+
+
+def field_at_fault(
+    model: Model, files: Iterable[str], use: Callable[[Model], object]
+) -> FaultyField | None:
+    """The one field of these files without which the library no longer refuses `use`."""
+    return next(filter(None, (_fault_in(model, file, use) for file in files)), None)
+
+
+def _fault_in(model: Model, file: str, use: Callable[[Model], object]) -> FaultyField | None:
     settings = model.json(file) or {}
 
     def works_without(fields: list[str]) -> bool:
@@ -30,7 +49,9 @@ def field_at_fault(model: Model, file: str, use: Callable[[Model], object]) -> s
     while len(suspects) > 1:
         first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
         suspects = first if works_without(first) else second
-    return suspects[0] if works_without(suspects) else None
+    return (
+        FaultyField(file, suspects[0], settings[suspects[0]]) if works_without(suspects) else None
+    )
 
 
 def with_tokenizer_as_saved(model: Model) -> Model | None:

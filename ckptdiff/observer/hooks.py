@@ -234,10 +234,8 @@ class Observer:
         return found
 
     def _load_state_dict(self, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        state, call = (
-            _argument(args, kwargs, 0, "state_dict"),
-            partial(original, model, *args, **kwargs),
-        )
+        state = _argument(args, kwargs, 0, "state_dict")
+        call = partial(original, model, *args, **kwargs)
         if self._is_inside or not isinstance(state, Mapping):
             return call()
         before: set[tuple[int, int]] = set()
@@ -245,13 +243,11 @@ class Observer:
             before = set(map(identity, model.parameters() if self._files else ()))
 
         def facts() -> dict[str, object]:
-            file, own = (
-                self._file_of(state),
-                {
-                    **dict(model.named_buffers()),
-                    **dict(model.named_parameters(remove_duplicate=False)),
-                },
-            )
+            file = self._file_of(state)
+            own = {
+                **dict(model.named_buffers()),
+                **dict(model.named_parameters(remove_duplicate=False)),
+            }
             return {
                 "path": file and file.path,
                 "stored": shapes_of(state),

@@ -78,10 +78,8 @@ def overwritten(
 def ignored_rope(model: Any) -> dict[str, object]:
     """transformers 4 keeps 5's rope_parameters as a stray field, and uses its own defaults."""
     settings = getattr(getattr(model, "config", None), "__dict__", {})
-    stated, release = (
-        settings.get("rope_parameters"),
-        getattr(sys.modules.get("transformers"), "__version__", ""),
-    )
+    stated = settings.get("rope_parameters")
+    release = getattr(sys.modules.get("transformers"), "__version__", "")
     if not (isinstance(stated, dict) and release.startswith("4.")):
         return {}
     used = {"rope_theta": settings.get("rope_theta"), "rope_type": "default"} | (

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,7 @@ class Judge:
         problem: str,
         remedy: str,
         severity: Severity | None = None,
+        tensors: Iterable[str] = (),
         **more: Any,
     ) -> Iterator[Finding]:
         if not rows.size:
@@ -101,6 +103,7 @@ class Judge:
             f"{', '.join(shown)}{rest}.",
             advice(remedy),
             severity=severity,
+            tensors=tensors,
             column=self.column.label,
             unit=self.unit,
             count=rows.size,
@@ -115,24 +118,19 @@ class Judge:
         return f"{row} ({count(int(n), self.unit)})" if (n := self.lengths[row]) >= 0 else str(row)
 
     def beyond(self, table: PositionTable, rows: Array) -> Iterator[Finding]:
-        facts: Any = {
-            "tensors": [table.name],
-            "field": table.field,
-            "longest": table.longest * table.step,
-        }
+        found = partial(
+            self.found, tensors=[table.name], field=table.field, longest=table.longest * table.step
+        )
         over = f"of more than {table.limit}"
         if table.kind != "growing":
-            return self.found(
-                TOO_LONG, rows, f"{over}, too long for {table}", table.remedy, **facts
-            )
+            return found(TOO_LONG, rows, f"{over}, too long for {table}", table.remedy)
         saved = (*self.model.blueprint.shapes, *self.case.checkpoint.part().tensors)
-        return self.found(
+        return found(
             REGROWS,
             rows,
             f"{over}, which would regrow {table}",
             f"drop or cut them, or raise {table.field} before training",
             "warning" if table.name in saved else "note",
-            **facts,
         )
 
     def _beyond_context(self) -> Iterator[Finding]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.loaders.datasets import Row
@@ -15,7 +14,7 @@ ANSWERS = ("completion", "chosen", "rejected")
 @dataclass(frozen=True)
 class Chat:
     messages: list[Config]
-    tools: Any
+    tools: object
 
     @property
     def text(self) -> str:
@@ -59,7 +58,7 @@ def as_trained(row: Row, joined: bool) -> Row:
     return {n: Chat(cell, tools) if cell and is_chat(cell) else cell for n, cell in cells.items()}
 
 
-def _joined(prompt: object, answer: object) -> Any:
+def _joined(prompt: object, answer: object) -> object:
     if prompt is None or answer is None:
         return None
     if isinstance(prompt, str) and isinstance(answer, str):

@@ -17,14 +17,14 @@ def misordered_labels(case: Case, split: Split) -> Iterator[Finding]:
     named = {c: names for each in split.remarks.values() for c, names in each.class_names.items()}
     for column, names in named.items():
         if swapped := reordered(own, names):
-            readings = {
+            possibilities = {
                 "it was trained on this data": naming(names),
                 "not": "renumber the data, as align_labels_with_mapping does",
             }
             yield LABEL_ORDER.found(
                 f"{split.label(column)} numbers the same classes in another order than the model: "
                 f"{swapped} in the data. Predictions get the wrong names, and nothing fails.",
-                undecided(readings),
+                undecided(possibilities),
                 column=split.label(column),
                 names=names,
             ).finding

@@ -14,12 +14,12 @@ from ckptdiff.backends import TransformersBackend
 from ckptdiff.backends.intake import INPUTS
 from ckptdiff.core.dtypes import Array
 from ckptdiff.core.lazy import cached_property
+from ckptdiff.core.tensors import Shape
 from ckptdiff.loaders.datasets import Remarks, Row
 from ckptdiff.loaders.datasets.arrays import Ragged, as_array
 from ckptdiff.loaders.datasets.common import Encoded
 from ckptdiff.loaders.datasets.headers import Picture, Sound, Unread, Unusable, picture_in, sound_in
 
-Shape = tuple[int, ...]
 Form = Shape | Sound | Picture | Unread | Unusable | None
 Role = Literal["input", "target", "mask", "audio", "image"]
 
@@ -41,7 +41,7 @@ class Tally:
         """For each row, what `value_of` makes of its form."""
         return np.take([value_of(form) for form in self.forms], np.asarray(self.numbers))
 
-    def rows(self, forms: Collection[Any]) -> Array:
+    def rows(self, forms: Collection[object]) -> Array:
         return np.flatnonzero(self.each(lambda form: form in forms))
 
     def form_of(self, row: int) -> Any:

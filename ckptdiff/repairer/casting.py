@@ -18,7 +18,7 @@ def cast_weights(case: Case, dtype: DType) -> None:
     tensors = {
         name: tensor
         for name, tensor in case.draft.tensors.items()
-        if tensor.dtype.kind == "float" and tensor.dtype.bits > 8 and tensor.dtype != dtype
+        if tensor.dtype.is_plain_float and tensor.dtype != dtype
         if not any(f".{module}." in f".{name}." for module in exempt)
     }
     at_risk = {n for n, t in tensors.items() if t.dtype.format.largest > 2 * dtype.format.largest}

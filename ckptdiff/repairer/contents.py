@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class Storing:
 
 @dataclass(frozen=True)
 class Pickled:
-    root: Any
+    root: object
 
 
 # A file is its pieces, one after another, or an object to be saved as torch.save would.
@@ -65,15 +64,15 @@ def weights_in_file(case: Case, name: str) -> Weights:
     return Weights({name: content}, _source_files(case))
 
 
-def _with_other_entries(case: Case) -> Any:
-    """The input file's object, with the mended weights and moments where the old ones were."""
+def _with_other_entries(case: Case) -> object:
+    """The input file's object, with the fixed weights and moments where the old ones were."""
     part = case.checkpoint.part(case.part_name)
     holder = holder_of(part.files[0].root, part) or {}
     state = OrderedDict(case.draft.tensors)
     state.update((key, value) for key, value in holder.items() if not flatten(value))
     if list(case.draft.tensors) == list(holder):  # modules' versions, which go by their names
         vars(state).update(getattr(holder, "__dict__", {}))
-    replacements: dict[int, Any] = {id(holder): state}
+    replacements: dict[int, object] = {id(holder): state}
     for name, moments in case.draft.optimizers.items():
         replacements[id(case.checkpoint.part(name).state)] = moments
     return replacing(part.files[0].root, replacements)
@@ -136,8 +135,7 @@ def _sharded(case: Case, limit: int) -> dict[str, Content]:
         size += tensor.nbytes
     whole = safe_weights(case.draft.config)
     stem, index = whole.removesuffix(".safetensors"), whole + INDEX
-    source = case.draft.source
-    variant = VARIANT.fullmatch(source.index_name or next((f.path for f in source.files), ""))
+    variant = VARIANT.fullmatch(case.draft.source.main_file or "")
     if variant and case.checkpoint.keeps_layout:
         label = variant[1] or variant[2]
         stem, index = f"{stem}.{label}", f"{whole}.index.{label}.json"

@@ -38,7 +38,7 @@ def _side_files_changed(
 ) -> Iterator[tuple[Finding, list[str]]]:
     """Each fix, with the files that it writes; with none if it changes the weights too."""
     for diagnosis in found:
-        if (after := diagnosis.mended) is None:
+        if (after := diagnosis.fixed) is None:
             continue
         files = [
             name

@@ -18,17 +18,14 @@ from ckptdiff.core.config_edits import flat_fields
 from ckptdiff.core.dtypes import BY_NAME, FLOAT32, DType
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.files import Folder, Source
+from ckptdiff.core.findings import VALUES_CHECK
 from ckptdiff.core.names import count, flag, listing
 from ckptdiff.core.tensors import Cast, Tensor
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Options, advice, lossless, undecided
 from ckptdiff.diagnosis.shared_rules import UNCONFIRMED
 from ckptdiff.loaders.adapters import config_path, is_adapter
 from ckptdiff.loaders.harmless import has_tokenizer
-from ckptdiff.loaders.side_files import (
-    ADAPTER_CONFIG,
-    MODEL_FILE,
-    json_object,
-)
+from ckptdiff.loaders.side_files import ADAPTER_CONFIG, MODEL_FILE, json_object
 from ckptdiff.storage.memory import MemoryFolder
 from ckptdiff.verifier import Examination
 
@@ -65,13 +62,13 @@ def merged(adapter: Examination, dtype: DType | None, edits: Config) -> Examinat
     options = replace(
         case.options, part=None, weights=None, config_edits=edits, renames={}, source=original
     )
-    # The base is no witness for a fix here, as what a LoRA leaves frozen always equals it. The
+    # The base is no evidence for a fix here, as what a LoRA leaves frozen always equals it. The
     # adapter was checked against it, and the written files will be.
     whole = Case(checkpoint, merge.config, None, options, foreign_config=False)
     whole.draft = whole.draft.with_files({n: source for n, source in taken.items() if "/" in n})
     if behind := _left_behind(base.folder, taken):
         whole.known |= Known(notices=[f"not copied from {base.name}: {listing(behind, 8)}"])
-    whole.skipped += [each for each in case.skipped if each.check != "values"]
+    whole.skipped += [each for each in case.skipped if each.check != VALUES_CHECK]
     if merge.untied:
         whole.known |= Known(
             notices=[
@@ -85,9 +82,9 @@ def merged(adapter: Examination, dtype: DType | None, edits: Config) -> Examinat
         f"{base.name} is the merged model already, the adapter is now in it twice"
     )
     fix = lossless(f"merge the adapter into {base.name}", "you asked for it", caveat)
-    kept = [found for found in adapter.found if found.mended or _outlasts_merging(found)]
+    kept = [found for found in adapter.found if found.fixed or _outlasts_merging(found)]
     result = Examination(whole, kept, list(adapter.ignored))
-    result.apply(iter([REQUESTED.found(said, fix, mended=whole.draft, merged=True)]))
+    result.apply(iter([REQUESTED.found(said, fix, fixed=whole.draft, merged=True)]))
     result.apply(_among_several(case))
     result.apply(_of_tokens(case, merge))
     return result
@@ -146,7 +143,7 @@ def _of_tokens(case: Case, merge: Merge) -> Effects:
 def _as_the_base_is_stored(merge: Merge) -> dict[str, Tensor]:
     """A quantized base's weights take the dtype that it computes in."""
     stated = BY_NAME.get(str(merge.config.get("dtype") or merge.config.get("torch_dtype")))
-    usual = stated if stated and stated.kind == "float" and stated.bits > 8 else FLOAT32
+    usual = stated if stated and stated.is_plain_float else FLOAT32
     tensors = {}
     for name, tensor in merge.tensors.items():
         base = merge.stored.get(name)

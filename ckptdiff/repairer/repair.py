@@ -9,15 +9,14 @@ from pathlib import Path
 
 import safetensors
 
-from ckptdiff.backends import Unavailable
 from ckptdiff.checks import BEHAVIOUR, rules_of, source_rules
 from ckptdiff.core.checkpoint import Checkpoint, Config, is_optimizer
 from ckptdiff.core.errors import CkptdiffError, DamagedFile
-from ckptdiff.core.findings import Finding, errors_in, failures_in
+from ckptdiff.core.findings import Finding, by_severity, errors_in, failures_in
 from ckptdiff.core.progress import announce
 from ckptdiff.core.results import RepairResult
 from ckptdiff.diagnosis import Case, Options
-from ckptdiff.diagnosis.running import runnable
+from ckptdiff.diagnosis.running import mean_loss
 from ckptdiff.diagnosis.shared_rules import CONFIG_DIFFERS, UNCONFIRMED
 from ckptdiff.loaders import open_checkpoint
 from ckptdiff.loaders.side_files import CONFIG
@@ -31,16 +30,10 @@ from ckptdiff.repairer.staging import checked_output, publish, staged
 from ckptdiff.repairer.writer import write_files
 from ckptdiff.stats import Scan
 from ckptdiff.storage import LocalFile
-from ckptdiff.verifier import (
-    Examination,
-    by_severity,
-    misfits_with_reference,
-    open_case,
-    with_sound_copy,
-)
+from ckptdiff.verifier import Examination, misfits_with_reference, open_case, with_sound_copy
 
 # Repairs the further models of a folder into this one.
-MendMembers = Callable[[Path], list[RepairResult]]
+RepairMembers = Callable[[Path], list[RepairResult]]
 
 
 def repair(
@@ -51,7 +44,7 @@ def repair(
     storing: Storing,
     dry_run: bool,
     merge_adapter: bool,
-    mend_members: MendMembers = lambda _: [],
+    repair_members: RepairMembers = lambda _: [],
 ) -> RepairResult:
     output = checked_output(where, checkpoint) if where is not None else None
     if is_optimizer(options.part or checkpoint.parts[0]):
@@ -80,7 +73,7 @@ def repair(
         # Merging would bake an adapter's fault in.
         faulty = merge_adapter and any(
             d.finding.severity == "error" and not d.about_files
-            for d in job.examination.check_values().unmended
+            for d in job.examination.check_values().unfixed
         )
         if merge_adapter and not (faulty or job.blocked):
             job.go_on_with(merged(job.examination, storing.dtype, for_model))
@@ -93,8 +86,8 @@ def repair(
                 job.rehearse()
             else:
                 job.prepare()
-                announce([found.fix.summary for found in job.examination.mended if found.fix])
-                written = job.write(output, mend_members)
+                announce([found.fix.summary for found in job.examination.fixed if found.fix])
+                written = job.write(output, repair_members)
         except DamagedFile:
             job.give_up()
             if not job.blocked:
@@ -143,14 +136,14 @@ class _Repair:
         self.misfits: list[Finding] = []
         self.notices: list[str] = []
         self.not_carried: list[str] = []
-        self.loss_before = _loss(self.case)
+        self.loss_before = mean_loss(self.case)
         self.loss_after: float | None = None
 
     def go_on_with(self, merge: Examination) -> None:
         """From here on the merged model is repaired, in place of the adapter."""
         self.examination, self.case = merge, merge.case
-        self._from_adapter = [diagnosis.finding for diagnosis in merge.unmended]
-        self.loss_before = _loss(self.case)
+        self._from_adapter = [diagnosis.finding for diagnosis in merge.unfixed]
+        self.loss_before = mean_loss(self.case)
 
     @property
     def ignored(self) -> list[Finding]:
@@ -197,8 +190,8 @@ class _Repair:
 
     @property
     def blocked(self) -> bool:
-        unmended = self.examination.unmended
-        return bool(self.case.draft.source.damage) or any(d.blocks_repair for d in unmended)
+        unfixed = self.examination.unfixed
+        return bool(self.case.draft.source.damage) or any(d.blocks_repair for d in unfixed)
 
     def give_up(self) -> None:
         self.applied, self.not_carried = [], []
@@ -259,10 +252,10 @@ class _Repair:
         return others
 
     def _inherited(self) -> list[Finding]:
-        """What was found and not mended, unless it is about files that stay behind."""
+        """What was found and not fixed, unless it is about files that stay behind."""
         return [
             diagnosis.finding
-            for diagnosis in self.examination.unmended
+            for diagnosis in self.examination.unfixed
             if self.kept
             or not diagnosis.about_files
             or self.written.intersection(diagnosis.about_files)
@@ -273,9 +266,9 @@ class _Repair:
         self.examination.check_source()
         self._finish_plan()
         self.remaining = [*self._inherited(), *self._left_to_user]
-        self._hold_against_reference()
+        self._check_against_reference()
 
-    def write(self, output: Path, mend_members: MendMembers) -> bool:
+    def write(self, output: Path, repair_members: RepairMembers) -> bool:
         case = self.case
         target = self._stack.enter_context(staged(output))
         folder = target.parent if self.bare else target
@@ -283,7 +276,7 @@ class _Repair:
         _take_over(case, scans)
         write_files(folder, self._finish_plan(), {})
         _open_with_safetensors(folder, self.weights.files)
-        members = mend_members(target)
+        members = repair_members(target)
         if not all(member.output for member in members):
             self.give_up()
             return False
@@ -320,7 +313,7 @@ class _Repair:
         changed = bool(self.applied or self.storing.dtype)
         if changed and not self.bare:  # else the run before writing was of this very model
             output.check_behaviour()
-        self.loss_after = _loss(check) if changed else self.loss_before
+        self.loss_after = mean_loss(check) if changed else self.loss_before
         self._ignored_in_output = output.ignored
         for failure in failures_in(check.skipped):
             case.skip(failure.check, failure.reason, failed=True)
@@ -330,7 +323,7 @@ class _Repair:
         settled = case.options.config_edits and CONFIG_DIFFERS.name not in said
         found = [f for f in output.findings if not (settled and f.rule == CONFIG_DIFFERS.name)]
         self.remaining = [*found, *self._hidden_by_copying(found), *self._left_to_user]
-        self._hold_against_reference()
+        self._check_against_reference()
 
     def _hidden_by_copying(self, found: list[Finding]) -> list[Finding]:
         """Copying can remove the evidence of a fault, but not the fault."""
@@ -349,7 +342,7 @@ class _Repair:
             case.options, part=part, weights=None, config_edits={}, renames={}, flags=frozenset()
         )
 
-    def _hold_against_reference(self) -> None:
+    def _check_against_reference(self) -> None:
         """The output may be sound and still not be what MODEL describes."""
         if reference := self.case.reference:
             with self.case.surviving("whether it loads into the --against model"):
@@ -359,17 +352,6 @@ class _Repair:
                 replace(finding, severity="warning", message=prefix + finding.message)
                 for finding in self.misfits
             ]
-
-
-def _loss(case: Case) -> float | None:
-    """None without --run, for a model that has no loss, and for one that does not load."""
-    if case.options.runner is None:
-        return None
-    try:
-        losses = case.options.runner.losses_under(runnable(case), [{}])[0].losses
-    except Unavailable:
-        return None
-    return sum(losses) / len(losses) if losses else None
 
 
 def _open_with_safetensors(folder: Path, names: Iterable[str]) -> None:

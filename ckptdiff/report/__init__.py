@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ckptdiff.core.results import Result
 from ckptdiff.report.comparison import comparison
@@ -16,7 +16,10 @@ from ckptdiff.report.trace import trace
 from ckptdiff.report.verdicts import repairs, verification
 from ckptdiff.report.watch import watched
 
-_REPORTS: dict[str, Callable[..., None]] = {
+if TYPE_CHECKING:
+    from ckptdiff.report.outline import Block
+
+_REPORTS: dict[str, Callable[..., None]] = {  # type: ignore[explicit-any]  # each has own options
     "compare": comparison,
     "explain": explanation,
     "inspect": inspection,
@@ -54,7 +57,7 @@ def as_notebook_html(result: Result) -> str:
     return fragment(_blocks(result))
 
 
-def _blocks(result: Result, **options: object) -> Any:
+def _blocks(result: Result, **options: object) -> list[Block]:
     from ckptdiff.report.outline import Outline
 
     options |= {"every_note": True} if result.command == "verify" else {}  # a page has room

@@ -7,6 +7,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
+from ckptdiff.core.grouping import grouped
 from ckptdiff.core.names import brief, count, fold, indices, parent, pattern
 from ckptdiff.core.results import CompareResult, SettingDiff, TensorDiff
 from ckptdiff.report.behaviour import likeness, side_by_side
@@ -76,9 +77,8 @@ def _settings(page: Page, settings: Sequence[SettingDiff], every_row: bool) -> N
         text = "not set" if value is None else json.dumps(value, ensure_ascii=False)
         return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
-    for file in dict.fromkeys(each.file for each in settings):
+    for file, own in grouped(settings, lambda each: each.file).items():
         page.heading("Settings", file)
-        own = [each for each in settings if each.file == file]
         for each in own if every_row else own[:_MOST_LINES]:
             values = f"{shown(each.a)} in A and {shown(each.b)} in B"
             page.paragraph(f"{each.field} is {values}: {each.effect}.")
@@ -93,10 +93,11 @@ def _section(
     describe: Callable[[TensorDiff], str],
     style: str = "strong",
 ) -> None:
-    by_text: dict[str, list[str]] = {}
-    for row in rows:
-        by_text.setdefault(describe(row), []).append(row.name)
-    lines = [f"{label}  {text}" for text, names in by_text.items() for label, _ in fold(names)]
+    lines = [
+        f"{label}  {text}"
+        for text, group in grouped(rows, describe).items()
+        for label, _ in fold(row.name for row in group)
+    ]
     if lines:
         page.heading(title, style=style)
     for line in lines[:_MOST_LINES]:
@@ -124,10 +125,10 @@ def _patterns(page: Page, rows: Sequence[TensorDiff]) -> None:
 
 def _moved_from(row: TensorDiff) -> str | None:
     """The layer, if the tensor came from the same place in another."""
-    origin = row.pattern.summary.removeprefix("B's ") if row.pattern else ""
-    moved = row.pattern and row.pattern.kind == "moved" and indices(origin)
-    alike = moved and pattern(origin) in (pattern(row.name), pattern(row.name_b or ""))
-    return f"those of B's layer {indices(origin)[0]}" if alike else None
+    origin = row.pattern.origin if row.pattern else None
+    if origin and indices(origin) and pattern(origin) in map(pattern, (row.name, row.name_b or "")):
+        return f"those of B's layer {indices(origin)[0]}"
+    return None
 
 
 def _non_finite(row: TensorDiff) -> str:
@@ -173,9 +174,7 @@ def _module(row: TensorDiff) -> str:
 def _movement(page: Page, moved: Sequence[TensorDiff], still: Sequence[TensorDiff]) -> None:
     if not moved:
         return
-    by_module: dict[str, list[TensorDiff]] = {}
-    for row in moved:
-        by_module.setdefault(_module(row), []).append(row)
+    by_module = grouped(moved, _module)
     groups = [(label, [r for m in ms for r in by_module[m]]) for label, ms in fold(by_module)]
     page.heading("Changed", "by module, relative to B")
     table = [_module_row(label, rows) for label, rows in groups[:_MOST_MODULES]]

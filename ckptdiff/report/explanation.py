@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ckptdiff.core.findings import serious_in
 from ckptdiff.report.page import Page
 from ckptdiff.report.verdicts import deeper, findings, footer, merge_command, next_step
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 def explanation(page: Page, result: ExplainResult) -> None:
     if result.ok:
         page.heading("EXPLAINED", f"against {result.against}" if result.against else "", "good")
-    elif any(finding.severity != "note" for finding in result.findings):
+    elif serious_in(result.findings):
         page.heading("NOT RECOGNISED", f"but {result.checkpoint} has a fault", "warning")
     else:
         page.heading("NOT RECOGNISED", style="warning")

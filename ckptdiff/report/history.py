@@ -57,7 +57,7 @@ def timeline(page: Page, result: TimelineResult) -> None:
 
 def row_verdict(row: TimelineRow) -> str:
     word = "BROKEN" if not row.ok else "warning" if row.rules else "ok"
-    return f"{word}: {row.rules[0]}{' +' * bool(row.rules[1:])}" if row.rules else word
+    return f"{word}: {row.rules[0]}{' +' if row.rules[1:] else ''}" if row.rules else word
 
 
 def _plot(points: Sequence[tuple[int, float]], width: int) -> list[str]:

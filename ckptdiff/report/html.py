@@ -7,7 +7,6 @@ import hashlib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -64,15 +63,13 @@ def html(blocks: Sequence[Block], result: Result) -> str:
     )
 
 
-def _tensors(result: Result) -> dict[str, Any]:
+def _tensors(result: Result) -> dict[str, object]:
     """The heat map, and the table's columns and rows."""
     values: list[tuple[str, float | str]]
-    rows: list[list[Any]]
+    rows: list[list[object]]
     if isinstance(result, CompareResult):
-        title, values = (
-            "Change by layer (relative L2)",
-            [(r.name, _change(r)) for r in result.tensors],
-        )
+        title = "Change by layer (relative L2)"
+        values = [(r.name, _change(r)) for r in result.tensors]
         columns = ["status", "shape", "values changed", "max abs", "rel L2", "cosine"]
         rows = [
             [
@@ -91,14 +88,15 @@ def _tensors(result: Result) -> dict[str, Any]:
         rows = [[name, f.severity, f.rule] for f in result.findings for name in f.tensors]
         if isinstance(result, TimelineResult):
             moved = result.moved
-            title, values = (
-                "Movement by layer, over the run (relative L2)",
-                [*moved.items(), *values],
-            )
+            title = "Movement by layer, over the run (relative L2)"
+            values = [*moved.items(), *values]
             rules = {name: f.rule for name, f in reversed(faults)}
             columns = ["finding", "moved"]
             rows = [[n, rules.get(n, ""), _rounded(moved.get(n))] for n in {**moved, **rules}]
-    table = {"columns": ["tensor", *columns], "rows": [[printable(r[0]), *r[1:]] for r in rows]}
+    table = {
+        "columns": ["tensor", *columns],
+        "rows": [[printable(str(r[0])), *r[1:]] for r in rows],
+    }
     return {"heat_title": title, "heat": figures.heat_map(values), "table": table}
 
 

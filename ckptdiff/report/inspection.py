@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ckptdiff.core.grouping import grouped
 from ckptdiff.core.names import count, fold, listing
 from ckptdiff.core.results import InspectResult
 from ckptdiff.core.units import size_text
@@ -24,14 +25,9 @@ def inspection(page: Page, result: InspectResult, every_row: bool = False) -> No
     remarks(page, result)
     page.gap()
     by_name = {tensor.name: tensor for tensor in result.tensors}
-    kinds: dict[tuple[tuple[int, ...], str], list[str]] = {}
-    for tensor in result.tensors:
-        kinds.setdefault((tensor.shape, tensor.dtype), []).append(tensor.name)
-    groups = (
-        [(n, [n]) for n in by_name]
-        if every_row
-        else [g for names in kinds.values() for g in fold(names)]
-    )
+    kinds = grouped(by_name, lambda name: (by_name[name].shape, by_name[name].dtype))
+    folded = [group for names in kinds.values() for group in fold(names)]
+    groups = [(name, [name]) for name in by_name] if every_row else folded
     place = {name: number for number, name in enumerate(by_name)}
     rows = []
     for label, names in sorted(groups, key=lambda group: place[group[1][0]]):

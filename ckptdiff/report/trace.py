@@ -7,14 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckptdiff.core.findings import errors_in
-from ckptdiff.core.names import (
-    as_argument,
-    count,
-    listing,
-    pattern_of_digits,
-    shell_word,
-    step_or_epoch,
-)
+from ckptdiff.core.grouping import grouped
+from ckptdiff.core.names import command_line, count, listing, pattern_of_digits, step_or_epoch
 from ckptdiff.report.page import Branch, Page
 from ckptdiff.report.verdicts import findings, footer
 
@@ -50,25 +44,10 @@ def trace(page: Page, result: TraceResult) -> None:
         page.table(("model", "answer"), [(each.path, _shown(each)) for each in answers.answers])
     page.gap()
     if result.next:
-        command, path, *rest = result.next
-        words = ["ckptdiff", command, as_argument(path)]
-        words += (w if w in _FLAGS else as_argument(w) for w in rest)
-        page.labelled("Next", [" ".join(map(shell_word, words))], wrap=False)
+        page.labelled("Next", [command_line(*result.next)], wrap=False)
     open_steps = (step for step in result.steps if step.ok is None)
     page.labelled("Open", [f"{step.to}: {step.evidence}" for step in open_steps])
     footer(page, result)
-
-
-_FLAGS = (
-    "--against",
-    "--source",
-    "--adapter",
-    "--merge-adapter",
-    "--dtype",
-    "--server",
-    "--server-model",
-    "-o",
-)
 
 
 def _cut(text: str) -> str:
@@ -90,9 +69,7 @@ class _Tree:
 
     def __init__(self, result: TraceResult) -> None:
         self._steps = {step.to: step for step in result.steps}
-        self._lines: dict[tuple[str, bool], list[TracedModel]] = {}
-        for model in result.models:
-            self._lines.setdefault((model.run or model.path, bool(model.run)), []).append(model)
+        self._lines = grouped(result.models, lambda each: (each.run or each.path, bool(each.run)))
         line_of = {model.path: key for key, models in self._lines.items() for model in models}
         self._children: dict[tuple[str, bool] | None, list[tuple[str, bool]]] = {}
         for key, (first, *_) in self._lines.items():

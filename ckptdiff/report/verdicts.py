@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from ckptdiff.core import formats
 from ckptdiff.core.files import free_name
-from ckptdiff.core.findings import Finding, errors_in, failures_in
-from ckptdiff.core.names import as_argument, count, listing, shell_word
+from ckptdiff.core.findings import Finding, errors_in, evidence_in, failures_in, serious_in
+from ckptdiff.core.names import as_argument, command_line, count, listing, option
 from ckptdiff.core.results import RepairResult, Result, VerifyResult
 from ckptdiff.report.behaviour import on_its_own, run_in_short
 from ckptdiff.report.page import Page
@@ -125,65 +125,52 @@ def next_step(result: VerifyResult, repeated: Sequence[str] = ()) -> list[str]:
 
 
 def deeper(result: VerifyResult, repeated: Sequence[str] = ()) -> list[str]:
-    lines = []
-    for check in result.deeper:
-        # A path and a flag take turns.
-        words = [w if place % 2 else as_argument(w) for place, w in enumerate(check.arguments)]
-        command = " ".join(map(shell_word, ["ckptdiff", "verify", *words, *repeated]))
-        lines.append(f"{command}   # {check.question}")
-    return lines
+    return [
+        command_line("verify", *check.arguments, *repeated, comment=check.question)
+        for check in result.deeper
+    ]
 
 
 def _next_for_export(result: VerifyResult) -> list[str]:
-    source = result.source
-    places = [result.checkpoint, source.name, source.adapter or ""] if source else []
-    if source is None or result.live:
+    if (source := result.source) is None or result.live:
         return []
-    checkpoint, base, adapter = map(as_argument, places)
-    if any(finding.evidence.get("merge_again") for finding in result.findings):
-        words = ["repair", adapter, "--against", base, "--merge-adapter", *_output(result, "fixed")]
-    elif any(finding.evidence.get("tokenizer_from") for finding in result.findings):
-        words = ["repair", checkpoint, "--against", base, *_output(result, "fixed")]
-    elif any(finding.evidence.get("can_run") for finding in result.findings):
-        words = [
-            "verify",
-            checkpoint,
-            "--source",
-            base,
-            *["--adapter", adapter] * bool(adapter),
-            "--run",
-        ]
-    else:
-        return []
-    return [" ".join(map(shell_word, ["ckptdiff", *words]))]
+    checkpoint, base = as_argument(result.checkpoint), option("--against", source.name)
+    if source.adapter and evidence_in(result.findings, "merge_again"):
+        merge = ["repair", as_argument(source.adapter), *base, "--merge-adapter"]
+        return [command_line(*merge, *_output(result, "fixed"))]
+    if evidence_in(result.findings, "tokenizer_from"):
+        return [command_line("repair", checkpoint, *base, *_output(result, "fixed"))]
+    if evidence_in(result.findings, "can_run"):
+        sources = [*option("--source", source.name), *option("--adapter", source.adapter)]
+        return [command_line("verify", checkpoint, *sources, "--run")]
+    return []
 
 
 def merge_command(result: VerifyResult) -> list[str]:
     """For an adapter whose base has to be set up first, which a merge does by itself."""
-    if not any(finding.evidence.get("merge_sets_up") for finding in result.findings):
+    if not evidence_in(result.findings, "merge_sets_up"):
         return []
-    against = ["--against", as_argument(result.against)] if result.against else []
-    words = ["repair", as_argument(result.checkpoint), *against, "--merge-adapter"]
-    command = " ".join(map(shell_word, ["ckptdiff", *words, *_output(result, "merged")]))
-    return [f"{command}   # resizes the base and merges"]
+    words = ["repair", as_argument(result.checkpoint), *option("--against", result.against)]
+    words += ["--merge-adapter", *_output(result, "merged")]
+    return [command_line(*words, comment="resizes the base and merges")]
 
 
 def _output(result: VerifyResult, suffix: str) -> list[str]:
     name = os.path.basename(os.path.abspath(result.checkpoint))
     name = name.removesuffix(formats.BY_NAME[result.layout].ending or "")
-    return ["-o", as_argument(free_name(f"{name}-{suffix}"))]
+    return option("-o", free_name(f"{name}-{suffix}"))
 
 
 def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
-    """Only fixes with a witness: pasted as it stands, it must leave the model no worse."""
-    serious = [finding for finding in result.findings if finding.severity != "note"]
+    """Only fixes with evidence: pasted as it stands, it must leave the model no worse."""
+    serious = serious_in(result.findings)
     fixes = [
         finding.fix
         for finding in serious
         if finding.fix and finding.fix.witness
         if finding.fix.kind == "lossless" or finding.severity == "error"
     ]
-    blocked = any(finding.evidence.get("blocks_repair") for finding in serious)
+    blocked = evidence_in(serious, "blocks_repair")
     if not fixes or blocked or result.live or failures_in(result.skipped):
         return []
     flags = list(dict.fromkeys(flag for fix in fixes for flag in fix.flags))
@@ -196,10 +183,9 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
     has_config = result.model_class and not (result.judged_by or "").startswith("timm")
     if by_state_dict or not (has_config or os.path.isdir(result.checkpoint)):
         ending = match[0] if match else ".safetensors"
-    words = ["ckptdiff", "repair", as_argument(result.checkpoint)]
-    words += ["--against", as_argument(result.against)] if result.against else []
+    words = ["repair", as_argument(result.checkpoint), *option("--against", result.against)]
     words += ["--run"] if result.behaviour or {"--text", "--device"} & {*repeated} else []
-    words += [*repeated, *flags, "-o", as_argument(free_name(f"{name}-fixed", ending))]
+    words += [*repeated, *flags, *option("-o", free_name(f"{name}-fixed", ending))]
     if any(finding.fix not in fixes for finding in errors_in(serious)):
         promise = "fixes only a part: see above"
     elif flags:
@@ -210,8 +196,7 @@ def _next_command(result: VerifyResult, repeated: Sequence[str]) -> list[str]:
         promise = f"loses nothing of the model; leaves out {listing(result.parts[1:])}"
     else:
         promise = "loses nothing"
-    # As a comment, so that the whole line can be pasted.
-    return [f"{' '.join(map(shell_word, words))}   # {promise}"]
+    return [command_line(*words, comment=promise)]
 
 
 def repairs(page: Page, result: RepairResult) -> None:
@@ -228,7 +213,7 @@ def repairs(page: Page, result: RepairResult) -> None:
         remain = count(len(errors_in(result.findings)), "error remains", "errors remain")
         page.heading("PARTLY REPAIRED", f"{target} ({remain})", "warning")
     else:
-        merged = any(finding.evidence.get("merged") for finding in result.applied)
+        merged = evidence_in(result.applied, "merged")
         verdict, style = "MERGED" if merged else "REPAIRED" if result.applied else "COPIED", "good"
         checked = f"verified on {result.judged_by}"
         if result.model_class is None:

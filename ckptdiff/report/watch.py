@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ckptdiff.core.findings import errors_in
-from ckptdiff.core.names import as_argument, count, shell_word
+from ckptdiff.core.names import command_line, count
 from ckptdiff.report.page import Page
 from ckptdiff.report.verdicts import findings, remarks
 
@@ -36,10 +36,6 @@ def watched(page: Page, result: WatchResult, in_short: bool = False) -> None:
     if not in_short:
         findings(page, result)
     if result.next:
-        command = " ".join(
-            map(shell_word, ["ckptdiff", result.next[0], as_argument(result.next[1])])
-        )
-        page.labelled(
-            "Next", [f"{command}   # is the loaded checkpoint itself broken?"], wrap=False
-        )
+        command = command_line(*result.next, comment="is the loaded checkpoint itself broken?")
+        page.labelled("Next", [command], wrap=False)
     remarks(page, result)

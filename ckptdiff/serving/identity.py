@@ -46,19 +46,15 @@ def identify(
     if (measured := agreement(model, scores, score, error_of(served.bits))) is None:
         return Identity(None, "undecided: it gives no logprobs, or too few")
     explains = f"rounding to {served.precision or '16 bits'} gives about {measured.explained:.2g}"
-    figures, kl = (
-        f"KL {measured.kl:.2g} over {measured.places} tokens, where {explains}",
-        measured.kl,
-    )
+    figures = f"KL {measured.kl:.2g} over {measured.places} tokens, where {explains}"
+    kl = measured.kl
     skipped, (share, error) = None, (1.0, 0.0)
     if base:
         try:
             share, error = share_of_training(scores, score(base))
         except Unavailable as reason:
-            skipped, base = (
-                Skipped(f"whether it serves {base.name}", str(reason), failed=True),
-                None,
-            )
+            skipped = Skipped(f"whether it serves {base.name}", str(reason), failed=True)
+            base = None
     if base and share + 3 * error < 0.5 and abs(share) < 0.25 + 3 * error:
         found = SERVES_BASE.found(
             f"Asked for {served.model}, the server computes what {base.name} does: its logprobs "

@@ -9,10 +9,10 @@ from ckptdiff.backends import Environment
 from ckptdiff.comparing import Request
 from ckptdiff.comparison import RowOptions
 from ckptdiff.comparison import settings as differences
-from ckptdiff.comparison.settings import Found
+from ckptdiff.comparison.rows import one_sided_row
+from ckptdiff.comparison.settings import Found, differences_in, skipped_in
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError, NothingToCompare
-from ckptdiff.core.findings import Skipped
 from ckptdiff.core.names import listing
 from ckptdiff.core.results import CompareResult, SettingDiff, TensorDiff
 from ckptdiff.loaders.members import PIPELINE_INDEX, components
@@ -77,7 +77,7 @@ def compare(
             found += [replace(each, file=f"{name}/{each.file}") for each in result.settings]
     if not rows:
         raise CkptdiffError("--include and --exclude leave no tensor")
-    apart = [*whole.settings, *(each for each in found if isinstance(each, SettingDiff))]
+    apart = [*whole.settings, *differences_in(found)]
     lone = any(row.status.startswith("only_") for row in rows[len(whole.tensors) :])
     same = not lone and all(each.same_weights for each in (whole, *parts.values()))
     result = summed_up(whole, parts, None)
@@ -86,7 +86,7 @@ def compare(
         ok=result.ok and same and not (request.strict and apart),
         same_weights=same,
         settings=apart,
-        skipped=[*result.skipped, *(each for each in found if isinstance(each, Skipped))],
+        skipped=[*result.skipped, *skipped_in(found)],
         counts=dict(Counter(row.status for row in rows)),
         tensors=rows,
     )
@@ -137,14 +137,8 @@ def _one_sided(
     part = side.members[name]().part()
     if part.damage:
         raise CkptdiffError(f"{side.location}/{name} is damaged: {part.damage[0].message}")
-    rows = [
-        TensorDiff(key, None, "only_a", t.shape, None, t.stored_as, None)
-        if side is first
-        else TensorDiff(key, key, "only_b", None, t.shape, None, t.stored_as)
-        for key, t in part.tensors.items()
-        if options.selects(key)
-    ]
-    return [_named(name, row) for row in rows]
+    rows = (one_sided_row(key, t, in_a=side is first) for key, t in part.tensors.items())
+    return [_named(name, row) for row in rows if options.selects(row.name)]
 
 
 def _of_components(first: Checkpoint, second: Checkpoint, environment: Environment) -> Found:

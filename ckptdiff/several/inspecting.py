@@ -21,7 +21,7 @@ def inspect(checkpoint: Checkpoint, part: str | None) -> InspectResult:
     return replace(
         summed_up(whole, parts, None),
         parts=checkpoint.every_part,
-        part=", ".join([*["model"] * (not checkpoint.only_members), *parts]),
+        part=", ".join(parts if checkpoint.only_members else ["model", *parts]),
         files=[prefix + file for prefix, each in results.items() for file in each.files],
         parameters=sum(by_dtype.values()),
         bytes=sum(each.bytes for each in results.values()),

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
-from ckptdiff.core.findings import SEVERITIES, Finding, Skipped
+from ckptdiff.core.findings import Finding, Skipped, by_severity
 from ckptdiff.core.results import Result
 
 _Result = TypeVar("_Result", bound=Result)
@@ -36,6 +36,11 @@ def in_part(findings: list[Finding], part: str) -> list[Finding]:
     return [replace(finding, part=finding.part or part) for finding in findings]
 
 
+def joined(names: Iterable[str | None]) -> str | None:
+    """Such as the classes that the parts were checked as, each once."""
+    return ", ".join(dict.fromkeys(filter(None, names))) or None
+
+
 def summed_up(whole: _Result, parts: Mapping[str, Result], own_part: str | None) -> _Result:
     """`own_part` is the name of the folder's own model, if it has one."""
     findings = in_part(whole.findings, own_part) if own_part else list(whole.findings)
@@ -55,7 +60,7 @@ def summed_up(whole: _Result, parts: Mapping[str, Result], own_part: str | None)
     return replace(
         whole,
         ok=whole.ok and all(result.ok for result in parts.values()),
-        findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
+        findings=by_severity(findings),
         skipped=skipped,
         notices=notices,
         ignored=ignored,

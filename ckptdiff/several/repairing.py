@@ -12,7 +12,7 @@ from ckptdiff.diagnosis import Options
 from ckptdiff.model import Model, reference_for
 from ckptdiff.repairer.contents import BARE_ENDINGS
 from ckptdiff.repairer.staging import checked_output
-from ckptdiff.several.parts import chosen, in_part, summed_up
+from ckptdiff.several.parts import chosen, in_part, joined, summed_up
 from ckptdiff.verifier.members import options_for_member, refuse_edits
 
 
@@ -45,7 +45,7 @@ def repair(
     refuse_edits(checkpoint, options)
     parts: dict[str, RepairResult] = {}
 
-    def mend_parts(target: Path | None) -> list[RepairResult]:
+    def repair_parts(target: Path | None) -> list[RepairResult]:
         """They go into the folder's hidden copy, so that all appears at once or not at all."""
         for name, opener in checkpoint.members.items():
             member = opener()
@@ -61,10 +61,10 @@ def repair(
         return list(parts.values())
 
     whole = repairer.repair(
-        checkpoint, where, reference, options, storing, dry_run, False, mend_parts
+        checkpoint, where, reference, options, storing, dry_run, False, repair_parts
     )
     if not parts:
-        mend_parts(None)
+        repair_parts(None)
     own_part = None if checkpoint.only_members else "model"
     applied = in_part(whole.applied, own_part) if own_part else list(whole.applied)
     left_out, results = list(whole.not_carried), [whole, *parts.values()]
@@ -72,16 +72,16 @@ def repair(
         if whole.output or dry_run:
             applied += in_part(result.applied, name)
             left_out += [f"{name}/{file}" for file in result.not_carried]
-        else:  # what would have been mended is still wrong
+        else:  # what would have been fixed is still wrong
             parts[name] = replace(result, findings=[*result.applied, *result.findings])
-    judged = [each for each in results if each.model_class]
+    checked = [each for each in results if each.model_class]
     fits = [each.fits_model for each in results if each.fits_model is not None]
     return replace(
         summed_up(whole, parts, own_part),
         applied=applied,
         not_carried=left_out,
-        model_class=", ".join(dict.fromkeys(str(each.model_class) for each in judged)) or None,
-        judged_by=", ".join(dict.fromkeys(str(each.judged_by) for each in judged)) or None,
+        model_class=joined(each.model_class for each in checked),
+        judged_by=joined(each.judged_by for each in checked),
         fits_model=all(fits) if fits else None,
     )
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from ckptdiff import verifier
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
-from ckptdiff.core.findings import Finding, errors_in, passes
+from ckptdiff.core.findings import Finding, by_severity, errors_in, passes
 from ckptdiff.core.results import VerifyResult
 from ckptdiff.diagnosis import Options
 from ckptdiff.model import Model, reference_for
-from ckptdiff.several.parts import chosen, summed_up
+from ckptdiff.several.parts import chosen, joined, summed_up
 from ckptdiff.verifier.members import options_for_member, refuse_edits
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def verify(
     return replace(
         result,
         parts=checkpoint.every_part,
-        model_class=", ".join(dict.fromkeys(str(each.model_class) for each in results)) or None,
-        judged_by=", ".join(dict.fromkeys(str(each.judged_by) for each in results)) or None,
+        model_class=joined(each.model_class for each in results),
+        judged_by=joined(each.judged_by for each in results),
         resume="no" if result.resume and errors_in(result.findings) else result.resume,
         deeper=[] if errors_in(result.findings) else result.deeper,
     )
@@ -61,6 +61,6 @@ def with_findings(
     return replace(
         result,
         ok=result.ok and passes(shown, strict),
-        findings=verifier.by_severity([*result.findings, *shown]),
+        findings=by_severity([*result.findings, *shown]),
         ignored=[*result.ignored, *(finding for finding in more if finding not in shown)],
     )

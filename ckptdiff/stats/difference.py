@@ -52,6 +52,11 @@ def equal_values(a: Tensor, b: Tensor, rounded: bool = False) -> bool:
     return True
 
 
+def equal_after_a_cast(a: Tensor, b: Tensor) -> bool:
+    """Whether either is the other, rounded to its own dtype."""
+    return equal_values(a, b, rounded=True) or equal_values(b, a, rounded=True)
+
+
 def comparable(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype or "opaque" not in (a.dtype.kind, b.dtype.kind)
 

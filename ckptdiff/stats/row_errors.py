@@ -1,4 +1,4 @@
-"""Holds a quantized tensor against its original by rows: one bad row hides in the whole's norm."""
+"""Compares a quantized tensor with its original by rows: one bad row hides in the total."""
 
 from __future__ import annotations
 

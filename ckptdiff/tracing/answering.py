@@ -74,7 +74,7 @@ def runnable(node: Node) -> Model:
 
 
 def _last_that_ran(node: Node, ran: dict[Node, list[Answered]]) -> Node | None:
-    """Of its own line; a run's checkpoints are held against what the run began with."""
+    """Of its own line; a run's checkpoints are checked against what the run began with."""
     earlier = node
     while earlier.parents:
         earlier = earlier.parents[-1]

@@ -11,7 +11,8 @@ from ckptdiff.checks.exports.source_behaviour import UNDECIDED
 from ckptdiff.checks.settings.lost_files import NO_GENERATION, NO_TOKENIZER
 from ckptdiff.checks.settings.processor_files import MISSING as NO_PROCESSOR
 from ckptdiff.core.errors import CkptdiffError, DamagedFile, NotACheckpoint
-from ckptdiff.core.findings import Finding, Skipped
+from ckptdiff.core.findings import Finding, Severity, Skipped, by_severity, evidence_in, serious_in
+from ckptdiff.core.names import as_argument, option
 from ckptdiff.core.results import VerifyResult
 from ckptdiff.diagnosis import Options
 from ckptdiff.diagnosis.damage import UNREADABLE
@@ -42,13 +43,19 @@ class Outcome:
     inherits: bool = False  # a fault that is listed for an earlier model
     checked_with: list[str] = field(default_factory=list)  # the arguments of verify or timeline
 
+    @property
+    def worst(self) -> Severity | None:
+        """Among its findings, notes aside."""
+        return next((finding.severity for finding in by_severity(serious_in(self.findings))), None)
+
 
 def check_run(run: list[Node], options: Options) -> dict[Node, Outcome]:
     """Its checkpoints are read once, each beside the one before."""
     first = run[0]
     assert first.run
     base = _reference(first, run[0].base or next(iter(first.parents), None))
-    outcomes = {node: Outcome(checked_with=["timeline", first.run.location.text]) for node in run}
+    timeline = ["timeline", as_argument(first.run.location.text)]
+    outcomes = {node: Outcome(checked_with=timeline) for node in run}
     by_name = {node.found.member.name: node for node in run if node.found and node.found.member}
     members = [member for member in first.run.members if member.name in by_name]
     try:
@@ -72,7 +79,7 @@ def check_run(run: list[Node], options: Options) -> dict[Node, Outcome]:
 
 def check_model(node: Node, options: Options, runner: Runner | None) -> Outcome:
     assert node.found
-    outcome = Outcome(checked_with=["verify", node.path])
+    outcome = Outcome(checked_with=["verify", node.argument])
     try:
         if node.checkpoint is None:
             raise NotACheckpoint(node.found.damage)
@@ -100,7 +107,7 @@ def _check_step(node: Node, options: Options, runner: Runner | None, outcome: Ou
         outcome.is_undecided |= not is_decided
     trained_from = node.parents[0] if link and link.kind == "trained" and link.parents else None
     reference = _reference(node, node.base or trained_from)
-    outcome.checked_with += ["--against", reference.name] if reference else []
+    outcome.checked_with += option("--against", reference.name) if reference else []
     result = _verified(node, reference, replace(options, must_fit=False))
     is_trainers = node.was_trained or node.is_adapter
     findings = [f for f in result.findings if not (is_trainers and _is_the_trainers(f))]
@@ -154,7 +161,7 @@ def _check_as_copy(
         outcome.skipped.append(Skipped(f"whether {node.path} is {source.path}", str(reason)))
         return False
     result = _verified(node, None, replace(options, source=original))
-    if runner and any(finding.evidence.get("can_run") for finding in result.findings):
+    if runner and evidence_in(result.findings, "can_run"):
         result = _verified(node, None, replace(options, source=original, runner=runner))
     if trained := [f for f in result.findings if f.evidence.get("like_training")]:
         evidence = (
@@ -167,8 +174,8 @@ def _check_as_copy(
         )
         outcome.is_undecided = True
         return False
-    flags = ["--source", *(each.path for each in base), *(["--adapter"] if base else [])]
-    outcome.checked_with += [*flags, source.path]
+    flags = ["--source", *(each.argument for each in base), *(["--adapter"] if base else [])]
+    outcome.checked_with += [*flags, source.argument]
     doubts = [f for f in result.findings if f.rule == UNDECIDED.name]
     findings = [f for f in result.findings if f not in doubts and not _is_expected(f, source)]
     _take(replace(result, findings=_with_one_cause(findings)), outcome)

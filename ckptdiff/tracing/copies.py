@@ -15,6 +15,7 @@ from ckptdiff.comparison.samples import (
     unequal_rows,
 )
 from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.dtypes import Array
 from ckptdiff.core.names import count, listing
 from ckptdiff.core.run_results import StepKind
 from ckptdiff.core.settings import is_harmless
@@ -79,7 +80,7 @@ def closest(family: Family, node: Node, equals: list[Node]) -> Node:
 
     def order(each: Node) -> tuple[object, ...]:
         assert each.model and node.model
-        # An adapter's settings are of another kind, and only its tokenizer can be held against it.
+        # An adapter's settings are of another kind, so only its tokenizer can be compared.
         lacks_tokenizer = node.model.has_tokenizer and not each.model.has_tokenizer
         made_from = each.is_converted and node.model.converter.is_second_stage
         return (
@@ -144,7 +145,7 @@ def _has_the_tensors_of(family: Family, node: Node, original: Node) -> bool:
     )
 
 
-def _by_accident(sample: Sample, original: Sample, rows: np.ndarray) -> bool:
+def _by_accident(sample: Sample, original: Sample, rows: Array) -> bool:
     """Whether each of these rows is unrelated to the original's, or a multiple of it."""
     ours, theirs = sample.values[rows], original.values[rows]
     apart = np.sqrt(squares(ours - theirs) / (squares(theirs) + 1e-300))

@@ -8,11 +8,10 @@ from contextlib import suppress
 from ckptdiff.backends import Unavailable
 from ckptdiff.comparison import Comparison
 from ckptdiff.comparison.samples import VALUES, Frame, Sample, likeliest_sources, unequal_rows
-from ckptdiff.comparison.settings import settings_between
+from ckptdiff.comparison.settings import differences_in, settings_between
 from ckptdiff.comparison.value_order import out_of_order
 from ckptdiff.core.errors import DamagedFile
 from ckptdiff.core.progress import Progress
-from ckptdiff.core.results import SettingDiff
 from ckptdiff.model import Model
 from ckptdiff.stats import Workers
 from ckptdiff.tracing.graph import Node
@@ -67,8 +66,7 @@ class Family:
         assert source.model and node.model
         with suppress(Unavailable):
             comparison = Comparison(source.model, node.model, self.workers)
-            found = settings_between(comparison.a, comparison.b)
-            return sum(isinstance(each, SettingDiff) for each in found)
+            return len(differences_in(settings_between(comparison.a, comparison.b)))
         return 0
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError, NotACheckpoint
 from ckptdiff.core.findings import Finding
-from ckptdiff.core.names import as_argument, count, listing, shell_word
+from ckptdiff.core.names import as_argument, command_line, count, listing, shell_word
 from ckptdiff.diagnosis import Options
 from ckptdiff.model import Model
 from ckptdiff.storage import Location
@@ -27,7 +27,7 @@ def pointing_to_trace(error: NotACheckpoint, place: Location) -> NotACheckpoint:
         paths = [*{(m.run.location if m.run else m.location).text: None for m in models}]
     if not paths or paths == [place.text]:
         return error
-    commands = [f"`ckptdiff verify {shell_word(as_argument(path))}`" for path in paths]
+    commands = [f"`{command_line('verify', as_argument(path))}`" for path in paths]
     return NotACheckpoint(
         f"{place.text} is not one model, but holds {count(len(paths), 'model')}. `ckptdiff trace "
         f"{shell_word(as_argument(place.text))}` checks them all, and finds the step at which one "

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ckptdiff.core.checkpoint import Checkpoint
-from ckptdiff.core.names import step_or_epoch
+from ckptdiff.core.names import as_argument, step_or_epoch
 from ckptdiff.core.run_results import StepKind
 from ckptdiff.model import Model
 from ckptdiff.tracing.search import Found, Run
@@ -66,6 +66,11 @@ class Node:
     def label(self) -> str:
         """What to call it beside its run."""
         return self.path if self.step is None else f"{step_or_epoch(self.path)} {self.step:,}"
+
+    @property
+    def argument(self) -> str:
+        """Its path, for a suggested command."""
+        return as_argument(self.path)
 
     @property
     def origin(self) -> Node:

@@ -182,7 +182,7 @@ def _by_misfit(fit: _Fit) -> float:
 
 
 def _named_base(adapter: Node) -> object:
-    return adapter.model and (adapter.model.adapter_settings or {}).get("base_model_name_or_path")
+    return adapter.model and adapter.model.adapter_base
 
 
 def _summary(adapter: Node) -> str:

@@ -6,7 +6,8 @@ import os
 
 from ckptdiff.checks.exports.merged_adapter import OTHER_BASE, SWALLOWED
 from ckptdiff.core.files import free_name
-from ckptdiff.core.findings import Finding, errors_in
+from ckptdiff.core.findings import Finding, errors_in, evidence_in, serious_in
+from ckptdiff.core.names import as_argument, option
 from ckptdiff.tracing.checking import Outcome
 from ckptdiff.tracing.graph import Node
 
@@ -14,7 +15,7 @@ from ckptdiff.tracing.graph import Node
 def next_command(node: Node, outcomes: dict[Node, Outcome]) -> list[str]:
     """A repair where one is sure to help, else a command that shows more, else none."""
     outcome = outcomes[node]
-    serious = [finding for finding in outcome.findings if finding.severity != "note"]
+    serious = serious_in(outcome.findings)
     by_path = {each.path: each for each in outcomes}
     meant = next((by_path[f.evidence["last"]] for f in serious if "last" in f.evidence), None)
     is_merge = bool(node.link and node.link.kind == "merged" and node.parents)
@@ -28,8 +29,8 @@ def next_command(node: Node, outcomes: dict[Node, Outcome]) -> list[str]:
         return [*_merge(adapter, base), *wider, *_output(name)]
     if meant and not (meant.is_adapter or node.is_adapter):
         return _from_the_right_model(node, meant, serious)
-    if source := _evidence(serious, "tokenizer_from"):
-        return ["repair", node.path, "--against", source, *_output(node.path)]
+    if source := evidence_in(serious, "tokenizer_from"):
+        return ["repair", node.argument, *option("--against", str(source)), *_output(node.path)]
     # timeline names the last good checkpoint, and verify the repair or the run that decides.
     run = [each for each in outcomes if node.run and each.run is node.run]
     has_a_good_one = any(not (errors_in(outcomes[n].findings) or outcomes[n].inherits) for n in run)
@@ -38,13 +39,9 @@ def next_command(node: Node, outcomes: dict[Node, Outcome]) -> list[str]:
         # The model that was saved from the run is the one that its user loads.
         saved = (n for n in outcomes if not n.run and n.origin.run is node.run)
         if heir := next((each for each in saved if outcomes[each].is_repairable), None):
-            return ["verify", heir.path]
-        return ["verify", node.run.location.text] if has_a_fix else []
+            return ["verify", heir.argument]
+        return ["verify", as_argument(node.run.location.text)] if has_a_fix else []
     return outcome.checked_with if has_a_fix or has_a_good_one else []
-
-
-def _evidence(findings: list[Finding], key: str) -> str | None:
-    return next(filter(None, (finding.evidence.get(key) for finding in findings)), None)
 
 
 def _output(path: str) -> list[str]:
@@ -52,25 +49,20 @@ def _output(path: str) -> list[str]:
     path = os.path.normpath(path)
     if os.path.basename(path) in (os.curdir, os.pardir):
         path = os.path.abspath(path)
-    return ["-o", free_name(f"{path}-fixed")]
+    return option("-o", free_name(f"{path}-fixed"))
 
 
 def _merge(adapter: Node, base: Node) -> list[str]:
-    settings = adapter.model.adapter_settings if adapter.model else None
-    is_named = (settings or {}).get("base_model_name_or_path") == base.path
-    against = [] if is_named else ["--against", base.path]
-    return ["repair", adapter.path, *against, "--merge-adapter"]
+    is_named = adapter.model and adapter.model.adapter_base == base.path
+    against = [] if is_named else ["--against", base.argument]
+    return ["repair", adapter.argument, *against, "--merge-adapter"]
 
 
 def _from_the_right_model(node: Node, meant: Node, serious: list[Finding]) -> list[str]:
     """The model is a sound copy of the wrong one, so its own check would find nothing."""
-    base = _evidence(serious, "base")
+    base = evidence_in(serious, "base")
     has_config = meant.checkpoint and meant.checkpoint.config
     if node.is_export or not (has_config or base):
-        return ["verify", node.path, "--source", meant.path]
-    return [
-        "repair",
-        meant.path,
-        *([] if has_config else ["--against", str(base)]),
-        *_output(node.path),
-    ]
+        return ["verify", node.argument, "--source", meant.argument]
+    against = [] if has_config else option("--against", str(base))
+    return ["repair", meant.argument, *against, *_output(node.path)]

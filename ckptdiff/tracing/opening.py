@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import PurePosixPath
 
 from ckptdiff.backends import Environment, Unavailable
 from ckptdiff.convert import AS_STORED
@@ -16,7 +14,7 @@ from ckptdiff.core.checkpoint import Checkpoint, Config
 from ckptdiff.core.errors import CkptdiffError, DamagedFile
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.lazy import cached_property
-from ckptdiff.lineage.finder import on_this_machine
+from ckptdiff.lineage.finder import HUB_ID, on_this_machine, place_named, places_after_a_move
 from ckptdiff.loaders.records import Records, key_of
 from ckptdiff.loaders.training_arguments import ARGUMENTS
 from ckptdiff.loaders.training_files import writer_of
@@ -26,7 +24,6 @@ from ckptdiff.tracing.graph import Node
 from ckptdiff.tracing.search import Found
 
 _SIZES = ("model_type", "hidden_size", "num_attention_heads", "num_key_value_heads")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def nodes_of(models: list[Found], environment: Environment) -> list[Node]:
@@ -49,10 +46,8 @@ def node_of(found: Found, environment: Environment, like: Config | None = None) 
         node.was_trained = bool(found.run or beside or "optimizer" in checkpoint.parts)
         node.is_adapter = checkpoint.format.adapter
     if node.model:
-        node.is_adapter, node.is_quantized = (
-            node.model.adapter_settings is not None,
-            _is_quantized(node.model),
-        )
+        node.is_adapter = node.model.adapter_settings is not None
+        node.is_quantized = _is_quantized(node.model)
     return node
 
 
@@ -94,10 +89,7 @@ class Bases:
         model = node.model
         if model is None:
             return
-        of_adapter = (model.adapter_settings or {}).get("base_model_name_or_path")
-        names = (
-            [of_adapter] if of_adapter and isinstance(of_adapter, str) else model.claimed_parents
-        )
+        names = [model.adapter_base] if model.adapter_base else model.claimed_parents
         found = (self._node_named(name, node, model) for name in dict.fromkeys(names))
         node.named = [base for base in found if base and base is not node]
         if not node.is_adapter and (loaded := self._loaded_before(node)):
@@ -115,35 +107,21 @@ class Bases:
         return {key_of(n.checkpoint): n for n in self._whole if n.model and n.checkpoint}
 
     def _node_named(self, name: str, node: Node, model: Model) -> Node | None:
-        # A relative path was relative to wherever the script ran, which is usually a folder above.
-        above = PurePosixPath(os.path.abspath(node.path)).parents
-        for path in (*(os.path.join(each, name) for each in above), name):
-            with suppress(ValueError):  # a null character
-                if known := self._by_path.get(os.path.realpath(path)):
-                    return known
-        revision = (model.adapter_settings or {}).get("revision")
-        key = name, revision if isinstance(revision, str) else None
+        if place := place_named(name, node.path, self._by_path):
+            return self._by_path[place]
+        key = name, model.adapter_revision
         if key not in self._outside:
             self._outside[key] = self._opened(*key, node)
-        return self._outside[key] or self._after_a_move(name, node)
-
-    def _after_a_move(self, name: str, node: Node) -> Node | None:
-        """In a project that was moved as a whole, the old path ends as the new one does."""
-        old, own = name.replace("\\", "/").rstrip("/"), os.path.abspath(node.path)
-        if not re.match(r"/|\w:/", old):
-            return None
-        places = {each: os.path.abspath(each.path) for each in self._whole if each is not node}
-        alike = [
-            each
-            for each, place in places.items()
-            if old.endswith("/" + os.path.relpath(place, os.path.commonpath([own, place])))
-        ]
-        return alike[0] if len(alike) == 1 else None
+        if base := self._outside[key]:
+            return base
+        others = {each.path: each for each in self._whole if each is not node}
+        moved = places_after_a_move(name, node.path, others)
+        return others[moved[0]] if len(moved) == 1 else None
 
     def _opened(self, name: str, revision: str | None, node: Node) -> Node | None:
         """Only the base of what was trained here is worth a download."""
         needed = node.is_adapter or node.was_trained
-        if not (on_this_machine(name) or (needed and _HUB_ID.fullmatch(name))):
+        if not (on_this_machine(name) or (needed and HUB_ID.fullmatch(name))):
             return None
         try:
             model = open_reference(locate(name, revision, bare_ids=True), self._environment)

@@ -14,7 +14,7 @@ from ckptdiff.core.findings import Skipped
 from ckptdiff.core.formats import EXPORT_ENDINGS
 from ckptdiff.core.names import natural_sorted
 from ckptdiff.history.series import Member, members
-from ckptdiff.loaders import gguf, open_checkpoint, open_own_model
+from ckptdiff.loaders import exports_in, open_checkpoint, open_own_model
 from ckptdiff.loaders.foreign import refuse_piece
 from ckptdiff.loaders.layouts.loose_files import weight_files
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, weight_sets
@@ -25,7 +25,7 @@ _TOOLS = re.compile(r"\..*|node_modules|site-packages|__pycache__|wandb")
 _ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
 # Only a folder with such a name in it is worth asking the size of every file.
 _OF_A_MODEL = re.compile(
-    r"\.(safetensors|bin|pth?|ckpt|tar|gguf|distcp|onnx|h5|msgpack|nemo)$|config\.json$"
+    r"\.(safetensors|bin|pth?|ckpt|tar|distcp|onnx|h5|msgpack|nemo)$|config\.json$"
     r"|^(modules|model_index|trainer_state)\.json$|^latest",
     re.IGNORECASE,
 )
@@ -107,7 +107,9 @@ class Search:
             )
         if _ENVIRONMENTS.intersection([*files, *below]):
             return []
-        may_hold_one = any(map(_OF_A_MODEL.search, files))
+        may_hold_one = any(
+            _OF_A_MODEL.search(n) or n.lower().endswith(EXPORT_ENDINGS) for n in files
+        )
         run = self._run_in(place) if may_hold_one or any(map(_OF_A_RUN.search, below)) else None
         own = self._own_model(place, run) if may_hold_one or _has_pieces(below) else None
         for member in run.members if run else ():
@@ -154,10 +156,8 @@ class Search:
         of_the_folder = {*weight_sets(folder, None), *ADAPTER_WEIGHTS, FSDP_WEIGHTS}
         is_one_save = own is not None and (own.format.resumed_by or own.format.partitioned)
         names = [] if is_one_save or (own and own.members) else weight_files(folder)
-        for name in (
-            *(n for n in names if not (own and n in of_the_folder)),
-            *gguf.models_in(folder),
-        ):
+        names = [name for name in names if not (own and name in of_the_folder)]
+        for name in (*names, *exports_in(folder)):
             place = Location(folder.path_of(name), folder, folder.files[name])
             self._add(place, lambda: _model_in_file(place))  # noqa: B023
 

@@ -12,7 +12,7 @@ from ckptdiff.tracing.graph import Link, Node
 
 
 def served_step(nodes: list[Node], server: Server) -> tuple[Node, Outcome]:
-    """The server is held against the model that has been through the most steps."""
+    """The server is checked against the model that has been through the most steps."""
     usable = [node for node in nodes if node.model and not node.is_export and node.found]
     usable = [n for n in usable if n.is_adapter or (n.model and n.model.config)]
     if not usable:
@@ -28,7 +28,7 @@ def served_step(nodes: list[Node], server: Server) -> tuple[Node, Outcome]:
         checked = check_server(server, runnable(result), base)
     except Unavailable as reason:
         raise CkptdiffError(f"--server needs to run {result.path}, but {reason}") from reason
-    evidence = f"Held against {result.path}, {checked.result.summary}."
+    evidence = f"Compared with {result.path}, {checked.result.summary}."
     exports = [node for node in nodes if node.is_export and result in node.parents]
     link = Link(
         "served",
@@ -36,7 +36,7 @@ def served_step(nodes: list[Node], server: Server) -> tuple[Node, Outcome]:
         f"serves {checked.result.model}",
         evidence,
     )
-    arguments = ["verify", result.path, "--server", server.url]
+    arguments = ["verify", result.argument, "--server", server.url]
     arguments += ["--server-model", server.model] if server.model else []
     outcome = Outcome(checked.findings, checked.skipped, checked_with=arguments)
     outcome.is_undecided = checked.result.same is None

@@ -8,7 +8,16 @@ from dataclasses import replace
 from ckptdiff.checks import source_rules
 from ckptdiff.checks.names.wrapper_prefix import WRAPPER
 from ckptdiff.core.errors import NotACheckpoint
-from ckptdiff.core.findings import SEVERITIES, Finding, Skipped, errors_in, passes
+from ckptdiff.core.findings import (
+    BEHAVIOUR_CHECK,
+    SEVERITIES,
+    SOURCE_CHECK,
+    Finding,
+    Skipped,
+    by_severity,
+    errors_in,
+    passes,
+)
 from ckptdiff.core.names import count, listing
 from ckptdiff.core.progress import Progress
 from ckptdiff.core.run_results import ModelFinding, Step, TracedModel, TraceResult
@@ -30,7 +39,7 @@ from ckptdiff.verifier.unread import BY_TIMELINE
 
 Outcomes = dict[Node, Outcome]
 # Each model's own check would advise a flag for these, and trace has made that comparison.
-_COVERED = ("behaviour", "whether it matches the model that it was converted from")
+_COVERED = (BEHAVIOUR_CHECK, SOURCE_CHECK)
 
 
 def find_lineage(places: list[Location], options: Options) -> tuple[list[Node], list[Skipped]]:
@@ -81,7 +90,7 @@ def trace(
         answers = side_by_side(nodes, outcomes, prompts, options)
     else:
         skipped.append(
-            Skipped("behaviour", "no model was run; add --run to see each model's answers")
+            Skipped(BEHAVIOUR_CHECK, "no model was run; add --run to see each model's answers")
         )
     if options.server:
         served, outcomes[served] = served_step(nodes, options.server)
@@ -91,17 +100,16 @@ def trace(
     listed: set[object] = set()
     for node in nodes:
         _list_once(node, outcomes, listed, options)
-    located = [
+    located = by_severity(
         ModelFinding(**vars(finding), path=node.path)
         for node in nodes
         for finding in outcomes[node].findings
-    ]
-    located.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    serious = [finding for finding in located if finding.severity != "note"]
-    first = next((node for node in nodes if serious and node.path == serious[0].path), None)
+    )
+    broken = (n for worst in SEVERITIES[:2] for n in nodes if outcomes[n].worst == worst)
+    first = next(broken, None)
     return TraceResult(
         ok=passes(located, strict),
-        findings=[*located],
+        findings=located,
         skipped=[*skipped, *_skipped(outcomes)],
         ignored=[
             ModelFinding(**vars(f), path=node.path)
@@ -160,17 +168,13 @@ def _list_once(node: Node, outcomes: Outcomes, listed: set[object], options: Opt
     if node.link and node.link.kind != "trained":
         # What is wrong with a checkpoint may lie in its optimizer, which no copy takes along.
         sources = (outcomes[each] for each in node.parents if not each.run)
-        outcome.inherits |= any(each.inherits or _is_faulty(each) for each in sources)
+        outcome.inherits |= any(each.inherits or each.worst for each in sources)
 
 
 def _is_of_the_step(finding: Finding) -> bool:
     """Whether it compares a model with its parent, which therefore cannot have handed it down."""
     of_steps = {*source_rules(), SOURCE_SETTINGS.name, COPIES_DIFFER.name}
     return finding.rule in of_steps or finding.evidence.keys() >= {"fields", "only_additions"}
-
-
-def _is_faulty(outcome: Outcome) -> bool:
-    return any(finding.severity != "note" for finding in outcome.findings)
 
 
 def _described(node: Node, outcome: Outcome) -> TracedModel:
@@ -184,12 +188,12 @@ def _described(node: Node, outcome: Outcome) -> TracedModel:
         "checkpoint": node.run is not None,
         "state-dict": bool(checkpoint and not checkpoint.owns_folder),
     }
-    severities = {finding.severity for finding in outcome.findings}
+
     return TracedModel(
         node.path,
         next((kind for kind, holds in kinds.items() if holds), "model"),
         checked=bool(node.found or node.link) and not any(each.failed for each in outcome.skipped),
-        worst=next((each for each in SEVERITIES[:2] if each in severities), None),
+        worst=outcome.worst,
         inherits=outcome.inherits,
         run=node.run.location.text if node.run else None,
         step=node.step,
@@ -204,7 +208,7 @@ def _step(node: Node, outcome: Outcome) -> Step:
         [each.path for each in link.parents],
         node.path,
         link.kind,
-        False if _is_faulty(outcome) else None if is_open else True,
+        False if outcome.worst else None if is_open else True,
         " ".join([link.evidence, *outcome.evidence]),
         link.summary,
         [each.path for each in link.among],

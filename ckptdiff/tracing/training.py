@@ -110,11 +110,9 @@ class Training:
 
     def _by_way_of_another(self, node: Node, base: Node) -> Link | None:
         """A second stage of training holds the whole change of the first."""
-        ours, start, whole_way = (
-            self._samples[node],
-            self._samples[base],
-            self._distance(node, base),
-        )
+        ours = self._samples[node]
+        start = self._samples[base]
+        whole_way = self._distance(node, base)
         nearer = [
             each
             for each in self._relatives(node)

@@ -6,9 +6,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptdiff.comparison import Comparison
+from ckptdiff.comparison.settings import differences_in
 from ckptdiff.core.findings import Finding, Severity
 from ckptdiff.core.names import brief
-from ckptdiff.core.results import SettingDiff
 from ckptdiff.diagnosis import Options, advice
 from ckptdiff.diagnosis.config_fix import in_words
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG
@@ -28,16 +28,14 @@ def differences(node: Node, other: Node, options: Options) -> tuple[list[Finding
 def _findings(comparison: Comparison, node: Node, other: Node) -> Iterator[Finding]:
     certain: Severity = "error" if node.parents else "warning"
     remedy = advice(f"copy it again from {other.path}" if node.parents else "keep the sound one")
-    weights = comparison.weights
-    equal = {name for name, gap in comparison.gaps(weights.pairs).items() if gap.explained}
-    if unlike := comparison.labels(weights.pairs.keys() - equal):
+    if unlike := comparison.labels(comparison.weights.pairs.keys() - comparison.copied):
         message = f"It has the weights of {other.path}, except in {brief(unlike)}."
         yield COPIES_DIFFER.found(message, remedy, tensors=unlike, severity=certain).finding
     # An adapter that was saved without a tokenizer uses its base's.
     apart = [
         each
-        for each in comparison.settings
-        if isinstance(each, SettingDiff) and each.field not in ("model_max_length", "padding_side")
+        for each in differences_in(comparison.settings)
+        if each.field not in ("model_max_length", "padding_side")
         if not (each.field in ("tokenizer", "processor") and None in (each.a, each.b))
     ]
     if apart:

@@ -1,6 +1,6 @@
 """Runs the rules over a checkpoint."""
 
-from ckptdiff.verifier.examination import Examination, by_severity, open_case
+from ckptdiff.verifier.examination import Examination, open_case
 from ckptdiff.verifier.reference import misfits_with_reference
 from ckptdiff.verifier.siblings import with_sound_copy
 from ckptdiff.verifier.source import open_original
@@ -8,7 +8,6 @@ from ckptdiff.verifier.verdict import verify
 
 __all__ = [
     "Examination",
-    "by_severity",
     "misfits_with_reference",
     "open_case",
     "open_original",

@@ -7,10 +7,11 @@ from contextlib import suppress
 from itertools import islice
 
 from ckptdiff.core.errors import CkptdiffError
-from ckptdiff.core.formats import EXPORT_ENDINGS
+from ckptdiff.core.names import as_argument, option
 from ckptdiff.core.results import DeeperCheck
 from ckptdiff.diagnosis import Case
 from ckptdiff.lineage.finder import likely_adapter, likely_base, likely_source
+from ckptdiff.loaders import exports_in
 from ckptdiff.storage import LocalFolder
 
 
@@ -26,9 +27,11 @@ def deeper_checks(case: Case) -> list[DeeperCheck]:
         found = list(islice(_with_another(case), 2))
     runs = case.by_transformers and (case.known.base if case.is_adapter else case.has_model)
     if runs and not (options.runner or options.shapes_only or (reference and reference.live)):
-        against = ["--against", reference.name] if reference else []
+        against = option("--against", reference.name if reference else None)
         question = "does the model give sensible output?"
-        found.append(DeeperCheck([case.checkpoint.location, *against, "--run"], question))
+        found.append(
+            DeeperCheck([as_argument(case.checkpoint.location), *against, "--run"], question)
+        )
     return found[:2]
 
 
@@ -36,20 +39,24 @@ def _with_another(case: Case) -> Iterator[DeeperCheck]:
     model, folder, here = case.stored, case.checkpoint.folder, case.checkpoint.location
     if case.checkpoint.format.exporter:
         if source := likely_source(model, folder):
-            yield DeeperCheck([here, "--source", source.path], "is it that model, converted?")
+            yield _beside(here, "--source", source.path, "is it that model, converted?")
         return
     if not case.checkpoint.owns_folder:
         return
-    exports = [n for n in folder.files if n.endswith(EXPORT_ENDINGS) and "mmproj" not in n]
+    exports = exports_in(folder)
     if exports and isinstance(folder, LocalFolder) and not case.is_adapter:
         question = "is that file a correct export of this model?"
-        yield DeeperCheck([folder.path_of(exports[0]), "--source", here], question)
+        yield _beside(folder.path_of(exports[0]), "--source", here, question)
     may_be_merged = model.config and not (case.is_adapter or case.training.writer)
     if may_be_merged and (adapter := likely_adapter(model, folder)):
-        yield DeeperCheck([here, "--adapter", adapter.path], "was that adapter merged correctly?")
+        yield _beside(here, "--adapter", adapter.path, "was that adapter merged correctly?")
     elif not case.reference and (base := likely_base(model, folder)):
         if case.quantization:
-            yield DeeperCheck([here, "--source", base], "is it that model, quantized?")
+            yield _beside(here, "--source", base, "is it that model, quantized?")
         else:
             question = "does it have the same settings and tokenizer as that model?"
-            yield DeeperCheck([here, "--against", base], question)
+            yield _beside(here, "--against", base, question)
+
+
+def _beside(checkpoint: str, flag: str, other: str, question: str) -> DeeperCheck:
+    return DeeperCheck([as_argument(checkpoint), *option(flag, other)], question)

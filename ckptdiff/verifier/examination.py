@@ -24,7 +24,14 @@ from ckptdiff.convert.trainers import translate
 from ckptdiff.core.checkpoint import Checkpoint, is_optimizer
 from ckptdiff.core.config_edits import flat_fields, without
 from ckptdiff.core.errors import CkptdiffError, DamagedFile, NotACheckpoint
-from ckptdiff.core.findings import SEVERITIES, Finding, Skipped, errors_in
+from ckptdiff.core.findings import (
+    BEHAVIOUR_CHECK,
+    VALUES_CHECK,
+    Finding,
+    Skipped,
+    by_severity,
+    errors_in,
+)
 from ckptdiff.diagnosis import Case, Check, Diagnosis, Effects, Known, Options, advice
 from ckptdiff.diagnosis.config_fix import as_flags
 from ckptdiff.diagnosis.damage import found_while_reading
@@ -52,12 +59,12 @@ class Examination:
         return by_severity([diagnosis.finding for diagnosis in self.found])
 
     @property
-    def mended(self) -> list[Finding]:
-        return [diagnosis.finding for diagnosis in self.found if diagnosis.mended]
+    def fixed(self) -> list[Finding]:
+        return [diagnosis.finding for diagnosis in self.found if diagnosis.fixed]
 
     @property
-    def unmended(self) -> list[Diagnosis]:
-        return [diagnosis for diagnosis in self.found if not diagnosis.mended]
+    def unfixed(self) -> list[Diagnosis]:
+        return [diagnosis for diagnosis in self.found if not diagnosis.fixed]
 
     def check_structure(self) -> Examination:
         return self._run(FILES)._fit_with_evidence()._run(SIDE_FILES)
@@ -68,7 +75,7 @@ class Examination:
         start = case.draft, case.known, list(case.skipped), list(self.found), list(self.ignored)
         self._default_fixes = []
         self.check_fit()
-        if any(diagnosis.blocks_repair for diagnosis in self.unmended):
+        if any(diagnosis.blocks_repair for diagnosis in self.unfixed):
             return self  # the user has a question to answer already
         with case.surviving("the evidence for the fixes"), suppress(DamagedFile, Unavailable):
             self._objection = objection_to(case, self._default_fixes)
@@ -80,8 +87,8 @@ class Examination:
     def check_borrowed_config(self) -> None:
         """For an output that will be a model folder."""
         with suppress(DamagedFile, Unavailable):
-            unmended = [each.finding for each in self.unmended if not each.blocks_repair]
-            if asked := objection_to_borrowed_config(self.case, unmended):
+            unfixed = [each.finding for each in self.unfixed if not each.blocks_repair]
+            if asked := objection_to_borrowed_config(self.case, unfixed):
                 self.found = [asked.question if d.finding == asked.to else d for d in self.found]
 
     def check_fit(self) -> Examination:
@@ -106,22 +113,22 @@ class Examination:
 
     def check_values(self) -> Examination:
         if self.case.options.shapes_only:
-            self.case.skip("values", "--shapes-only")
+            self.case.skip(VALUES_CHECK, "--shapes-only")
             return self
         return self._run(VALUES)
 
     def check_behaviour(self) -> Examination:
         """A fault that the files show has its finding; running the model would only repeat it."""
         if self.case.options.runner and self.case.checkpoint.only_members:
-            self.case.skip("behaviour", "ckptdiff runs one transformers model at a time")
+            self.case.skip(BEHAVIOUR_CHECK, "ckptdiff runs one transformers model at a time")
         if self.case.options.runner and self.case.foreign_format:
-            self.case.skip("behaviour", "transformers cannot load this format", failed=True)
+            self.case.skip(BEHAVIOUR_CHECK, "transformers cannot load this format", failed=True)
         if self.case.options.runner is None or self.case.checkpoint.only_members:
             return self
-        if not any(d.finding.severity == "error" and not d.about_files for d in self.unmended):
+        if not any(d.finding.severity == "error" and not d.about_files for d in self.unfixed):
             return self._run(BEHAVIOUR)
         if not self.case.options.source:
-            self.case.skip("behaviour", "the model was not run, as it has errors")
+            self.case.skip(BEHAVIOUR_CHECK, "the model was not run, as it has errors")
         return self
 
     def check_source_behaviour(self) -> Examination:
@@ -176,6 +183,12 @@ class Examination:
             else:
                 self._take(_unless_it_undoes_a_request(self.case, effect))
 
+    def not_ignored(self, findings: list[Finding]) -> list[Finding]:
+        """For findings from outside the checks. Those that --ignore hides go to `ignored`."""
+        hidden = self.case.options.ignore
+        self.ignored += [finding for finding in findings if finding.rule in hidden]
+        return [finding for finding in findings if finding.rule not in hidden]
+
     def _take(self, diagnosis: Diagnosis) -> None:
         if self._objection and self._objection.to == diagnosis.finding:
             diagnosis = self._objection.question
@@ -185,26 +198,22 @@ class Examination:
             case.known |= Known(settled=case.model_names(finding.tensors))
             if finding not in self.ignored:
                 self.ignored.append(finding)
-        elif diagnosis.mended or all(finding != known.finding for known in self.found):
+        elif diagnosis.fixed or all(finding != known.finding for known in self.found):
             by_default = finding.fix and not finding.fix.flags and finding.severity != "note"
-            if diagnosis.mended and by_default:
-                self._default_fixes.append(Step(finding, case.draft, diagnosis.mended))
-            case.draft = diagnosis.mended or case.draft
-            faulty = () if diagnosis.mended else diagnosis.about_files
+            if diagnosis.fixed and by_default:
+                self._default_fixes.append(Step(finding, case.draft, diagnosis.fixed))
+            case.draft = diagnosis.fixed or case.draft
+            faulty = () if diagnosis.fixed else diagnosis.about_files
             case.known |= Known(rules=[finding.rule], faulty_files=faulty)
             case.known |= Known(has_errors=finding.severity == "error")
             self.found.append(diagnosis)
 
 
-def by_severity(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
-
-
 def _unless_it_undoes_a_request(case: Case, diagnosis: Diagnosis) -> Diagnosis:
-    finding, mended = diagnosis.finding, diagnosis.mended
-    if not (mended and finding.fix) or finding.fix.flags or not case.options.config_edits:
+    finding, fixed = diagnosis.finding, diagnosis.fixed
+    if not (fixed and finding.fix) or finding.fix.flags or not case.options.config_edits:
         return diagnosis
-    before, after = (flat_fields(draft.config or {}) for draft in (case.draft, mended))
+    before, after = (flat_fields(draft.config or {}) for draft in (case.draft, fixed))
     undone = {
         field: value
         for field, value in case.options.config_edits.items()

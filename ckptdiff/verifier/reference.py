@@ -1,4 +1,4 @@
-"""Holds a checkpoint that has a config of its own against MODEL's as well."""
+"""Checks a checkpoint that has a config of its own against MODEL's as well."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _vocabulary_is_the_heads(case: Case, own: Config, new_head: bool) -> bool:
 
 
 def misfits_with_reference(examination: Examination, edits: Edits) -> list[Finding]:
-    """What keeps the checkpoint, with its own faults mended, from loading into MODEL."""
+    """What keeps the checkpoint, with its own faults fixed, from loading into MODEL."""
     case = examination.case
     own = case.draft.config
     config = reference_config(case, own, edits)
@@ -76,8 +76,8 @@ def misfits_with_reference(examination: Examination, edits: Edits) -> list[Findi
     )
     against.draft = replace(case.draft, config=config, config_in_doubt=False)
     against.known |= Known(settled=case.known.settled)
-    known = [diagnosis.finding for diagnosis in examination.unmended]
-    # repair mends the checkpoint under its own config, so none of these is a fix that it makes.
+    known = [diagnosis.finding for diagnosis in examination.unfixed]
+    # repair fixes the checkpoint under its own config, so none of these is a fix that it makes.
     keep_own = advice("load it with its own config.json")
     fit = Examination(against).check_fit()
     examination.ignored += [f for f in fit.ignored if not _is_known(f, examination.ignored)]

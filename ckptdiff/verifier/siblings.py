@@ -9,8 +9,8 @@ from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.findings import Finding, Fix, errors_in
 from ckptdiff.diagnosis import Case
+from ckptdiff.lineage.finder import saves_in_or_around
 from ckptdiff.loaders import open_folder
-from ckptdiff.loaders.runs import is_numbered, numbered_folders
 from ckptdiff.verifier.examination import Examination, open_case
 
 _MOST_FULL_CHECKS_OF_SIBLINGS = 3
@@ -39,7 +39,7 @@ def with_sound_copy(findings: list[Finding], case: Case) -> list[Finding]:
 
 def _sound_sibling(case: Case, hopeless: list[Finding]) -> Checkpoint | None:
     folder = case.checkpoint.folder
-    run = folder.parent if is_numbered(folder) else folder
+
     suspects = [name for finding in hopeless for name in finding.tensors][:8]
     options = replace(
         case.options,
@@ -51,7 +51,7 @@ def _sound_sibling(case: Case, hopeless: list[Finding]) -> Checkpoint | None:
         server=None,
     )
     full_checks = 0
-    for sibling in reversed(numbered_folders(run) if run else []):
+    for sibling in reversed(saves_in_or_around(folder)):
         try:
             other = open_folder(sibling) if sibling.name != folder.name else None
             if other is None or other.part(options.part).damage:

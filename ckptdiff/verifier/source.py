@@ -99,4 +99,4 @@ def _error_explained(comparison: Comparison) -> str:
     formats = [name for name, _ in sizes.most_common()]
     if not formats:
         return "with the same values"
-    return f"with the error that {listing(formats, 6)} explain{'s' * (len(formats) == 1)}"
+    return f"with the error that {listing(formats, 6)} explain{'' if formats[1:] else 's'}"

@@ -11,16 +11,15 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ckptdiff.backends import Unavailable
 from ckptdiff.core.findings import Finding, Severity
 from ckptdiff.core.names import SPARE_MODULE, brief, flag, is_under, natural_sorted, parent
 from ckptdiff.core.renames import selectors_for
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, undecided
 from ckptdiff.diagnosis.config_fix import as_flags
+from ckptdiff.diagnosis.corroboration import confirmed_by, run_configs
 from ckptdiff.diagnosis.optimizers import optimizer_was_made_for
 from ckptdiff.diagnosis.trained import TrainingEvidence, counterparts
 from ckptdiff.diagnosis.view import View
-from ckptdiff.diagnosis.witnesses import confirmed_by, run_configs
 from ckptdiff.stats import equal_values
 
 _NUMBERED_MODULE = re.compile(r"\.\d+(?=\.)")
@@ -142,7 +141,7 @@ def _two_models(draft: Draft, unused: list[str]) -> tuple[str, str] | None:
 
 def _unproven_layers(case: Case, step: Step) -> Objection | None:
     """Lowering the layer count of a live model leaves the other layers stored, and idle."""
-    before = _view(case, step.before)
+    before = case.try_view(step.before)
     if step.before.config == step.after.config or before is None:
         return None
     had = {module for name in before.blueprint.shapes for module in _numbered_modules(name)}
@@ -193,7 +192,7 @@ def _unproven_layers(case: Case, step: Step) -> Objection | None:
 
 def _untrained_taken_for_used(case: Case, steps: Sequence[Step]) -> Objection | None:
     """A bare state dict does not say which of the base's modules its own forward pass called."""
-    described = case.checkpoint.config is not None and _view(case, steps[0].before) is not None
+    described = case.checkpoint.config is not None and case.try_view(steps[0].before) is not None
     if described or case.options.model_class or not case.by_transformers:
         return None
     evidence = TrainingEvidence(case, case.draft.tensors)
@@ -259,7 +258,8 @@ def _objection(
 ) -> Objection:
     """The question accounts for every name that the fix would have put right."""
     finding = step.finding
-    before, after = _view(case, step.before), case.view if step.renames else _view(case, step.after)
+    before = case.try_view(step.before)
+    after = case.view if step.renames else case.try_view(step.after)
     settles = {*about, *finding.tensors}
     if before and after:
         left = set(after.load.missing) if step.renames else _misfits(after)
@@ -278,16 +278,6 @@ def _objection(
 def _misfits(view: View) -> set[str]:
     load = view.load
     return {*load.missing, *load.unexpected, *load.mismatched, *load.unconvertible}
-
-
-def _view(case: Case, draft: Draft) -> View | None:
-    """None where the library refuses that draft's config."""
-    try:
-        view = case.view_of(draft)
-        _ = view.load
-    except Unavailable:
-        return None
-    return view
 
 
 def _plain(case: Case, model_names: Iterable[str]) -> list[str]:

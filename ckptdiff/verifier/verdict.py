@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -12,15 +13,23 @@ from ckptdiff.checks.training.strict_resume import REFUSED
 from ckptdiff.core import formats
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
-from ckptdiff.core.findings import Finding, errors_in, passes
+from ckptdiff.core.findings import (
+    BEHAVIOUR_CHECK,
+    SOURCE_CHECK,
+    Finding,
+    by_severity,
+    errors_in,
+    passes,
+)
 from ckptdiff.core.results import LoadReport, Mismatch, Resume, ServerCheck, VerifyResult
-from ckptdiff.diagnosis import Case, Options
+from ckptdiff.diagnosis import Case, Draft, Options
 from ckptdiff.diagnosis.running import runnable
 from ckptdiff.diagnosis.shared_rules import PARTIAL
 from ckptdiff.diagnosis.state import Server
+from ckptdiff.diagnosis.view import View
 from ckptdiff.model import Model
 from ckptdiff.verifier.deeper import deeper_checks
-from ckptdiff.verifier.examination import Examination, by_severity, open_case
+from ckptdiff.verifier.examination import Examination, open_case
 from ckptdiff.verifier.reference import misfits_with_reference, reference_config
 from ckptdiff.verifier.siblings import with_sound_copy
 from ckptdiff.verifier.source import summed_up
@@ -40,82 +49,33 @@ def verify(
 ) -> VerifyResult:
     case = open_case(checkpoint, reference, options)
     original = case.draft
-    examination = (
-        Examination(case).check_structure().check_source().check_values().check_behaviour()
-    )
-    findings = examination.check_source_behaviour().findings
-    unloadable = any(finding.rule == WRONG_CONTAINER.name for finding in findings)
+    examination = Examination(case).check_structure().check_source().check_values()
+    findings = examination.check_behaviour().check_source_behaviour().findings
     resume = resume_of(case, findings)
-    edits = options.config_edits if checkpoint.config else {}
-    misfits = []
-    with case.surviving("whether it loads into the --against model"):
-        misfits = misfits_with_reference(examination, edits) if options.must_fit else []
-    if config := reference_config(case, checkpoint.config, options.config_edits):
-        original = replace(original, config=config)
-        # Where MODEL's config has the same fault as the checkpoint's own, that is one cause.
-        causes = {(f.rule, f.tensors) for f in examination.mended if f.tensors}
-        shared = causes & {(f.rule, f.tensors) for f in misfits}
-        findings = [
-            _with_own_config(f, reference) if reference and (f.rule, f.tensors) in shared else f
-            for f in findings
-        ]
-        findings = by_severity(
-            [*findings, *(f for f in misfits if (f.rule, f.tensors) not in shared)]
-        )
-    elif reference and errors_in(misfits):
-        findings = [_with_own_config(finding, reference) for finding in findings]
-    load = None
+    unloadable = case.has_found(WRONG_CONTAINER) or original.source.damage
+
+    config = reference_config(case, checkpoint.config, options.config_edits)
+    findings = _with_misfits(examination, findings, has_other_config=bool(config))
+    view = _view_as_stored(case, replace(original, config=config) if config else original)
     given = reference.name if reference else None
     model_class, against, judged_by = case.known.base or (None, given, None)
-    try:
-        view = case.view_of(original)
+    if view:
         model_class, judged_by = view.blueprint.class_name, view.backend.library
-        against = (
-            getattr(options.backend, "name", f"<{model_class}>") if options.backend else against
-        )
-        if not (unloadable or original.source.damage or view.blueprint.refusal):
-            mismatched = [
-                Mismatch(n, tuple(f), tuple(e)) for n, (f, e) in view.load.mismatched.items()
-            ]
-            load = LoadReport(view.load.missing, view.load.unexpected, mismatched)
-    except Unavailable:
-        pass  # the rules have said why
+    if view and options.backend:
+        against = getattr(options.backend, "name", f"<{model_class}>")
+    load = _load_of(view) if view and not unloadable else None
+
     if data:
         from ckptdiff.verifier.data import findings_in  # its readers are slow to import
 
         with case.surviving("the data"):
-            of_data = findings_in(case, data)
-            examination.ignored += [f for f in of_data if f.rule in options.ignore]
-            findings = by_severity(
-                [*findings, *(f for f in of_data if f.rule not in options.ignore)]
-            )
-    served = None
-    if options.server:
-        served, of_server = _served(case, options.server, findings)
-        examination.ignored += [f for f in of_server if f.rule in options.ignore]
-        findings = by_severity([*findings, *(f for f in of_server if f.rule not in options.ignore)])
-    if options.backend and checkpoint.config:
-        case.skip("its own config.json", "it was checked against the module instead")
-    list_unread(case)
-    if case.known.faithful_in:  # where transformers could not run it
-        case.skipped = [each for each in case.skipped if each.check != "behaviour"]
-    if checkpoint.format.exporter and not (errors_in(findings) or options.source):
-        case.skip(
-            "whether it matches the model that it was converted from", "--source MODEL does that"
-        )
-    elif case.known.behaviour is not None or case.known.faithful_in or served:
-        pass
-    elif (
-        not (case.by_transformers and (case.has_model or case.is_adapter))
-        or checkpoint.only_members
-        or case.is_diffusion_lora
-    ):
-        case.skip("behaviour", "the model was not run")
-    elif not (errors_in(findings) or options.runner):
-        case.skip("behaviour", "the model was not run; --run does that")
+            findings += examination.not_ignored(findings_in(case, data))
+    served, of_server = _served(case, options.server, findings) if options.server else (None, [])
+    every = by_severity([*findings, *examination.not_ignored(of_server)])
+    _list_unchecked(case, has_errors=bool(errors_in(every)), was_served=served is not None)
     return VerifyResult(
-        ok=passes(findings, strict),
-        findings=with_sound_copy(findings, case),
+        ok=passes(every, strict),
+        findings=with_sound_copy(every, case),
         skipped=case.skipped,
         ignored=examination.ignored,
         notices=[
@@ -136,10 +96,65 @@ def verify(
         resume=resume,
         live=any(each.live for each in (case.stored, reference, options.source) if each)
         or bool(options.backend and options.backend.live),
-        source=summed_up(case, [f for f in findings if not (served and f in of_server)]),
+        source=summed_up(case, findings),
         server=served,
-        deeper=[] if errors_in(findings) or data or served else deeper_checks(case),
+        deeper=[] if errors_in(every) or data or served else deeper_checks(case),
     )
+
+
+def _with_misfits(
+    examination: Examination, findings: list[Finding], has_other_config: bool
+) -> list[Finding]:
+    """Adds what keeps the checkpoint from loading into MODEL, if that has another config."""
+    case, reference = examination.case, examination.case.reference
+    edits = case.options.config_edits if case.checkpoint.config else {}
+    misfits = []
+    with case.surviving("whether it loads into the --against model"):
+        misfits = misfits_with_reference(examination, edits) if case.options.must_fit else []
+    if reference is None or not misfits:
+        return findings
+    if not has_other_config:
+        return [_with_own_config(f, reference) if errors_in(misfits) else f for f in findings]
+    # Where MODEL's config has the same fault as the checkpoint's own, that is one cause.
+    causes = {(f.rule, f.tensors) for f in examination.fixed if f.tensors}
+    shared = causes & {(f.rule, f.tensors) for f in misfits}
+    own = [_with_own_config(f, reference) if (f.rule, f.tensors) in shared else f for f in findings]
+    return [*own, *(f for f in misfits if (f.rule, f.tensors) not in shared)]
+
+
+def _view_as_stored(case: Case, original: Draft) -> View | None:
+    """None if there is no model to build; the rules have said why."""
+    with suppress(Unavailable):
+        view = case.view_of(original)
+        _ = view.blueprint
+        return view
+    return None
+
+
+def _load_of(view: View) -> LoadReport | None:
+    with suppress(Unavailable):
+        if not view.blueprint.refusal:
+            shapes = view.load.mismatched.items()
+            mismatched = [Mismatch(n, tuple(found), tuple(wanted)) for n, (found, wanted) in shapes]
+            return LoadReport(view.load.missing, view.load.unexpected, mismatched)
+    return None
+
+
+def _list_unchecked(case: Case, has_errors: bool, was_served: bool) -> None:
+    checkpoint, options = case.checkpoint, case.options
+    if options.backend and checkpoint.config:
+        case.skip("its own config.json", "it was checked against the module instead")
+    list_unread(case)
+    if case.known.faithful_in:  # where transformers could not run it
+        case.skipped = [each for each in case.skipped if each.check != BEHAVIOUR_CHECK]
+    if checkpoint.format.exporter and not (has_errors or options.source):
+        case.skip(SOURCE_CHECK, "--source MODEL does that")
+    elif not (case.known.behaviour or case.known.faithful_in or was_served):
+        could_run = case.by_transformers and (case.has_model or case.is_adapter)
+        if not could_run or checkpoint.only_members or case.is_diffusion_lora:
+            case.skip(BEHAVIOUR_CHECK, "the model was not run")
+        elif not (has_errors or options.runner):
+            case.skip(BEHAVIOUR_CHECK, "the model was not run; --run does that")
 
 
 def _served(

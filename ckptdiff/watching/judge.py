@@ -12,7 +12,8 @@ from pathlib import Path
 from ckptdiff import explainer
 from ckptdiff.checks.files.unsaved_layers import unsaved_layers
 from ckptdiff.core.errors import CkptdiffError, unexpected
-from ckptdiff.core.findings import Finding, Skipped, passes
+from ckptdiff.core.findings import Finding, Skipped, by_severity, passes, serious_in
+from ckptdiff.core.names import as_argument
 from ckptdiff.core.run_results import Access, ScriptFinding, WatchResult
 from ckptdiff.diagnosis import Options, advice
 from ckptdiff.history.presence import Stamp, stamp
@@ -21,7 +22,6 @@ from ckptdiff.loaders.records import Record, Records
 from ckptdiff.loaders.training_files import writer_of
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS
 from ckptdiff.storage import locate
-from ckptdiff.verifier import by_severity
 from ckptdiff.watching import of_loads, of_resumes
 from ckptdiff.watching.events import Event, EventFiles, shown
 from ckptdiff.watching.of_loads import Load
@@ -43,12 +43,10 @@ class Judge:
     def __init__(
         self, events: Path, records: Records, options: Options, say: Callable[[ScriptFinding], None]
     ) -> None:
-        self._files, self._records, self._options, self._say = (
-            EventFiles(events),
-            records,
-            options,
-            say,
-        )
+        self._files = EventFiles(events)
+        self._records = records
+        self._options = options
+        self._say = say
         self._processes: dict[str, _Process] = {}
         self._findings: dict[object, ScriptFinding] = {}
         self._skipped: dict[Skipped, None] = {}
@@ -86,7 +84,7 @@ class Judge:
             notices=[*idle, *self._records.remarks],
             saves=list(self._saves),
             loads=list(self._loads),
-            next=[] if any(each.severity != "note" for each in findings) else self._next(),
+            next=[] if serious_in(findings) else self._next(),
         )
 
     def _next(self) -> list[str]:
@@ -98,7 +96,7 @@ class Judge:
             return []
         place = locate(last)
         is_one_save = place.file and (writer_of(place.folder) or place.file.name in ADAPTER_WEIGHTS)
-        return ["verify", place.folder.path if is_one_save else last]
+        return ["verify", as_argument(place.folder.path if is_one_save else last)]
 
     def _surviving(self, work: Callable[[], object]) -> None:
         try:

@@ -15,15 +15,7 @@ from fixtures import quantizers
 from fixtures.small_files import byte_tokenizer
 from fixtures.writers import tiny, tokenizer
 from tests.convert.test_gguf import GGUF, rewritten
-from tests.support import (
-    edit_config,
-    edit_json,
-    editing_weights,
-    finding,
-    only_v5,
-    problems,
-    saved,
-)
+from tests.support import edit_config, edit_json, editing_weights, finding, only_v5, problems, saved
 
 # Each file, its field and another value.
 SETTINGS = [

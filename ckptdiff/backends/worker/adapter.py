@@ -56,7 +56,7 @@ def changes(
     return changes_in(watch.model.get_base_model(), watch.landed)
 
 
-def fields(settings: Config) -> dict[str, Any]:
+def fields(settings: Config) -> Config:
     """An adapter config with its defaults."""
     try:
         kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[settings["peft_type"]]

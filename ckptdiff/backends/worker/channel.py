@@ -7,6 +7,8 @@ import os
 from functools import cache
 from typing import IO, Any
 
+from ckptdiff.backends.answers import Midway
+
 
 @cache
 def streams() -> tuple[IO[bytes], IO[bytes]]:
@@ -22,12 +24,12 @@ def say(line: str) -> None:
     streams()[1].flush()
 
 
-def tell(**message: object) -> None:
-    say(json.dumps(message))
+def tell(message: Midway) -> None:
+    say(json.dumps(vars(message)))
 
 
 def fetch(tensor: int, start: int, out: memoryview) -> None:
-    tell(fetch=[tensor, start, len(out)])
+    tell(Midway("needs bytes", len(out), tensor, start))
     incoming: Any = streams()[0]
     if incoming.readinto(out) != len(out):
         raise EOFError("the parent has gone")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from ckptdiff.backends.answers import Unavailable
+from ckptdiff.backends.answers import Midway, Unavailable
 from ckptdiff.backends.outputs import Answered, Chatting, Prompt, RunRequest
 from ckptdiff.backends.worker import channel
 from ckptdiff.backends.worker.build import by_last_name
@@ -36,7 +36,7 @@ class _Watcher:
         self.chances: list[torch.Tensor] = []
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        channel.tell(starts=True)
+        channel.tell(Midway("new pass"))
         self.chances.append(values_of(scores).softmax(-1)[:, self.ends].sum(-1).cpu())
         return scores
 
@@ -131,7 +131,7 @@ def _scored(model: Any, row: _Encoded, limit: int) -> tuple[float | None, float 
     answer = row.answer[-32:]
     ids = torch.tensor([(row.prompt + row.answer)[-limit:]], device=next(model.parameters()).device)
     kept = {"logits_to_keep": len(answer) + 1} if accepts(bare(model), "logits_to_keep") else {}
-    channel.tell(starts=True)
+    channel.tell(Midway("new pass"))
     logits = values_of(model(input_ids=ids, **kept).logits)[0, -len(answer) - 1 : -1].cpu()
     chances = logits.softmax(-1)[torch.arange(len(logits)), answer[-len(logits) :]].nan_to_num(0)
     return float(chances[:-1].median()), float(chances[-1])

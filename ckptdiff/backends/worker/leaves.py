@@ -109,10 +109,8 @@ def probing(a: object, b: object) -> Iterator[dict[str, Leaf]]:
 class _Probe:
     def __init__(self, a: Any, b: Any) -> None:
         self.leaves: dict[str, Leaf] = {}
-        self._ours, self._theirs = (
-            dict(a.named_modules()),
-            dict(b.named_modules(remove_duplicate=False)),
-        )
+        self._ours = dict(a.named_modules())
+        self._theirs = dict(b.named_modules(remove_duplicate=False))
         self._prefixes = [f"{model.base_model_prefix}." for model in (a, b)]
         self._running: str | None = None
         self._answer: torch.Tensor | None = None

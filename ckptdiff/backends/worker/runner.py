@@ -15,7 +15,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from ckptdiff.backends.answers import Unavailable
+from ckptdiff.backends.answers import Midway, Unavailable
 from ckptdiff.backends.distances import Output
 from ckptdiff.backends.outputs import AdapterToRun, RunRequest, TensorHandle
 from ckptdiff.backends.worker import build, channel
@@ -112,7 +112,7 @@ def _read(handle: TensorHandle, start: int, out: memoryview) -> None:
         channel.fetch(handle.number, start, out)
     _unreported += len(out)
     if _unreported > _PROGRESS_BYTES:
-        channel.tell(read=_unreported)
+        channel.tell(Midway("has read", _unreported))
         _unreported = 0
     _untrimmed += len(out)
     if _untrimmed > _TRIM_BYTES and _trim:
@@ -148,7 +148,7 @@ def bare(model: transformers.PreTrainedModel) -> Any:
 
 
 def forward(model: transformers.PreTrainedModel, inputs: dict[str, Any]) -> Output:
-    channel.tell(starts=True)
+    channel.tell(Midway("new pass"))
     torch.manual_seed(0)  # some models drop out even in eval mode
     device = next(model.parameters()).device
     try:

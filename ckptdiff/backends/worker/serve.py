@@ -75,10 +75,8 @@ def _reply(function: str, arguments: list[object]) -> str:
             debug = os.environ.get("CKPTDIFF_DEBUG")
             detail = traceback.format_exc() if debug else f"{kind}: {one_line(error)}"
             what = "ran out of memory" if isinstance(error, MemoryError) else f"failed ({detail})"
-            kind, message = (
-                "BackendBroke",
-                f"asking transformers {what}; this says nothing about the model",
-            )
+            kind = "BackendBroke"
+            message = f"asking transformers {what}; this says nothing about the model"
         return json.dumps({"error": kind, "message": message})
 
 

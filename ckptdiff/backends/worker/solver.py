@@ -2,7 +2,7 @@
 
 There is no table of architectures. Each field is nudged once to see which sizes follow it; then,
 for one misfit at a time, every field that moves it is tried at the values that could explain it.
-An edit counts only if it mends something and breaks nothing.
+An edit counts only if it fixes something and breaks nothing.
 """
 
 from __future__ import annotations

@@ -6,12 +6,13 @@ split experts can be compared without being assembled in memory.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ckptdiff.backends.answers import Headers, Respelling, Unavailable
+from ckptdiff.backends.answers import Headers, Respelling, RespellingStep, Unavailable
 from ckptdiff.backends.blueprints import meta_state_dict
 from ckptdiff.backends.worker.hooks import IS_V4, hooked
 from ckptdiff.backends.worker.load import conversion_module, observe_load
@@ -28,7 +29,7 @@ def respell(config: Config, class_name: str | None, headers: Headers, like: Head
     if IS_V4:
         renamed = observe_load(config, class_name, state).renamed
         known = {stored_name[name]: key for key, name in renamed.items() if name in stored_name}
-        results = {name: recorder.add("stored", key) for name, key in known.items()}
+        results = {name: recorder.add(RespellingStep("stored", key)) for name, key in known.items()}
         return Respelling(recorder.steps, results)
 
     loaded: dict[str, Any] = {}
@@ -39,7 +40,7 @@ def respell(config: Config, class_name: str | None, headers: Headers, like: Head
 
     with recorder:
         for name, placeholder in state.items():
-            recorder.remember(placeholder, recorder.add("stored", name))
+            recorder.remember(placeholder, recorder.add(RespellingStep("stored", name)))
         with hooked(conversion_module(), "set_param_for_module", keep):
             observe_load(config, class_name, state)
         respelled = {stored_name[name]: v for name, v in loaded.items() if name in stored_name}
@@ -57,20 +58,22 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[list[Any]] = []
+        self.steps: list[RespellingStep] = []
         self._content: dict[int, tuple[int, Any]] = {}
 
-    def add(self, *step: object) -> int:
-        self.steps.append(list(step))
+    def add(self, step: RespellingStep) -> int:
+        self.steps.append(step)
         return len(self.steps) - 1
+
+    def _view(self, step: int, shape: Sequence[int], offset: int, strides: Sequence[int]) -> int:
+        view = RespellingStep("view", "", [step], list(shape), offset, list(strides))
+        return self.add(view)
 
     def remember(self, tensor: Any, step: int) -> None:
         # The storage holds the axes in the order of their strides.
         order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
         plain = torch.empty(tensor.shape, device="meta").stride()
-        flat = self.add(
-            "view", step, [tensor.shape[a] for a in order], 0, [plain[a] for a in order]
-        )
+        flat = self._view(step, [tensor.shape[a] for a in order], 0, [plain[a] for a in order])
         # Holding the tensor keeps its storage's address from being reused.
         self._content[tensor.untyped_storage()._cdata] = (flat, tensor)
 
@@ -78,7 +81,7 @@ class _Recorder(TorchDispatchMode):
         known = self._content.get(tensor.untyped_storage()._cdata)
         if known is None:
             return None
-        return self.add("view", known[0], tensor.shape, tensor.storage_offset(), tensor.stride())
+        return self._view(known[0], tensor.shape, tensor.storage_offset(), tensor.stride())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -95,6 +98,6 @@ class _Recorder(TorchDispatchMode):
 
     def _join(self, result: Any, members: Any, axis: int, stacked: bool) -> None:
         axis %= result.dim()
-        steps = [self.step_of(member.unsqueeze(axis) if stacked else member) for member in members]
-        if None not in steps:
-            self.remember(result, self.add("join", steps, axis))
+        found = [self.step_of(member.unsqueeze(axis) if stacked else member) for member in members]
+        if len(steps := [step for step in found if step is not None]) == len(found):
+            self.remember(result, self.add(RespellingStep("join", inputs=steps, axis=axis)))

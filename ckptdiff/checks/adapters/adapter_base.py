@@ -1,12 +1,13 @@
 from __future__ import annotations
 
-from ckptdiff.adapters.adapter import OWN_CONFIG, layers_of, modules_of
-from ckptdiff.adapters.fit import NO_PEFT, Fit, fit_of
+from ckptdiff.adapters.adapter import layers_of, modules_of
+from ckptdiff.adapters.fit import Fit, fit_of
 from ckptdiff.adapters.options import features_of, skipped_layers, targeting_flag
 from ckptdiff.backends import Blueprint, TransformersBackend
 from ckptdiff.core.findings import Severity
 from ckptdiff.core.names import brief, count, parent, pattern
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice, lossy
+from ckptdiff.diagnosis.needs import AN_ADAPTER, needs
 from ckptdiff.diagnosis.rule import undecided
 from ckptdiff.diagnosis.shared_rules import UNCHECKED
 from ckptdiff.diagnosis.tokens import quoted
@@ -54,9 +55,9 @@ UNUSED = Rule(
 )
 
 
+@needs(AN_ADAPTER)
 def check(case: Case) -> Effects:
-    if not case.has_adapter_to_check:
-        return
+
     config = case.adapter.settings
     fit = fit_of(case.adapter, config)
     if fit.unasked:
@@ -64,9 +65,9 @@ def check(case: Case) -> Effects:
     if not (fit.base and fit.blueprint):
         yield UNCHECKED.found(f"The adapter was not checked against a base: {fit.unasked}.")
     else:
-        location = None if fit.base.name == OWN_CONFIG else fit.base.name
+        location = fit.base.name if case.reference or case.model.adapter_base else None
         yield Known(base=(fit.blueprint.class_name, location, fit.judged_by))
-        if fit.unasked not in (None, NO_PEFT) and "peft_type" in config:
+        if fit.unasked and case.options.environment.version("peft") and "peft_type" in config:
             yield UNCHECKED.found(f"PEFT's own load of the adapter was not tried: {fit.unasked}.")
         yield from _resized(case, fit, fit.base, fit.blueprint)
         yield from _wrong_base(case, fit, fit.base.name, fit.blueprint)
@@ -194,11 +195,11 @@ def _unstored(case: Case, fit: Fit) -> Effects:
     if not missing:
         return
     effect = "stops with an error" if fit.load.stops else "leaves them at their initial values"
-    readings = {"tensors were lost": "use another checkpoint of the run"}
+    possibilities = {"tensors were lost": "use another checkpoint of the run"}
     whole_layers = all(".lora_" in n and modules.get(n) not in (None, *layers) for n in missing)
     if whole_layers and layers:
-        readings["the base has more layers than the one it was trained on"] = "use that one"
-        readings["the config is another run's"] = (
+        possibilities["the base has more layers than the one it was trained on"] = "use that one"
+        possibilities["the config is another run's"] = (
             f"repair with {targeting_flag(tensors, fit.blueprint)} --set lora_alpha=VALUE"
         )
     # A LoRA that was trained on one tower of a model leaves the others as they are.
@@ -209,7 +210,7 @@ def _unstored(case: Case, fit: Fit) -> Effects:
     )
     switched_on = [f for f in features_of(missing) if f.is_switch and f not in features_of(tensors)]
     for feature in switched_on:
-        readings[f"it was trained without {feature.name}"] = (
+        possibilities[f"it was trained without {feature.name}"] = (
             f"repair with --set {feature.field}=false"
         )
     causes = "".join(
@@ -219,6 +220,6 @@ def _unstored(case: Case, fit: Fit) -> Effects:
     yield (UNUSED if untouched else MISFIT).found(
         f"{causes}The config asks for {brief(name.removeprefix(PREFIX) for name in missing)}, "
         f"for which the adapter holds nothing. PEFT {effect}.",
-        undecided(readings) if len(readings) > 1 else advice(*readings.values()),
+        undecided(possibilities) if len(possibilities) > 1 else advice(*possibilities.values()),
         tensors=missing,
     )

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
+from ckptdiff.diagnosis.needs import OWN_FOLDER, needs
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, LOAD_ORDER
 
@@ -15,9 +16,10 @@ BESIDE = Rule(
 )
 
 
+@needs(OWN_FOLDER)
 def check(case: Case) -> Effects:
     files = case.checkpoint.folder.files
-    if not (case.checkpoint.owns_folder and files.keys() & set(LOAD_ORDER)):
+    if files.keys().isdisjoint(LOAD_ORDER):
         return
     weights = [name for name in ADAPTER_WEIGHTS if name in files]
     if ADAPTER_CONFIG in files:

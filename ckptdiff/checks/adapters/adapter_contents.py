@@ -1,10 +1,6 @@
 from __future__ import annotations
 
-from ckptdiff.adapters.adapter import (
-    layers_of,
-    mistyped_fields,
-    whole_tensors,
-)
+from ckptdiff.adapters.adapter import layers_of, mistyped_fields, whole_tensors
 from ckptdiff.adapters.fit import Fit, fit_of
 from ckptdiff.adapters.options import lost_features
 from ckptdiff.core.checkpoint import Config
@@ -16,10 +12,11 @@ from ckptdiff.diagnosis.adapter_rewrite import rewritten
 from ckptdiff.diagnosis.base_weights import original_weights
 from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.diagnosis.damage import report
+from ckptdiff.diagnosis.needs import AN_ADAPTER, needs
 from ckptdiff.diagnosis.shared_rules import UNEXPORTED
 from ckptdiff.loaders.adapters import PREFIX, adapter_names, in_adapter_file
 from ckptdiff.loaders.side_files import ADAPTER_CONFIG, read_json
-from ckptdiff.stats import equal_values
+from ckptdiff.stats.difference import equal_after_a_cast
 
 CONFIG = Rule(
     "adapter-config",
@@ -34,9 +31,9 @@ CONFIG = Rule(
 )
 
 
+@needs(AN_ADAPTER)
 def check(case: Case) -> Effects:
-    if not case.has_adapter_to_check:
-        return
+
     path = case.adapter_config_path
     on_disk, damage = read_json(case.checkpoint.folder.find(path))
     if on_disk is None and damage:
@@ -80,7 +77,7 @@ def _absent(case: Case) -> Effects:
                 else ""
             ),
             fix,
-            mended=case.with_adapter_config(config) if config else None,
+            fixed=case.with_adapter_config(config) if config else None,
             blocks_repair=asked,
         )
 
@@ -103,8 +100,8 @@ def _slips(case: Case) -> Effects:
 
 def _corrected(case: Case, message: str, witness: str, edits: Config) -> Diagnosis:
     fix = lossless(f"correct {' and '.join(edits)} in {ADAPTER_CONFIG}", witness)
-    mended = case.with_adapter_config(case.adapter.settings | edits)
-    return CONFIG.found(message, fix, mended=mended, edits=edits)
+    fixed = case.with_adapter_config(case.adapter.settings | edits)
+    return CONFIG.found(message, fix, fixed=fixed, edits=edits)
 
 
 def _unusable(case: Case, config: Config) -> Diagnosis | None:
@@ -150,7 +147,7 @@ def _contradictions(case: Case, config: Config, on_disk: Config) -> Effects:
         message or f"{ADAPTER_CONFIG} asks for more than was trained.",
         fix,
         tensors=[*fit.load.unexpected, *fit.load.mismatched],
-        mended=case.with_adapter_config(new) if new else None,
+        fixed=case.with_adapter_config(new) if new else None,
         blocks_repair=True,
         edits={field: value for field, value in (new or {}).items() if config.get(field) != value},
     )
@@ -236,7 +233,7 @@ def _frozen_head(case: Case, config: Config) -> Effects:
         if same is False:  # it was untied and trained, so the embedding must not take its values
             return
         adapted = parent(table) in layers_of(case.draft.tensors)
-        name = f"{PREFIX}{parent(table)}{'.base_layer' * adapted}.weight"
+        name = f"{PREFIX}{parent(table)}{'.base_layer' if adapted else ''}.weight"
         summary = f"store it as {table} too"
         fix = lossless(summary, "it has the base model's values")
         if not same:
@@ -248,7 +245,7 @@ def _frozen_head(case: Case, config: Config) -> Effects:
         yield UNEXPORTED.found(
             f"The frozen {head} is stored, without the {table} that it is tied to.",
             fix,
-            mended=case.draft.with_tensors({name: case.draft.tensors[PREFIX + head]}),
+            fixed=case.draft.with_tensors({name: case.draft.tensors[PREFIX + head]}),
         )
 
 
@@ -262,4 +259,4 @@ def _equals_the_base(case: Case, tie: tuple[str, str]) -> bool | None:
     if ours.shape[1:] != theirs.shape[1:]:
         return None
     ours, theirs = (crop(tensor, min(ours.shape, theirs.shape)) for tensor in (ours, theirs))
-    return equal_values(ours, theirs, rounded=True) or equal_values(theirs, ours, rounded=True)
+    return equal_after_a_cast(ours, theirs)

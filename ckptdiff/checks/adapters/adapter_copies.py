@@ -7,15 +7,17 @@ from ckptdiff.core.names import brief, count, shell_word, unwrapped
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Skipped, advice
 from ckptdiff.diagnosis.damage import report
+from ckptdiff.diagnosis.needs import MAIN_MODEL, OWN_FOLDER, needs
 from ckptdiff.diagnosis.shared_rules import COMPETING
 from ckptdiff.loaders.adapters import adapter_names, adapter_of, saved_spelling
 from ckptdiff.loaders.weight_sets import ADAPTER_WEIGHTS, FSDP_WEIGHTS, read_weight_set
-from ckptdiff.stats import equal_values
+from ckptdiff.stats.difference import equal_after_a_cast
 
 
+@needs(OWN_FOLDER, MAIN_MODEL)
 def check(case: Case) -> Effects:
     folder, own = case.checkpoint.folder, case.draft.source
-    if not (case.is_adapter and case.checkpoint.owns_folder and case.part_name == "model"):
+    if not case.is_adapter:
         return
     loaded = own.files[0].path if own.files else ADAPTER_WEIGHTS[0]
     if loaded not in ADAPTER_WEIGHTS:
@@ -24,10 +26,10 @@ def check(case: Case) -> Effects:
         return
     for name in (*ADAPTER_WEIGHTS, FSDP_WEIGHTS):
         if name != loaded and name in folder.files:
-            yield from _hold_against(case, loaded, name, read_weight_set(folder, name))
+            yield from _compare_copy(case, loaded, name, read_weight_set(folder, name))
 
 
-def _hold_against(case: Case, loaded: str, name: str, copy: Part) -> Effects:
+def _compare_copy(case: Case, loaded: str, name: str, copy: Part) -> Effects:
     own, resumed = case.draft.source, name == FSDP_WEIGHTS
     reader = " A resume under FSDP reads it." if resumed else f" PEFT loads {loaded} instead."
     extract = f"ckptdiff repair {shell_word(case.checkpoint.folder.path_of(name))} -o OUT"
@@ -64,9 +66,6 @@ def _spelled(part: Part) -> dict[str, Tensor]:
 def _differing(own: dict[str, Tensor], copy: dict[str, Tensor]) -> list[str]:
     """Either may have frozen tensors that the other lacks, and a wider dtype."""
 
-    def same(a: Tensor, b: Tensor) -> bool:
-        return equal_values(a, b, rounded=True) or equal_values(b, a, rounded=True)
-
     shared = own.keys() & copy.keys()
     lone = [name for name in own.keys() ^ copy.keys() if ".lora_" in name or not shared]
-    return lone + [name for name in shared if not same(own[name], copy[name])]
+    return lone + [name for name in shared if not equal_after_a_cast(own[name], copy[name])]

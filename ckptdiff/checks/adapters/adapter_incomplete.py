@@ -2,18 +2,16 @@ from __future__ import annotations
 
 import re
 
-from ckptdiff.adapters.adapter import (
-    layers_of,
-    whole_tensors,
-)
+from ckptdiff.adapters.adapter import layers_of, whole_tensors
 from ckptdiff.backends import TransformersBackend
 from ckptdiff.comparison.pairing import pair
 from ckptdiff.core.names import brief, count, parent
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice, undecided
 from ckptdiff.diagnosis.base_weights import frozen_weights, original_weights
+from ckptdiff.diagnosis.needs import AN_ADAPTER, needs
 from ckptdiff.loaders.adapters import in_adapter_file
-from ckptdiff.stats import equal_values
+from ckptdiff.stats.difference import equal_after_a_cast
 
 INCOMPLETE = Rule(
     "adapter-incomplete",
@@ -39,9 +37,9 @@ _WITH_A_HEAD = re.compile(r"Reward|Critic|ValueHead|Classifier")
 _READS_POOLER = re.compile(r"Classification|MultipleChoice")
 
 
+@needs(AN_ADAPTER)
 def check(case: Case) -> Effects:
-    if not case.has_adapter_to_check:
-        return
+
     if frozen := frozen_weights(case):
         yield from _changed(case, frozen)
     else:
@@ -85,17 +83,13 @@ def _changed(case: Case, frozen: dict[str, Tensor]) -> Effects:
 
 def _differs(saved: Tensor, original: Tensor) -> bool:
     packed = saved.shape[1:] != original.shape[1:] or original.dtype.kind != "float"
-    return not (
-        packed or equal_values(original, saved, True) or equal_values(saved, original, True)
-    )
+    return not (packed or equal_after_a_cast(original, saved))
 
 
 def _in_neither(case: Case) -> Effects:
     base = case.adapter.base
-    model, usual = (
-        case.adapter.backend(),
-        TransformersBackend(base.config, case.options.environment),
-    )
+    model = case.adapter.backend()
+    usual = TransformersBackend(base.config, case.options.environment)
     class_name = model.blueprint.class_name
     if class_name == usual.blueprint.class_name:
         yield from _head_of_a_wrapper(case, class_name)

@@ -7,6 +7,7 @@ from ckptdiff.adapters.fit import fit_of
 from ckptdiff.core.findings import Severity
 from ckptdiff.core.names import count, unwrapped
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice, lossless
+from ckptdiff.diagnosis.needs import EVERY_NAME, needs
 from ckptdiff.diagnosis.shared_rules import UNEXPORTED, UNGATHERED
 from ckptdiff.loaders.adapters import (
     PREFIX,
@@ -39,8 +40,9 @@ NAMES = Rule(
 _WRAPPED = re.compile(r"^.*base_model\.(module\.)?model\.(module\.)*")
 
 
+@needs(EVERY_NAME)
 def check(case: Case) -> Effects:
-    if not case.is_adapter or case.incomplete:
+    if not case.is_adapter:
         return
     tensors = case.draft.tensors
     if not tensors:
@@ -83,8 +85,8 @@ def _names(case: Case, adapter: str) -> Effects:
     )
     if not free:
         return
-    mended, config = case.draft.renamed(free), case.adapter.settings
-    before, after = fit_of(case.adapter, config), fit_of(case.adapter, config, mended.tensors)
+    fixed, config = case.draft.renamed(free), case.adapter.settings
+    before, after = fit_of(case.adapter, config), fit_of(case.adapter, config, fixed.tensors)
     severity: Severity = "error"
     effect = " PEFT would skip them, and the model would behave like its base."
     witness = "only what PEFT and other wrappers add to a name is changed, and no value"
@@ -115,5 +117,5 @@ def _names(case: Case, adapter: str) -> Effects:
         lossless(f"rename {count(len(free), 'tensor')}", witness, caveat),
         tensors=free,
         severity=severity,
-        mended=mended,
+        fixed=fixed,
     )

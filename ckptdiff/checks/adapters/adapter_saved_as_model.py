@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
 from ckptdiff.diagnosis.base_weights import frozen_caveat
+from ckptdiff.diagnosis.needs import MAIN_MODEL, OWN_FOLDER, needs
 from ckptdiff.loaders.adapters import PREFIX
 from ckptdiff.loaders.weight_sets import WEIGHT_NAMES
 
@@ -17,14 +18,14 @@ WRAPPED = Rule(
 )
 
 
+@needs(OWN_FOLDER, MAIN_MODEL)
 def check(case: Case) -> Effects:
     checkpoint = case.checkpoint
-    if case.part_name != "model":
-        return
+
     split = case.is_adapter and "base" in checkpoint.parts
     part = checkpoint.part()
-    read_as = part.index_name or (part.files[0].path if part.files else None)
-    if not (checkpoint.owns_folder and checkpoint.config and read_as in WEIGHT_NAMES):
+    read_as = part.main_file
+    if not (checkpoint.config and read_as in WEIGHT_NAMES):
         return
     wrapped = [n for n in part.tensors if n.startswith(PREFIX) and ".base_layer." in n]
     prefixed = any(PREFIX in name for name in part.tensors)
@@ -47,7 +48,7 @@ def check(case: Case) -> Effects:
             witness,
             frozen_caveat(case),
         )
-        yield WRAPPED.found(message, fix, mended=case.draft)
+        yield WRAPPED.found(message, fix, fixed=case.draft)
     else:
         remedy = (
             "repair with --against BASE --set lora_alpha=VALUE, which writes the adapter as an "

@@ -4,10 +4,10 @@ import statistics
 
 from ckptdiff.backends import Unavailable
 from ckptdiff.core.config_edits import leaf
-from ckptdiff.core.names import listing
+from ckptdiff.core.findings import BEHAVIOUR_CHECK
 from ckptdiff.core.results import OwnBehaviour
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Rule, advice
-from ckptdiff.diagnosis.config_fix import as_flags, config_fix, shown
+from ckptdiff.diagnosis.config_fix import as_corrections, as_flags, config_fix
 from ckptdiff.diagnosis.running import clearly_better, runnable
 from ckptdiff.diagnosis.shared_rules import in_training_mode
 from ckptdiff.model.runner import Runner, not_run
@@ -61,7 +61,7 @@ def check(case: Case) -> Effects:
         yield from _examined(case, runner)
     except Unavailable as reason:
         yield Known(run_refused=True)
-        yield not_run("behaviour", reason, "the model could not be run: ")
+        yield not_run(BEHAVIOUR_CHECK, reason, "the model could not be run: ")
 
 
 def _examined(case: Case, runner: Runner) -> Effects:
@@ -119,13 +119,8 @@ def _wrong_fields(case: Case, runner: Runner) -> Effects:
         best, *rivals = sorted(better, key=lambda each: sum(each.losses or ()))
         edits = best.edits
         before, after = (statistics.fmean(each.losses or ()) for each in (scores[0], best))
-        should = listing(
-            [
-                f"{f} should be {shown(v)}, not {shown(case.blueprint.fields[f])}"
-                for f, v in edits.items()
-            ]
-        )
-        message = f"{should}: the loss then falls from {before:.2f} to {after:.2f}."
+        gain = f"the loss then falls from {before:.2f} to {after:.2f}"
+        message = f"{as_corrections(case, edits)}: {gain}."
         level = [
             r.edits
             for r in rivals
@@ -137,10 +132,10 @@ def _wrong_fields(case: Case, runner: Runner) -> Effects:
                 message, advice(f"another value does as well; repair with {choices}")
             )
             return
-        fix, mended = config_fix(case, edits, "no other value that was tried comes near that loss")
+        fix, fixed = config_fix(case, edits, "no other value that was tried comes near that loss")
         draft = case.draft
         yield WRONG_FIELD.found(
-            message, fix, mended=mended, edits=edits, loss=before, loss_after=after
+            message, fix, fixed=fixed, edits=edits, loss=before, loss_after=after
         )
         # An unchanged draft means that the fix would have undone a --set.
         if case.draft is draft or after < _GOOD_LOSS:

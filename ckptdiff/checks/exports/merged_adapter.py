@@ -5,12 +5,11 @@ import statistics
 from dataclasses import dataclass
 
 from ckptdiff.comparison import Comparison
-from ckptdiff.comparison.gaps import narrowest_dtype
 from ckptdiff.comparison.patterns import NEVER_BY_TRAINING
 from ckptdiff.comparison.quantizers import transformation
 from ckptdiff.convert.lora import Merge
 from ckptdiff.core.checkpoint import Config
-from ckptdiff.core.dtypes import BY_NAME, DType
+from ckptdiff.core.dtypes import BFLOAT16, DType, narrowest_dtype
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import brief, count
 from ckptdiff.core.tensors import Tensor, crop
@@ -97,7 +96,7 @@ class _Measured:
 
     @property
     def is_a_multiple(self) -> bool:
-        found, step = self.found, 2.0 ** -(self.dtype.format.mantissa_bits + 1)
+        found, step = self.found, self.dtype.half_step
         change = 0.1 * abs(found.strength) * math.sqrt(found.delta)
         return found.residual <= self.noise + change + (step + 1e-6) * math.sqrt(found.norm)
 
@@ -223,8 +222,8 @@ def _measure(case: Case, comparison: Comparison, merge: Merge) -> dict[str, _Mea
 
 def _rounded_to(ours: Tensor, base: Tensor) -> DType:
     if ours.rounding:
-        return base.dtype if base.dtype.bits == 16 else BY_NAME["bfloat16"]
-    return narrowest_dtype(ours)
+        return base.dtype if base.dtype.bits == 16 else BFLOAT16
+    return narrowest_dtype(ours.values(0, 1024))
 
 
 def _changed_elsewhere(comparison: Comparison, merge: Merge) -> list[str]:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ckptdiff.backends import Unavailable
 from ckptdiff.convert.quantized import Packed
 from ckptdiff.convert.quantized.compressed_tensors import METHOD, schemes
 from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.grouping import grouped
 from ckptdiff.core.names import brief, count, parent
 from ckptdiff.diagnosis import Case, Effects, advice
-from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
+from ckptdiff.diagnosis.needs import EVERY_NAME, TRANSFORMERS, needs
 from ckptdiff.diagnosis.shared_rules import QUANTIZATION, export_again
 
 _MATCH_SECONDS = 1.0
 
 
-@needs(TRANSFORMERS, superseded_by=QUANTIZATION)
+@needs(TRANSFORMERS, EVERY_NAME, superseded_by=QUANTIZATION)
 def check(case: Case) -> Effects:
     section, packed = case.quantization, case.view.unpacked.packed
-    if not (section and packed) or case.incomplete:
+    if not (section and packed):
         return
-    for problem in dict.fromkeys(filter(None, (layer.problem for layer in packed.values()))):
-        names = [name for name, layer in packed.items() if layer.problem == problem]
+    faulty = (name for name, layer in packed.items() if layer.problem)
+    for problem, names in grouped(faulty, lambda name: packed[name].problem).items():
         message = f"{brief(names)} has {problem}, so it cannot be loaded."
         yield QUANTIZATION.found(message, export_again(case), tensors=names)
     method = section.get("quant_method")
@@ -100,7 +99,7 @@ def _ignore_list(case: Case, section: Config, packed: dict[str, Packed]) -> Effe
         )
 
 
-def _names(entries: list[Any], module: str) -> bool:
+def _names(entries: list[object], module: str) -> bool:
     """As compressed-tensors matches them: whole, or after `re:` as a pattern."""
     patterns = [e[3:] for e in entries if isinstance(e, str) and e.startswith("re:")]
     import regex  # slow to import, and seldom needed

@@ -8,6 +8,7 @@ from ckptdiff.convert.quantized import Packed, unpack
 from ckptdiff.core.names import brief, count
 from ckptdiff.diagnosis import Case, Effects, Known, Rule
 from ckptdiff.diagnosis.identity_blocks import identity_blocks
+from ckptdiff.diagnosis.needs import EVERY_NAME, needs
 from ckptdiff.diagnosis.shared_rules import export_again
 
 WRONG = Rule(
@@ -31,8 +32,9 @@ _CAUSES = {
 }
 
 
+@needs(EVERY_NAME)
 def check(case: Case) -> Effects:
-    if case.incomplete or case.is_adapter:
+    if case.is_adapter:
         return
     tensors = case.draft.tensors
     unreadable = [name for name in tensors if not case.values.readable(name)]

@@ -6,8 +6,7 @@ import re
 from dataclasses import replace
 
 from ckptdiff.comparison import Comparison
-from ckptdiff.comparison.settings import of_tokenizers, settings_between
-from ckptdiff.comparison.tokenizers import TEMPLATE, TOKENIZER
+from ckptdiff.comparison.settings import differences_in, of_tokenizers, settings_between
 from ckptdiff.convert.lora import Merge
 from ckptdiff.core.config_edits import as_ids, label_names, leaf
 from ckptdiff.core.findings import Fix, Severity
@@ -19,7 +18,13 @@ from ckptdiff.diagnosis.labels import has_classes, reordered
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
 from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS, export_again
 from ckptdiff.diagnosis.tokens import renumbered, token_table
-from ckptdiff.loaders.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG
+from ckptdiff.loaders.side_files import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from ckptdiff.model import Model
 
 # A difference is an error, unless it is listed here. Exporters set these as they please, or the
@@ -40,12 +45,10 @@ def check(case: Case) -> Effects:
     comparison = case.with_source
     found = [] if case.foreign_format else list(comparison.settings)
     for member, inner in comparison.members.items():
-        apart = (each for each in inner.settings if isinstance(each, SettingDiff))
+        apart = differences_in(inner.settings)
         found += [replace(each, file=f"{member}/{each.file}") for each in apart]
     of_tokens = [
-        each
-        for each in found
-        if isinstance(each, SettingDiff) and each.file in (TOKENIZER, TOKENIZER_CONFIG)
+        each for each in differences_in(found) if each.file in (TOKENIZER, TOKENIZER_CONFIG)
     ]
     if of_tokens and (how := renumbered(comparison.b.vocabulary, comparison.a.vocabulary)):
         found = [each for each in found if each not in of_tokens]
@@ -102,7 +105,7 @@ def check_against(case: Case) -> Effects:
         described = replace(reference, given={})
         comparison = Comparison(described, case.model, case.options.workers)
         found = settings_between(comparison.a, comparison.b)
-        apart = [each for each in found if isinstance(each, SettingDiff) and each.file == CONFIG]
+        apart = [each for each in differences_in(found) if each.file == CONFIG]
         yield from _reported(case, comparison, apart, "warning") if apart else ()
 
 
@@ -115,7 +118,7 @@ def _severity(case: Case, comparison: Comparison, each: SettingDiff) -> Severity
         return "warning"
     if each.file == TOKENIZER_CONFIG:  # transformers goes by the generation config, as servers do
         return "error" if copy.conversion.vocabulary or source.conversion.vocabulary else "warning"
-    if each.file in (GENERATION_CONFIG, TEMPLATE) or (field == "added_tokens" and not each.a):
+    if each.file in (GENERATION_CONFIG, CHAT_TEMPLATE) or (field == "added_tokens" and not each.a):
         return "warning"
     # PEFT saves no config, so the base's may not be the one that was trained with.
     if each.file == CONFIG and source.base and not copy.converter.needs_example:
@@ -133,7 +136,9 @@ def _is_expected(case: Case, comparison: Comparison, each: SettingDiff) -> bool:
     # Training may append the end token to each text. A prompt must not get it, as in the base.
     base = comparison.a.base
     if each.field == "add_eos_token" and not each.b and base and base.has_tokenizer:
-        return all(getattr(d, "field", "") != each.field for d in of_tokenizers(base, comparison.b))
+        return each.field not in (
+            d.field for d in differences_in(of_tokenizers(base, comparison.b))
+        )
     return False
 
 
@@ -174,7 +179,7 @@ def _fact(comparison: Comparison, each: SettingDiff) -> tuple[str, str]:
         return f"id {first} is {each.b[first]!r} in place of {each.a[first]!r}", each.effect
     if each.field == "eos_token_id" and (lost := set(as_ids(each.a)) - set(as_ids(each.b))):
         return f"{each.field} lacks {sorted(lost)}", "generation may never stop"
-    if each.file == TEMPLATE:
+    if each.file == CHAT_TEMPLATE:
         has = "no" if each.b is None else "a" if each.a is None else "another"
         return f"it has {has} chat template", "chats may be formatted differently than in training"
     if each.field == "id2label":

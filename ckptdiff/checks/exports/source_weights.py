@@ -34,8 +34,7 @@ def check_kinship(case: Case) -> Effects:
     """Another model altogether would differ in everything, and deserves one finding."""
     comparison = case.with_source
     found, name = comparison.weights, (comparison.a.base or comparison.a).name
-    alike = sum(a.shape == b.shape for a, b in found.pairs.values())
-    alike += len({*comparison.a.left_out, *comparison.b.left_out})
+    alike = found.alike + len({*comparison.a.left_out, *comparison.b.left_out})
     sizes = [len(found.pairs) + len(alone) for alone in (found.only_b, found.only_a)]
     if 2 * alike < min(sizes):
         yield Known(another_model=True)
@@ -155,8 +154,8 @@ def _of_lost_members(case: Case, comparison: Comparison) -> Effects:
 
 def _of_a_member(case: Case, member: str, comparison: Comparison) -> Effects:
     found = comparison.weights
-    explained = {name for name, gap in comparison.gaps(found.pairs).items() if gap.explained}
-    if unlike := {*found.pairs, *found.only_a, *found.only_b} - explained:
+
+    if unlike := {*found.pairs, *found.only_a, *found.only_b} - comparison.copied:
         yield SOURCE_DIFFERS.found(
             f"The module {member} has other weights than {comparison.a.name}: {brief(unlike)}.",
             advice(f"copy {comparison.a.name} in its place"),
@@ -312,7 +311,7 @@ def _is_a_head_left_behind(case: Case, comparison: Comparison, lost: list[str]) 
     other = (
         case.has_model and isinstance(classes, list) and case.blueprint.class_name not in classes
     )
-    return other and not any(name.startswith(f"{case.blueprint.base_prefix}.") for name in lost)
+    return other and not any(name.startswith(case.blueprint.body) for name in lost)
 
 
 def _extra(case: Case, comparison: Comparison) -> list[str]:

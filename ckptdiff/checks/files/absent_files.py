@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import re
-
+from ckptdiff.core.releases import release_of
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, advice
 from ckptdiff.diagnosis.damage import FILE_MISSING
+from ckptdiff.diagnosis.needs import MAIN_MODEL, OWN_FOLDER, needs
 from ckptdiff.loaders.partitions.zero import LATEST
-from ckptdiff.loaders.side_files import CONFIG, GENERATION_CONFIG
-
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+from ckptdiff.loaders.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 
 
+@needs(OWN_FOLDER, MAIN_MODEL)
 def check(case: Case) -> Effects:
     checkpoint = case.checkpoint
     folder, files = checkpoint.folder, checkpoint.folder.files
-    if not checkpoint.owns_folder or folder.published or case.part_name != "model":
-        return
-    if checkpoint.only_members:
+    if folder.published or checkpoint.only_members:
         return
     # Trainer around a module of your own writes no config; with no MODEL, shapes-unchecked says it.
     model_folder = not checkpoint.format.resumed_by or GENERATION_CONFIG in files
@@ -34,15 +31,15 @@ def check(case: Case) -> Effects:
     if tagged and LATEST not in files and not any(name.endswith("_states.pt") for name in files):
         effect = "zero_to_fp32.py and load_checkpoint find no save unless they are given its tag."
         yield _absent(LATEST, effect, "write the name of the save's folder into that file")
-    if "tokenizer.json" in files and _TOKENIZER_CONFIG not in files and _is_recent(case):
+    if TOKENIZER in files and TOKENIZER_CONFIG not in files and _is_recent(case):
         effect = "AutoTokenizer then guesses the class and the special tokens."
-        yield _absent(_TOKENIZER_CONFIG, effect, "copy it from where the tokenizer was saved")
+        yield _absent(TOKENIZER_CONFIG, effect, "copy it from where the tokenizer was saved")
 
 
 def _is_recent(case: Case) -> bool:
     """Copies of old published models lack that file, and their tokenizers need none."""
-    version = str((case.checkpoint.config or {}).get("transformers_version"))
-    return bool(case.training.writer) or case.is_adapter or bool(re.match(r"4\.5\d|5\.", version))
+    release = release_of((case.checkpoint.config or {}).get("transformers_version"))
+    return bool(case.training.writer) or case.is_adapter or release >= (4, 50)
 
 
 def _absent(name: str, effect: str, remedy: str) -> Diagnosis:

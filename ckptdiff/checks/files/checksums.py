@@ -3,6 +3,7 @@ from __future__ import annotations
 from ckptdiff.comparison.integrity import failing_checksums
 from ckptdiff.containers import read_file
 from ckptdiff.containers.walk import flatten
+from ckptdiff.core.findings import VALUES_CHECK
 from ckptdiff.core.names import brief, count
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice
@@ -33,7 +34,7 @@ def check(case: Case) -> Effects:
 
 def _check_shards(case: Case) -> Effects:
     """With a rank's file lost there are no tensors, but the other ranks' files can be checked."""
-    yield Skipped("values", "the weights cannot be put together")
+    yield Skipped(VALUES_CHECK, "the weights cannot be put together")
     for file in case.checkpoint.part(case.part_name).files:
         if file.damage:
             continue

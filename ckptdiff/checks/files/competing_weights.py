@@ -4,16 +4,7 @@ from ckptdiff.comparison import RowOptions, is_same, rows_of
 from ckptdiff.core.checkpoint import Part
 from ckptdiff.core.errors import CkptdiffError
 from ckptdiff.core.names import count, listing
-from ckptdiff.diagnosis import (
-    Case,
-    Draft,
-    Effects,
-    Known,
-    Skipped,
-    advice,
-    lossless,
-    lossy,
-)
+from ckptdiff.diagnosis import Case, Draft, Effects, Known, Skipped, advice, lossless, lossy
 from ckptdiff.diagnosis.damage import report
 from ckptdiff.diagnosis.shared_rules import COMPETING
 from ckptdiff.loaders.shards import INDEX, SHARD
@@ -56,7 +47,7 @@ def check(case: Case) -> Effects:
     if chosen and rivals:
         message = f"The folder holds {listing(list(parts), 5)}; from_pretrained loads {winner}."
         fix = lossy(f"keep {chosen} and leave out the other weights", "--weights", chosen)
-        yield COMPETING.found(message, fix, mended=_keeping(case, parts, chosen))
+        yield COMPETING.found(message, fix, fixed=_keeping(case, parts, chosen))
     elif sound and not _sound(parts[winner]):
         problem = parts[winner].damage[0].message if parts[winner].damage else "holds empty tensors"
         message = (
@@ -64,7 +55,7 @@ def check(case: Case) -> Effects:
         )
         if proof := _same_save(case, parts, winner, sound[0]):
             fix = lossless(f"keep {sound[0]} and leave out {winner}", proof)
-            yield COMPETING.found(f"{message}.", fix, mended=_keeping(case, parts, sound[0]))
+            yield COMPETING.found(f"{message}.", fix, fixed=_keeping(case, parts, sound[0]))
         else:
             yield COMPETING.found(
                 f"{message}, which is sound but may be from another save.",
@@ -86,7 +77,7 @@ def _sound(part: Part) -> bool:
 
 
 def _same_save(case: Case, parts: dict[str, Part], winner: str, rival: str) -> str | None:
-    """The witness that the sound set is the model meant."""
+    """The evidence that the sound set is the model meant."""
     broken, sound = parts[winner], parts[rival].tensors
     lost = {name for damage in broken.damage for name in damage.lost}
     left = {n: t for n, t in broken.tensors.items() if n not in lost and t.numel}

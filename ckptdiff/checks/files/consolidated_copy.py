@@ -1,4 +1,4 @@
-"""Mistral's or Meta's own files, held against the transformers weights in the same folder."""
+"""Mistral's or Meta's own files, checked against the transformers weights in the same folder."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from ckptdiff.convert.trainers import meta
 from ckptdiff.core.errors import Unsupported
 from ckptdiff.core.names import brief, count, listing
 from ckptdiff.diagnosis import Case, Effects, Known, Skipped, advice
+from ckptdiff.diagnosis.needs import INTACT_WEIGHTS, MAIN_MODEL, needs
 from ckptdiff.diagnosis.shared_rules import COMPETING
 from ckptdiff.loaders.partitions import consolidated
 from ckptdiff.loaders.side_files import json_object
@@ -14,10 +15,11 @@ from ckptdiff.loaders.side_files import json_object
 _SETTINGS = ("rope_theta", "rms_norm_eps")
 
 
+@needs(MAIN_MODEL, INTACT_WEIGHTS)
 def check(case: Case) -> Effects:
     folder, config = case.checkpoint.folder, case.draft.config
     found = consolidated.find(folder) if case.checkpoint.keeps_layout and config else None
-    if not (found and config) or case.draft.source.damage or case.part_name != "model":
+    if not (found and config):
         return
     if case.options.shapes_only or case.options.reads_once or folder.published:
         yield Skipped(found.where, "ckptdiff verify of a local copy compares it with the weights")

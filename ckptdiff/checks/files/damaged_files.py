@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ckptdiff.core.checkpoint import Config, is_optimizer
 from ckptdiff.core.files import Folder
+from ckptdiff.core.grouping import grouped
 from ckptdiff.core.names import brief
 from ckptdiff.diagnosis import Case, Effects, Rule, lossless
 from ckptdiff.diagnosis.damage import INVALID_JSON, report
@@ -37,15 +38,14 @@ def check(case: Case) -> Effects:
     checkpoint = case.checkpoint
     source = case.draft.source
     damages = [*source.damage, *checkpoint.damage]
-    if source.damage and source.index_name:  # with sound shards, index-wrong mends it
+    if source.damage and source.index_name:  # with sound shards, index-wrong fixes it
         damages += filter(None, [read_json(checkpoint.folder.find(source.index_name))[1]])
     for name in checkpoint.parts:
         # An optimizer in a single file is checked below, among the other state files.
         if name != case.part_name and (not is_optimizer(name) or checkpoint.format.partitioned):
             damages += checkpoint.part(name).damage
     damages = list({damage.message: damage for damage in damages}.values())
-    for cause in dict.fromkeys((damage.kind, damage.form) for damage in damages):
-        yield report([damage for damage in damages if (damage.kind, damage.form) == cause])
+    yield from map(report, grouped(damages, lambda damage: (damage.kind, damage.form)).values())
     for file in case.draft.source.files:
         if file.repeated_keys and not file.damage:
             yield REPEATED.found(
@@ -96,10 +96,10 @@ def _check_json(case: Case, name: str) -> Effects:
         fix = lossless(
             "save it as plain UTF-8", "the file shows its encoding, and no content is lost"
         )
-        mended = case.draft.with_files({name: content})
+        fixed = case.draft.with_files({name: content})
     elif holds_nothing and (saved := _config_of_its_run(case)):
         fix = lossless(f"take the config of {saved[0]}", "that is a save of the same run")
-        mended = replace(case.draft, config=saved[1])
+        fixed = replace(case.draft, config=saved[1])
     elif holds_nothing and case.reference:
         fix = lossless(
             f"take the config of {case.reference.name}",
@@ -107,11 +107,11 @@ def _check_json(case: Case, name: str) -> Effects:
             "if training changed a field that affects no shape, the --against model's config lacks "
             "that change",
         )
-        mended = replace(case.draft)
+        fixed = replace(case.draft)
     else:
         yield report([damage])
         return
-    yield INVALID_JSON.found(f"{damage.message}.", fix, mended=mended, about_files=[name])
+    yield INVALID_JSON.found(f"{damage.message}.", fix, fixed=fixed, about_files=[name])
 
 
 def _config_of_its_run(case: Case) -> tuple[str, Config] | None:

@@ -112,11 +112,11 @@ def _untranslated(case: Case, foreign: Foreign) -> Effects:
             format=foreign.writer,
         )
         return
-    other = case.options.source or case.reference
+    other, translation = case.options.source or case.reference, case.checkpoint.translation
     yield FOREIGN.found(
         f"The tensors are in the layout of {foreign.writer}, and {why}. Their names and shapes "
         "were not checked" + (f", and they were not compared with {other.name}." if other else "."),
-        None if "--against" in why else convert,
+        None if translation and translation.needs_base else convert,
         blocks_repair=not copyable,
         format=foreign.writer,
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, Effects, Rule, lossless
-from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
+from ckptdiff.diagnosis.needs import INTACT_WEIGHTS, OWN_FOLDER, TRANSFORMERS, needs
 
 METADATA = Rule(
     "format-metadata-missing",
@@ -17,13 +17,9 @@ METADATA = Rule(
 )
 
 
-@needs(TRANSFORMERS)
+@needs(TRANSFORMERS, OWN_FOLDER, INTACT_WEIGHTS)
 def check(case: Case) -> Effects:
-    if (
-        not case.checkpoint.owns_folder
-        or case.checkpoint.format.partitioned
-        or case.draft.source.damage
-    ):
+    if case.checkpoint.format.partitioned:
         return
     files = [
         file
@@ -41,7 +37,7 @@ def check(case: Case) -> Effects:
         f"{who} such a file.",
         lossless('add format "pt" to the header', "no value is touched"),
         severity="error" if refused else "note",
-        mended=replace(
+        fixed=replace(
             case.draft, rewritten=(*case.draft.rewritten, *(f.source.name for f in files))
         ),
     )

@@ -47,7 +47,7 @@ def check(case: Case) -> Effects:
         if alone
         else advice("repair the file that you mean; that writes a model folder"),
         severity="error" if alone and part.files[0].container == "safetensors" else "warning",
-        mended=replace(case.draft) if alone else None,
+        fixed=replace(case.draft) if alone else None,
         about_files=[name],
     )
 

@@ -73,7 +73,9 @@ def check(case: Case) -> Effects:
 
 def _reports(files: Iterable[WeightFile]) -> Effects:
     for file in files:
-        found = {n: level for n, called in file.globals.items() if (level := _judged(n, called))}
+        found = {
+            n: level for n, called in file.globals.items() if (level := _severity_of(n, called))
+        }
         if found:
             yield CALL.found(
                 f"{file.source.name} asks for {listing(sorted(found))}, which unpickling would "
@@ -88,7 +90,7 @@ def _reports(files: Iterable[WeightFile]) -> Effects:
             )
 
 
-def _judged(name: str, called: bool) -> Severity | None:
+def _severity_of(name: str, called: bool) -> Severity | None:
     if _DATA_TYPES.fullmatch(name):
         return None
     if name.partition(".")[0] in _STANDARD or _WAY_OUT.search(name):

@@ -46,14 +46,13 @@ def _stale(case: Case, name: str, shards: int) -> Diagnosis:
     )
     if case.options.weights:
         fix = lossless(f"leave out {name}", "you chose the weights")
-        return STALE.found(message, fix, mended=case.draft.with_files({name: None}))
-    part = case.draft.source
-    loaded = part.index_name or next((file.path for file in part.files), "FILE")
-    readings = {
+        return STALE.found(message, fix, fixed=case.draft.with_files({name: None}))
+    loaded = case.draft.source.main_file or "FILE"
+    possibilities = {
         f"{loaded} is the newer save": f"repair with {flag('--weights', loaded)}",
         "the shards were": "fetch them",
     }
-    return STALE.found(message, undecided(readings), about_files=[name])
+    return STALE.found(message, undecided(possibilities), about_files=[name])
 
 
 def _of_another_save(name: str, listed: set[str], shards: list[str]) -> Diagnosis:
@@ -111,5 +110,5 @@ def _check_index(case: Case) -> Effects:
         ),
         tensors=() if fatal else wrong,
         severity="error" if fatal else "warning",
-        mended=replace(case.draft, new_index=True),
+        fixed=replace(case.draft, new_index=True),
     )

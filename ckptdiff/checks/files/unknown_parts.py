@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from ckptdiff.core.errors import Unsupported
 from ckptdiff.diagnosis import Case, Effects, Rule, Skipped
+from ckptdiff.diagnosis.needs import PARTITIONS, needs
 
 UNKNOWN = Rule(
     "part-unchecked",
@@ -13,9 +14,10 @@ UNKNOWN = Rule(
 )
 
 
+@needs(PARTITIONS)
 def check(case: Case) -> Effects:
     checkpoint = case.checkpoint
-    for name in checkpoint.parts if checkpoint.format.partitioned else ():
+    for name in checkpoint.parts:
         part = checkpoint.part(name)
         if part.unknown and name == case.part_name and not part.damage:
             raise Unsupported(part.unknown)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.findings import Finding
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Rule, advice
+from ckptdiff.diagnosis.needs import INTACT_WEIGHTS, needs
 from ckptdiff.loaders.records import Records
 
 NOT_SAVED = Rule(
@@ -18,8 +19,9 @@ NOT_SAVED = Rule(
 )
 
 
+@needs(INTACT_WEIGHTS)
 def check(case: Case) -> Effects:
-    if case.stored.live or case.draft.source.damage:
+    if case.stored.live:
         return
     records = Records.near(case.checkpoint.location)
     record = records.of(case.checkpoint)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from ckptdiff.core.checkpoint import WeightFile
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
+from ckptdiff.diagnosis.needs import INTACT_WEIGHTS, needs
 from ckptdiff.loaders.state_dicts import parts_of
 
 WRONG = Rule(
@@ -19,9 +20,10 @@ WRONG = Rule(
 )
 
 
+@needs(INTACT_WEIGHTS)
 def check(case: Case) -> Effects:
     part = case.draft.source
-    if not case.checkpoint.keeps_layout or part.damage:
+    if not case.checkpoint.keeps_layout:
         return
     wrong = [(file, problem) for file in part.files if (problem := _problem(file))]
     if not wrong:
@@ -33,11 +35,11 @@ def check(case: Case) -> Effects:
         yield WRONG.found(message, advice(remedy), blocks_repair=True)
     else:
         names = tuple(file.source.name for file, _ in wrong)
-        mended = replace(case.draft, rewritten=(*case.draft.rewritten, *names))
+        fixed = replace(case.draft, rewritten=(*case.draft.rewritten, *names))
         yield WRONG.found(
             message,
             lossless("rewrite the file in the right form", "it holds one model, which is kept"),
-            mended=mended,
+            fixed=fixed,
         )
 
 

@@ -9,7 +9,7 @@ from ckptdiff.core import formats
 from ckptdiff.core.names import brief, ranges
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Rule
-from ckptdiff.diagnosis.needs import needs, stored_as
+from ckptdiff.diagnosis.needs import EVERY_NAME, needs, stored_as
 from ckptdiff.diagnosis.shared_rules import export_again
 
 INCONSISTENT = Rule(
@@ -31,11 +31,10 @@ _WITH_LAYER_NORM = ("bert", "gpt2", "olmo", "phi2", "starcoder2")  # the others 
 _WITHOUT_LAST_NORM = ("bert", "olmo")
 
 
-@needs(stored_as(formats.GGUF))
+@needs(stored_as(formats.GGUF), EVERY_NAME)
 def check(case: Case) -> Effects:
     metadata, tensors = metadata_of(case.checkpoint), case.draft.tensors
-    if case.incomplete:
-        return
+
     if metadata.get("general.type", "model") != "model":
         return
     from ckptdiff.convert.gguf.tensors import without_a_place  # gguf is slow to import

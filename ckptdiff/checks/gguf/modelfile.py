@@ -11,6 +11,7 @@ from ckptdiff.convert.gguf.metadata import Metadata, metadata_of
 from ckptdiff.core import formats
 from ckptdiff.core.checkpoint import Serving
 from ckptdiff.diagnosis import Case, Effects, Rule, Skipped, advice
+from ckptdiff.diagnosis.needs import EVERY_NAME, needs
 from ckptdiff.diagnosis.tokens import quoted
 from ckptdiff.loaders.harmless import chat_template
 from ckptdiff.model import Model
@@ -24,12 +25,10 @@ DIFFERS = Rule(
     "turn markers, or if ADAPTER is absent or is already merged in.",
     "With `--source MODEL --run`, the finding has the lines to add. `--server` shows what is sent.",
 )
-_SYSTEM, _FIRST, _ANSWER, _SECOND = (
-    "<system text>",
-    "<first text>",
-    "<answer text>",
-    "<second text>",
-)
+_SYSTEM = "<system text>"
+_FIRST = "<first text>"
+_ANSWER = "<answer text>"
+_SECOND = "<second text>"
 _MARKER = re.compile(r"<[^<>\s]{1,60}>|\[/?INST\]")
 _TO_DECIDE = "only verify MODEL --server URL shows what Ollama sends"
 
@@ -43,9 +42,10 @@ class _Layout:
     turn_end: str | None
 
 
+@needs(EVERY_NAME)
 def check(case: Case) -> Effects:
     serving = case.checkpoint.serving
-    if serving is None or case.incomplete:
+    if serving is None:
         return
     if case.checkpoint.format is not formats.GGUF:
         yield Skipped(serving.file, "it begins from a folder; give the model's manifest instead")

@@ -5,8 +5,8 @@ import re
 from ckptdiff.backends import Unavailable, llama_cpp
 from ckptdiff.core import formats
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice
-from ckptdiff.diagnosis.needs import needs, stored_as
-from ckptdiff.diagnosis.shared_rules import export_again, local_path
+from ckptdiff.diagnosis.needs import INTACT_WEIGHTS, needs, stored_as
+from ckptdiff.diagnosis.shared_rules import export_again
 
 REFUSED = Rule(
     "gguf-refused",
@@ -19,16 +19,12 @@ REFUSED = Rule(
 )
 
 
-@needs(stored_as(formats.GGUF))
+@needs(stored_as(formats.GGUF), INTACT_WEIGHTS)
 def check(case: Case) -> Effects:
-    if (
-        case.draft.source.damage
-        or case.checkpoint.not_a_model
-        or case.checkpoint.model_type == "clip"
-    ):
+    if case.checkpoint.not_a_model or case.checkpoint.model_type == "clip":
         return
     try:
-        loaded = llama_cpp.load(local_path(case))
+        loaded = llama_cpp.load(case.local_path)
     except Unavailable as reason:
         yield Skipped("llama.cpp's own load", str(reason))
         return

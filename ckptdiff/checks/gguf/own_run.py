@@ -9,12 +9,7 @@ from ckptdiff.comparison.served import SIXTEEN_BITS, agreement, error_of
 from ckptdiff.core import formats
 from ckptdiff.diagnosis import Case, Effects, Known, Skipped, advice
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs, stored_as
-from ckptdiff.diagnosis.shared_rules import (
-    SOURCE_DIFFERS,
-    SOURCE_SETTINGS,
-    export_again,
-    local_path,
-)
+from ckptdiff.diagnosis.shared_rules import SOURCE_DIFFERS, SOURCE_SETTINGS, export_again
 from ckptdiff.model import Model
 from ckptdiff.model.runner import Runner
 
@@ -34,7 +29,7 @@ def check(case: Case) -> Effects:
     texts = [*paragraphs[:_STARTS], *_TEXTS]
     try:
         theirs = source.tokenizer_files.encodings(source.portable_config, texts)
-        with llama_cpp.running(local_path(case)) as program:
+        with llama_cpp.running(case.local_path) as program:
             ours = list(map(program.ids_of, texts))
             starts = [each[0][:_MOST_TOKENS] for each in theirs[:_STARTS] if each[0]]
             replies = list(map(program.continued, starts)) if is_needed else []

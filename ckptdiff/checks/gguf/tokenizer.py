@@ -9,7 +9,7 @@ from ckptdiff.convert.gguf.vocabulary import FILLER
 from ckptdiff.core import formats
 from ckptdiff.core.errors import one_line
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
-from ckptdiff.diagnosis.needs import needs, stored_as
+from ckptdiff.diagnosis.needs import EVERY_NAME, needs, stored_as
 from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER, export_again
 from ckptdiff.diagnosis.tokens import end_that_is_no_token, is_padded, quoted
 
@@ -30,10 +30,10 @@ _ORDINARY, _BYTE = 1, 6
 _WITHOUT_MERGES = ("kimi-k2",)
 
 
-@needs(stored_as(formats.GGUF))
+@needs(stored_as(formats.GGUF), EVERY_NAME)
 def check(case: Case) -> Effects:
     metadata = metadata_of(case.checkpoint)
-    if case.incomplete or metadata.get("general.type", "model") != "model":
+    if metadata.get("general.type", "model") != "model":
         return
     kind, tokens = metadata.get("tokenizer.ggml.model"), metadata.tokens
     if "token_embd.weight" not in case.draft.tensors or kind in ("none", "no_vocab"):

@@ -1,4 +1,4 @@
-"""A diffusion LoRA, in any spelling, held against the pipeline that it is to load into."""
+"""A diffusion LoRA, in any spelling, checked against the pipeline that it is to load into."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ckptdiff.backends import LoadReport, Unavailable
 from ckptdiff.core.names import WRAPPERS, brief, count, without_segments
-from ckptdiff.core.tensors import Tensor
+from ckptdiff.core.tensors import Tensor, shapes_of
 from ckptdiff.diagnosis import (
     Case,
     Diagnosis,
@@ -21,6 +21,7 @@ from ckptdiff.diagnosis import (
     lossless,
     undecided,
 )
+from ckptdiff.diagnosis.needs import EVERY_NAME, needs
 from ckptdiff.loaders.adapters import PREFIX, saved_spelling
 from ckptdiff.loaders.members import PIPELINE_INDEX, members_of
 from ckptdiff.loaders.side_files import CONFIG, json_object
@@ -49,8 +50,9 @@ _BARE = re.compile(
 _FIRST_FACTOR = re.compile(r"\.lora(_A|\.down)\.")
 
 
+@needs(EVERY_NAME)
 def check(case: Case) -> Effects:
-    if not case.is_diffusion_lora or case.incomplete:
+    if not case.is_diffusion_lora:
         return
     folder = case.reference.folder if case.reference else None
     if folder is None or PIPELINE_INDEX not in folder.files:
@@ -74,7 +76,7 @@ def check(case: Case) -> Effects:
     adaptable = {n: c for n, c in configs.items() if re.match("unet$|transformer|text_encoder", n)}
 
     def load(tensors: dict[str, Tensor]) -> LoadReport:
-        shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+        shapes = shapes_of(tensors)
         return case.options.environment.load_lora(str(index.get("_class_name")), adaptable, shapes)
 
     try:
@@ -147,11 +149,11 @@ def _misfit(
     )
     message = f"{mixed} {message}".strip()
     if len(fitting) == 1 and _may_be_for_a_controlnet(case):
-        readings = {
+        possibilities = {
             "it was trained on the UNet": "load it with pipe.unet.load_lora_adapter(prefix=None)",
             "on the ControlNet, whose blocks have the same names": "load it into that component",
         }
-        return IGNORED.found(message, undecided(readings), tensors=ignored)
+        return IGNORED.found(message, undecided(possibilities), tensors=ignored)
     if len(fitting) != 1:
         fix = advice("check that this is the pipeline that it was trained on")
         return IGNORED.found(message, fix, tensors=ignored)
@@ -159,7 +161,7 @@ def _misfit(
         "spell them all as PEFT does" if mixed else "give them their component's name",
         "the pipeline's own load then takes every one",
     )
-    return IGNORED.found(message, fix, tensors=ignored, mended=fitting[0])
+    return IGNORED.found(message, fix, tensors=ignored, fixed=fitting[0])
 
 
 def _may_be_for_a_controlnet(case: Case) -> bool:

@@ -11,6 +11,7 @@ from ckptdiff.core.names import brief, unwrapped
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, Skipped, advice
 from ckptdiff.diagnosis.damage import report
+from ckptdiff.diagnosis.needs import INTACT_WEIGHTS, MAIN_MODEL, needs
 from ckptdiff.diagnosis.shared_rules import COMPETING, NON_FINITE
 from ckptdiff.loaders.weight_sets import VARIANT, read_weight_set, variants
 from ckptdiff.stats import equal_values
@@ -37,14 +38,11 @@ _LEAST_MOVE, _LAGGING = 1e-3, 0.25  # of a norm's weights from 1; the average's 
 _OF_A_DTYPE = re.compile(r"(fp|bf|float)(16|32)")
 
 
+@needs(MAIN_MODEL, INTACT_WEIGHTS)
 def check(case: Case) -> Effects:
-    if case.part_name == "model" and not case.draft.source.damage:
-        yield from _averages(case)
-        yield from (
-            _variants(case)
-            if case.checkpoint.owns_folder and not case.has_found(NON_FINITE)
-            else ()
-        )
+    yield from _averages(case)
+    if case.checkpoint.owns_folder and not case.has_found(NON_FINITE):
+        yield from _variants(case)
 
 
 def _averages(case: Case) -> Effects:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 
 from ckptdiff.comparison import settings as differences
+from ckptdiff.comparison.settings import differences_in, skipped_in
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.files import Folder
 from ckptdiff.core.names import listing
-from ckptdiff.core.results import SettingDiff
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice, lossless, undecided
-from ckptdiff.diagnosis.config_fix import shown
+from ckptdiff.diagnosis.config_fix import as_facts
 from ckptdiff.diagnosis.damage import FILE_MISSING, report
+from ckptdiff.diagnosis.rule import unless_trained_so
 from ckptdiff.diagnosis.shared_rules import CONFIG_DIFFERS, PARTS_MISMATCH
 from ckptdiff.loaders.harmless import has_tokenizer
 from ckptdiff.loaders.members import PIPELINE_INDEX, components, members_of
@@ -93,7 +94,7 @@ def _variants(folder: Folder) -> Effects:
 
 
 def _no_index(case: Case, model: Folder | None) -> Diagnosis:
-    fix, mended = advice("copy it from where the pipeline was saved"), None
+    fix, fixed = advice("copy it from where the pipeline was saved"), None
     if case.reference and model and (index := _index_like(case, model)):
         options = [k for k, v in index.items() if k[0] != "_" and not isinstance(v, list)]
         options = [name for name in options if name != "requires_safety_checker"]
@@ -103,9 +104,9 @@ def _no_index(case: Case, model: Folder | None) -> Diagnosis:
             "the folder has just those components, and they take the same inputs",
             f"nothing but the index recorded {listing(options)}" if options else None,
         )
-        mended = case.draft.with_files({PIPELINE_INDEX: index})
+        fixed = case.draft.with_files({PIPELINE_INDEX: index})
     message = f"The folder has no {PIPELINE_INDEX}, so DiffusionPipeline.from_pretrained raises."
-    return FILE_MISSING.found(message, fix, mended=mended)
+    return FILE_MISSING.found(message, fix, fixed=fixed)
 
 
 def _index_like(case: Case, model: Folder) -> Config | None:
@@ -128,7 +129,7 @@ def _index_like(case: Case, model: Folder) -> Config | None:
 
 
 def _absent(case: Case, name: str, kind: str, model: Folder | None) -> Diagnosis:
-    fix, mended = advice("copy that folder from where the pipeline was saved"), None
+    fix, fixed = advice("copy that folder from where the pipeline was saved"), None
     # A component with weights may have been trained.
     weightless = model and name in model.folders and name not in members_of(model)
     if case.reference and model and weightless and components(model).get(name) == kind:
@@ -137,7 +138,7 @@ def _absent(case: Case, name: str, kind: str, model: Folder | None) -> Diagnosis
             caveat = f"if training changed the {name}, that is lost"
             fix = lossless(f"take the missing files of {name} from {base}", witness, caveat)
             files = {f"{name}/{n}": source for n, source in model.folders[name].files.items()}
-            mended = case.draft.with_files({n: s for n, s in files.items() if not own.find(n)})
+            fixed = case.draft.with_files({n: s for n, s in files.items() if not own.find(n)})
         else:
             fix = undecided(
                 {
@@ -150,7 +151,7 @@ def _absent(case: Case, name: str, kind: str, model: Folder | None) -> Diagnosis
         "fails, or builds an empty one.",
         fix,
         severity="warning" if name == "safety_checker" else "error",
-        mended=mended,
+        fixed=fixed,
         part=name,
     )
 
@@ -230,22 +231,16 @@ def _scheduler(case: Case, name: str, model: Folder) -> Effects:
     if not (own.config and theirs.config):
         return
     found = list(differences.of_configs(own, theirs, any_kind=True))
-    yield from (each for each in found if isinstance(each, Skipped))
-    facts = [
-        f"{each.field} is {shown(each.a)}, not {shown(each.b)}"
-        for each in found
-        if isinstance(each, SettingDiff) and each.field in _OF_TRAINING
-        if None not in (each.a, each.b)
-    ]
+    yield from skipped_in(found)
+    facts = as_facts(
+        each
+        for each in differences_in(found)
+        if each.field in _OF_TRAINING and None not in (each.a, each.b)
+    )
     if facts:
         yield CONFIG_DIFFERS.found(
             f"Unlike in the scheduler of {name}, {listing(facts, 5)}. Unless the model was trained "
             "so, its images are noise or washed out.",
-            undecided(
-                {
-                    "it was trained so": "nothing needs to be done",
-                    "not": f"copy that one's {_SCHEDULER}",
-                }
-            ),
+            unless_trained_so(f"copy that one's {_SCHEDULER}"),
             part="scheduler",
         )

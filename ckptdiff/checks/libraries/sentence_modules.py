@@ -1,11 +1,11 @@
 from __future__ import annotations
 
-import re
-
+from ckptdiff.comparison.settings import between
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.files import Folder
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import listing
+from ckptdiff.core.releases import release_of
 from ckptdiff.diagnosis import (
     Case,
     Diagnosis,
@@ -17,9 +17,11 @@ from ckptdiff.diagnosis import (
     lossless,
     undecided,
 )
-from ckptdiff.diagnosis.config_fix import shown
+from ckptdiff.diagnosis.config_fix import as_facts, shown
 from ckptdiff.diagnosis.damage import FILE_MISSING, INVALID_JSON, report
+from ckptdiff.diagnosis.needs import OWN_FOLDER, needs
 from ckptdiff.diagnosis.positions import position_tables
+from ckptdiff.diagnosis.rule import unless_trained_so
 from ckptdiff.diagnosis.shared_rules import PARTS_MISMATCH
 from ckptdiff.loaders.members import (
     MODULES,
@@ -53,6 +55,7 @@ DIFFER = Rule(
 )
 
 _LENGTH = "max_seq_length"
+_OF_THE_VECTOR = ("pooling_mode", "include_prompt", "similarity_fn_name")
 _RESERVED_ROWS = 2  # RoBERTa's positions start after the pad id
 _TOKENS, _VECTOR = "token_embeddings", "sentence_embedding"  # features that modules pass on
 _SAVES_NORMALIZE = (6, 3)  # the first release that is known to write a file for it
@@ -60,11 +63,10 @@ _CARD_BYTES = 1 << 20
 _NEED_NO_FILES = ("Normalize", "Dropout")
 
 
+@needs(OWN_FOLDER)
 def check(case: Case) -> Effects:
     # A merge gets its modules as it is written, and is checked then.
-    if not case.checkpoint.owns_folder or case.checkpoint.format.in_memory:
-        return
-    if _is_a_module(case.checkpoint.folder):
+    if case.checkpoint.format.in_memory or _is_a_module(case.checkpoint.folder):
         return
     others = (each.folder for each in (case.reference, case.options.source) if each)
     own, model = case.checkpoint.folder, next(filter(modules, others), None)
@@ -77,9 +79,9 @@ def check(case: Case) -> Effects:
     if MODULES not in own.files and (is_sentence_model(own) or (model and embeds)):
         yield _lost(case, own, model)
     elif MODULES in own.files and modules(own) is None:
-        fix, mended = _list_of_model(case, own, model)
+        fix, fixed = _list_of_model(case, own, model)
         message = f"{MODULES} is not the list that sentence-transformers writes, so loading raises."
-        yield INVALID_JSON.found(message, fix, mended=mended, about_files=[MODULES])
+        yield INVALID_JSON.found(message, fix, fixed=fixed, about_files=[MODULES])
     if listed := modules(case.model.folder):
         yield from _files(case, listed)
         yield from _widths(case, listed)
@@ -115,13 +117,13 @@ def _length(case: Case) -> Effects:
 def _lost(case: Case, own: Folder, model: Folder | None) -> Diagnosis:
     left_out = [name.partition("_")[2] for name in module_folders(own)]
     left_out = left_out or [module.kind for module in (model and modules(model)) or ()][1:]
-    fix, mended = _list_of_model(case, own, model)
+    fix, fixed = _list_of_model(case, own, model)
     return LOST.found(
         f"There is no {MODULES}. SentenceTransformer loads the folder without a warning, takes the "
         f"mean of the token vectors in place of {listing(left_out) or 'its own modules'}, and "
         "drops any prompts: the embeddings change.",
         fix,
-        mended=mended,
+        fixed=fixed,
     )
 
 
@@ -134,11 +136,11 @@ def _list_of_model(case: Case, own: Folder, model: Folder | None) -> tuple[Fix, 
         return otherwise, None
     witness = "the folder has just the modules that it lists"
     if listed[-1].kind != "Normalize" and _may_have_lost_empty_folders(own):
-        readings = {
+        possibilities = {
             "training added no module": f"copy {model.path_of(MODULES)} into it",
             "it added a Normalize module": f"copy {MODULES} from where the model was saved",
         }
-        return undecided(readings), None
+        return undecided(possibilities), None
     fix = lossless(f"take {MODULES} from {model.path}", witness)
     return fix, case.draft.with_files({MODULES: model.files[MODULES]})
 
@@ -147,7 +149,7 @@ def _may_have_lost_empty_folders(own: Folder) -> bool:
     """Older releases save Normalize as an empty folder, which git and object stores leave out."""
     versions = json_object(own.files.get(SENTENCE_SETTINGS)).get("__version__")
     stated = versions.get("sentence_transformers") if isinstance(versions, dict) else None
-    if tuple(map(int, re.findall(r"\d{1,4}", str(stated)))) >= _SAVES_NORMALIZE:
+    if release_of(stated) >= _SAVES_NORMALIZE:
         return False
     card = own.files["README.md"].read(0, _CARD_BYTES) if "README.md" in own.files else b""
     return b"): Pooling(" not in card or b"): Normalize(" in card  # it lists the modules
@@ -258,11 +260,8 @@ def _settings(case: Case, model: Folder | None) -> Effects:
     if not (model and case.reference and model is case.reference.folder):
         return
     theirs = sentence_settings(model)
-    facts = [
-        f"{field} is {shown(own[field])}, not {shown(theirs[field])}"
-        for field in ("pooling_mode", "include_prompt", "similarity_fn_name")
-        if field in own and field in theirs and own[field] != theirs[field]
-    ]
+    stated = [f for f in _OF_THE_VECTOR if f in own and f in theirs]
+    facts = as_facts(each for each in between(MODULES, own, theirs) if each.field in stated)
     facts += [f"it has no {kind}" for kind in theirs["modules"] if kind not in own["modules"]]
     files = case.checkpoint.folder.files
     if (
@@ -278,7 +277,5 @@ def _settings(case: Case, model: Folder | None) -> Effects:
         yield DIFFER.found(
             f"Unlike in {case.reference.name}, {listing(facts, 5)}. The same text gives another "
             "vector, or another score.",
-            undecided(
-                {"it was trained so": "nothing needs to be done", "not": "copy that model's files"}
-            ),
+            unless_trained_so("copy that model's files"),
         )

@@ -44,7 +44,7 @@ def check(case: Case) -> Effects:
             ),
             tensors=spare,
             severity="note",
-            mended=case.draft.without_tensors(spare),
+            fixed=case.draft.without_tensors(spare),
         )
     if rivals := [group for group in groups if group not in equal]:
         compared = any(group in readable for group in rivals)

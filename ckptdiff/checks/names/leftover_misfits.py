@@ -92,7 +92,7 @@ def _twins(case: Case, lost: list[str]) -> list[str]:
 
 
 def _missing(case: Case) -> Effects:
-    class_name, prefix = case.blueprint.class_name, f"{case.blueprint.base_prefix}."
+    class_name, prefix = case.blueprint.class_name, case.blueprint.body
     never_had_head = (
         case.stored_as_base_model
         and bool(case.view.found and case.checkpoint.config)

@@ -2,16 +2,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
-from ckptdiff.backends import Unavailable
 from ckptdiff.core.findings import Severity
 from ckptdiff.core.names import brief, indices, listing
 from ckptdiff.diagnosis import Case, Effects, Known, Rule, advice, undecided
 from ckptdiff.diagnosis.config_fix import config_fix, own_config_agrees
+from ckptdiff.diagnosis.corroboration import confirmed_by, run_configs
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
 from ckptdiff.diagnosis.trained import TrainingEvidence
-from ckptdiff.diagnosis.witnesses import confirmed_by, run_configs
+from ckptdiff.diagnosis.view import View
 from ckptdiff.loaders.members import is_sentence_model
 
 WRONG_CLASS = Rule(
@@ -45,10 +44,10 @@ def check_name(case: Case) -> Effects:
     meant = classes.get(_WRAPPERS.sub("", name).lower())
     effect = "vLLM and llama.cpp's converter go by that name, and refuse it"
     if meant and meant != name:
-        fix, mended = config_fix(case, {"architectures": [meant]}, "it is that class's name")
+        fix, fixed = config_fix(case, {"architectures": [meant]}, "it is that class's name")
         added = " The wrapper put its own name before it." if _WRAPPERS.match(name) else ""
         message = f"architectures names {name}, in place of {meant}: {effect}.{added}"
-        yield WRONG_CLASS.found(message, fix, severity="warning", mended=mended)
+        yield WRONG_CLASS.found(message, fix, severity="warning", fixed=fixed)
     elif not meant and name.endswith(("CausalLM", "Module", "Parallel", "ValueHead")):
         yield WRONG_CLASS.found(
             f"architectures names {name}, which is no class of the type "
@@ -64,7 +63,7 @@ def check_head(case: Case) -> Effects:
     theirs = case.reference.config.get("architectures") if case.reference else None
     if not (isinstance(theirs, list) and theirs and str(theirs[0]).endswith("ForCausalLM")):
         return
-    bare = _is_base(case) and not (case.blueprint.generates or case.options.model_class)
+    bare = not (case.blueprint.has_head or case.blueprint.generates or case.options.model_class)
     untied = case.blueprint.fields.get("tie_word_embeddings") is False
     if bare and untied and not is_sentence_model(case.checkpoint.folder):
         yield WRONG_CLASS.found(
@@ -83,22 +82,20 @@ def check(case: Case) -> Effects:
     declared = isinstance(named, (list, str)) and current in named
     if case.options.model_class:
         if not declared:
-            fix, mended = config_fix(case, {"architectures": [current]}, "you asked for it")
+            fix, fixed = config_fix(case, {"architectures": [current]}, "you asked for it")
             message = f"Checked as {current}, as --class asks."
-            yield WRONG_CLASS.found(message, fix, severity="note", mended=mended)
+            yield WRONG_CLASS.found(message, fix, severity="note", fixed=fixed)
         return
-    prefix = f"{case.blueprint.base_prefix}."
+    prefix, is_bare = case.blueprint.body, not case.blueprint.has_head
     prefixed = all(name.startswith(prefix) for name in case.draft.tensors)
-    if not declared and _is_base(case) and prefixed and case.view.found:
+    if not declared and is_bare and prefixed and case.view.found:
         yield from _saved_from_a_task_class(case)
         return
     # Without a stray head, a class that fits better would only hide a lost one.
     strays = [name for name in case.unexpected if len(indices(name)) < 2 and "pooler" not in name]
-    if case.incomplete or not (strays and (case.missing or not declared or _is_base(case))):
+    if case.incomplete or not (strays and (case.missing or not declared or is_bare)):
         return
-    if declared and any(
-        indices(n) and (n.startswith(prefix) or _is_base(case)) for n in case.missing
-    ):
+    if declared and any(indices(n) and (n.startswith(prefix) or is_bare) for n in case.missing):
         return  # every class needs the layers
     fitting = _best_classes(case, perfect=declared)
     if not fitting or current in fitting:
@@ -117,9 +114,9 @@ def check(case: Case) -> Effects:
     evidence = TrainingEvidence(case, case.draft.tensors)
     pooler = evidence.of(_pooler(case))
     if witness := not fitting[1:] and _shows_class(case, fitting[0], evidence):
-        fix, mended = config_fix(case, {"architectures": fitting}, witness)
+        fix, fixed = config_fix(case, {"architectures": fitting}, witness)
         yield WRONG_CLASS.found(
-            message, fix, tensors=strays, severity=severity, mended=mended, classes=fitting
+            message, fix, tensors=strays, severity=severity, fixed=fixed, classes=fitting
         )
         return
     # Only a pooler may be left over, so a class that does without it is a possibility too.
@@ -177,13 +174,17 @@ def _reads_pooler(case: Case, class_name: str) -> bool:
     return bool(pooler) and case.view_of(case.draft, class_name).not_loaded.isdisjoint(pooler)
 
 
+def _views_by_class(case: Case) -> dict[str, View]:
+    views = {name: case.try_view(case.draft, name) for name in case.view.model.classes()}
+    return {name: view for name, view in views.items() if view}
+
+
 def _taking_the_head(case: Case) -> Iterator[str]:
-    for name in case.view.model.classes():
-        with suppress(Unavailable):
-            load = case.view_of(case.draft, name).load
-            fixed_size = load.mismatched and name.endswith("MultipleChoice")
-            if not (load.missing or fixed_size) and all("pooler" in n for n in load.unexpected):
-                yield name
+    for name, view in _views_by_class(case).items():
+        load = view.load
+        fixed_size = load.mismatched and name.endswith("MultipleChoice")
+        if not (load.missing or fixed_size) and all("pooler" in n for n in load.unexpected):
+            yield name
 
 
 def _saved_from_a_task_class(case: Case) -> Effects:
@@ -202,18 +203,8 @@ def _saved_from_a_task_class(case: Case) -> Effects:
         )
 
 
-def _is_base(case: Case) -> bool:
-    prefix = f"{case.blueprint.base_prefix}."
-    return not any(name.startswith(prefix) for name in case.blueprint.shapes)
-
-
 def _best_classes(case: Case, perfect: bool) -> list[str]:
-    views = {}
-    for name in case.view.model.classes():
-        with suppress(Unavailable):
-            view = case.view_of(case.draft, name)
-            _ = view.load
-            views[name] = view
+    views = _views_by_class(case)
     # What no class has a place for, such as a loss's class weights, speaks against none of them.
     homeless = set(case.draft.tensors).intersection(*(view.not_loaded for view in views.values()))
     scores = {}

@@ -4,17 +4,10 @@ from ckptdiff.backends import Unavailable
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import brief, flag, is_under, numbered_children, pattern, ranges
-from ckptdiff.diagnosis import (
-    Case,
-    Diagnosis,
-    Draft,
-    Effects,
-    Rule,
-    advice,
-    undecided,
-)
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, advice, undecided
 from ckptdiff.diagnosis.config_fix import as_flags
-from ckptdiff.diagnosis.witnesses import save_proves_tensors_lost
+from ckptdiff.diagnosis.corroboration import save_proves_tensors_lost
+from ckptdiff.diagnosis.needs import EVERY_NAME, needs
 
 GAP = Rule(
     "numbering-gap",
@@ -28,9 +21,9 @@ GAP = Rule(
 )
 
 
+@needs(EVERY_NAME)
 def check(case: Case) -> Effects:
-    if case.incomplete:
-        return
+
     view = case.view
     stored = list(view.unpacked.headers)
     gaps: dict[str, dict[str, set[int]]] = {}
@@ -82,7 +75,7 @@ def _report(
         in_question = [name for name in in_question if name not in case.mismatched]
     return GAP.found(
         f"{brief(lists)} has the numbers {ranges(numbers)}, and no {ranges(absent)}. {effect}",
-        _readings(case, lists, stacked),
+        _possibilities(case, lists, stacked),
         tensors=view.stored_or_own(in_question)
         or [n for n in members[path] if is_under(n, f"{path}.{max(numbers)}")],
         settles=in_question,
@@ -90,7 +83,7 @@ def _report(
     )
 
 
-def _readings(case: Case, lists: dict[str, set[int]], stacked: bool) -> Fix:
+def _possibilities(case: Case, lists: dict[str, set[int]], stacked: bool) -> Fix:
     if stacked:
         return advice(
             "the router knows each expert by its number; restore those with --rename, or use "

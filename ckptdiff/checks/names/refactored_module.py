@@ -6,7 +6,8 @@ from ckptdiff.comparison.refactoring import Renaming, infer
 from ckptdiff.core.checkpoint import is_optimizer
 from ckptdiff.core.names import count, listing
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, lossless
-from ckptdiff.diagnosis.refactoring import RENAMED, doubts, each_reading, in_rules
+from ckptdiff.diagnosis.needs import UNPAIRED_NAMES, needs
+from ckptdiff.diagnosis.refactoring import RENAMED, doubts, each_possibility, in_rules
 
 
 def check(case: Case) -> Effects:
@@ -20,8 +21,8 @@ def check(case: Case) -> Effects:
     moved = {old: new for old, new in names.items() if old != new}
     if not moved or case.draft.free_renames(moved) != moved:
         return
-    mended = case.draft.renamed(moved)
-    if case.view_of(mended).load.fits:
+    fixed = case.draft.renamed(moved)
+    if case.view_of(fixed).load.fits:
         shown, rules = in_rules(names)
         yield RENAMED.found(
             f"{_opening(case, len(moved))} The renaming is {shown}.",
@@ -32,15 +33,16 @@ def check(case: Case) -> Effects:
                 _caveat(case, names),
             ),
             tensors=moved,
-            mended=mended,
+            fixed=fixed,
             new_names=moved,
             rules=rules,
         )
 
 
+@needs(UNPAIRED_NAMES)
 def check_partly(case: Case) -> Effects:
     """After those checks: some layers pair off, and others came or went."""
-    if case.missing and case.unexpected and (found := _inferred(case)) and found.unpaired:
+    if (found := _inferred(case)) and found.unpaired:
         yield from _ask(case, found)
 
 
@@ -66,7 +68,7 @@ def _in_draft(case: Case, new_names: dict[str, str]) -> dict[str, str]:
 
 
 def _ask(case: Case, found: Renaming) -> list[Diagnosis]:
-    new_names = found.new_names(found.readings(1)[0])
+    new_names = found.new_names(found.possibilities(1)[0])
     names = _in_draft(case, new_names)
     moved = {old: new for old, new in names.items() if old != new}
     if not moved or case.draft.free_renames(moved) != moved:
@@ -74,7 +76,7 @@ def _ask(case: Case, found: Renaming) -> list[Diagnosis]:
     # --rename comes before every other fix, so it must speak of the names as they are stored.
     stored = case.draft.source.tensors
     before = stored if len(stored) == len(names) else names
-    fix, evidence = each_reading(found, dict(zip(before, case.model_names(names), strict=True)))
+    fix, evidence = each_possibility(found, dict(zip(before, case.model_names(names), strict=True)))
     return [
         RENAMED.found(
             f"{_opening(case, len(moved))} {doubts(found)}",

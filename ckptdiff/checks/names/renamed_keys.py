@@ -2,20 +2,23 @@ from __future__ import annotations
 
 from itertools import pairwise
 
+from ckptdiff.core.config_edits import leaf
+from ckptdiff.core.grouping import grouped
 from ckptdiff.core.names import OLD_SPELLINGS, brief, count, indices, parent, pattern
 from ckptdiff.diagnosis import Case, Effects, lossless
+from ckptdiff.diagnosis.needs import UNPAIRED_NAMES, needs
 from ckptdiff.diagnosis.refactoring import RENAMED
 
 # The segments that the stored name has, and those that the model has in their place.
 Change = tuple[str, str]
 
 
+@needs(UNPAIRED_NAMES)
 def check(case: Case) -> Effects:
-    if not (case.missing and case.unexpected):
-        return
+
     pairs = _trusted(_pairs(case))
     view = case.view
-    prefix = f"{case.blueprint.base_prefix}."
+    prefix = case.blueprint.body
     wanted = {
         stored: new
         for old, target in pairs.items()
@@ -30,8 +33,8 @@ def check(case: Case) -> Effects:
         free = case.draft.free_renames(names)
         if not free:
             return
-        mended = case.draft.renamed(free)
-        after = case.view_of(mended)
+        fixed = case.draft.renamed(free)
+        after = case.view_of(fixed)
         placed = not after.not_loaded.intersection(free.values())
         if (
             placed
@@ -51,7 +54,7 @@ def check(case: Case) -> Effects:
                     "each pair agrees in shape, layer and ending, and has no rival",
                 ),
                 tensors=free,
-                mended=mended,
+                fixed=fixed,
                 new_names=free,
             )
             return
@@ -73,16 +76,14 @@ def _follow(stored: str, old: str, target: str, converted: bool) -> str | None:
 def _pairs(case: Case) -> dict[str, str]:
     """Unexpected and missing names that are each other's single best match."""
     view, shapes = case.view, case.blueprint.shapes
-    by_kind: dict[tuple[str, tuple[int, ...]], list[str]] = {}
-    for name in case.missing:
-        by_kind.setdefault((_kind(name), tuple(indices(name))), []).append(name)
+    by_kind = grouped(case.missing, _kind_and_layer)
     scores: dict[tuple[str, str], int] = {}
     for old in case.unexpected:
         stored = view.stored_as(old)
         if not stored:
             continue
         shape = None if stored[0] in view.converted else list(view.unpacked.headers[stored[0]][1])
-        for new in by_kind.get((_kind(old), tuple(indices(old))), ()):
+        for new in by_kind.get(_kind_and_layer(old), ()):
             if shape in (None, shapes[new]):
                 scores[old, new] = _likeness(old, new)
     best: dict[str, list[tuple[str, str]]] = {}
@@ -99,8 +100,8 @@ def _modern(name: str) -> str:
     return f"{head}.{OLD_SPELLINGS[leaf]}" if leaf in OLD_SPELLINGS else name
 
 
-def _kind(name: str) -> str:
-    return _modern(name).rpartition(".")[2]
+def _kind_and_layer(name: str) -> tuple[str, tuple[int, ...]]:
+    return leaf(_modern(name)), tuple(indices(name))
 
 
 def _change(old: str, new: str) -> tuple[list[str], list[str], int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckptdiff.backends import Unavailable
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
 
@@ -41,20 +40,15 @@ def check(case: Case) -> Effects:
         # The loader takes these from the top, where MODEL's would overrule the trained ones.
         shared = {field: own[field] for field in own if _OF_BOTH.fullmatch(field)}
         outer = {field: whole[field] for field in whole if not _OF_BOTH.fullmatch(field)}
-        mended = replace(case.draft, config=outer | shared | {"text_config": own})
-        try:
-            view = case.view_of(mended)
-            fits = not (view.misfits or view.load.mismatched)
-        except Unavailable:
-            fits = False
-        if fits:
+        fixed = replace(case.draft, config=outer | shared | {"text_config": own})
+        if case.fits(fixed):
             fix = lossless(
                 "put it back inside the --against model's config",
                 "every tensor then fits",
                 "if training changed the vision part's settings, the --against model's config "
                 "lacks that change",
             )
-            yield SECTION.found(message, fix, mended=mended)
+            yield SECTION.found(message, fix, fixed=fixed)
             return
     yield SECTION.found(
         message,

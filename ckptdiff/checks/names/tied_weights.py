@@ -3,27 +3,19 @@ from __future__ import annotations
 from ckptdiff.backends import Unavailable
 from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.names import brief, flag
-from ckptdiff.diagnosis import (
-    Case,
-    Draft,
-    Effects,
-    Rule,
-    advice,
-    lossless,
-    undecided,
-)
+from ckptdiff.diagnosis import Case, Draft, Effects, Rule, advice, lossless, undecided
 from ckptdiff.diagnosis.config_fix import config_fix
-from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
-from ckptdiff.diagnosis.optimizers import optimizer_was_made_for
-from ckptdiff.diagnosis.trained import TrainingEvidence, are_related
-from ckptdiff.diagnosis.view import View
-from ckptdiff.diagnosis.witnesses import (
+from ckptdiff.diagnosis.corroboration import (
     confirmed_by,
     other_configs,
     run_configs,
     save_proves_smaller_model,
     save_proves_tensors_lost,
 )
+from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
+from ckptdiff.diagnosis.optimizers import optimizer_was_made_for
+from ckptdiff.diagnosis.trained import TrainingEvidence, are_related
+from ckptdiff.diagnosis.view import View
 from ckptdiff.stats import equal_values
 
 DIFFER = Rule(
@@ -89,39 +81,43 @@ def _lost_head(case: Case) -> Effects:
     if not missing or not case.view.found or len(missing) > len(case.view.found):
         return
     edits = _tie_fields(case, True)
-    mended = case.draft.with_config(edits)
+    fixed = case.draft.with_config(edits)
     try:
-        if missing.isdisjoint(case.view_of(mended).blueprint.tie_of):
+        if missing.isdisjoint(case.view_of(fixed).blueprint.tie_of):
             return
-        heads = missing - set(case.view_of(mended).load.missing)
+        heads = missing - set(case.view_of(fixed).load.missing)
     except Unavailable:
         return
-    if not heads or case.view_of(mended).load.mismatched.keys() - case.view.load.mismatched.keys():
+    if not heads or case.view_of(fixed).load.mismatched.keys() - case.view.load.mismatched.keys():
         return
-    tied = case.view_of(mended)
+    tied = case.view_of(fixed)
     if case.options.config_edits.get(FIELD) is False and heads <= {*case.blueprint.embeddings}:
         # BART's flag also parts the embeddings of its encoder and decoder, which were one.
         yield NO_HEAD.found(
             f"Untied, the model also needs {brief(heads)}.",
             lossless("store the shared embedding under those names too", "you untied the head"),
             tensors=heads,
-            mended=_with_copies(case.draft, tied, heads),
+            fixed=_with_copies(case.draft, tied, heads),
         )
         return
     message = (
         f"{brief(heads)} is not stored, and {case.config_name} does not tie it to the embedding. "
         "from_pretrained initialises it at random."
     )
-    lost = save_proves_tensors_lost(case, mended)
-    if not lost and (witness := _shows_tie(case, mended)) and not _has_other_effects(case, mended):
-        fix, mended = config_fix(case, edits, witness, casts_doubt=True)
-        yield NO_HEAD.found(message, fix, tensors=heads, mended=mended)
+    lost = save_proves_tensors_lost(case, fixed)
+    if not lost and (witness := _shows_tie(case, fixed)) and not _has_other_effects(case, fixed):
+        fix, fixed = config_fix(case, edits, witness, casts_doubt=True)
+        yield NO_HEAD.found(message, fix, tensors=heads, fixed=fixed)
     elif not (case.stored_as_base_model and case.checkpoint.config):
-        readings = {
+        possibilities = {
             "it was trained tied": f"repair with --set {FIELD}=true",
             "not": "the head is lost",
         }
-        fix = advice("it had a head of its own; use another copy") if lost else undecided(readings)
+        fix = (
+            advice("it had a head of its own; use another copy")
+            if lost
+            else undecided(possibilities)
+        )
         yield NO_HEAD.found(message, fix, tensors=heads, settles=heads)
 
 
@@ -166,8 +162,8 @@ def _different_values(case: Case) -> Effects:
         if not apart:
             continue
         message = f"The config ties {brief(apart)} to {names[0]}, but their values differ."
-        mended = case.draft.with_config(_tie_fields(case, False))
-        untied = case.view_of(mended)
+        fixed = case.draft.with_config(_tie_fields(case, False))
+        untied = case.view_of(fixed)
         if all(view.load.model_name(name) in untied.blueprint.tie_of for name in apart):
             if "scale_decoder_outputs" not in case.blueprint.fields:
                 remedy = advice("the model cannot untie them; decide which values are right")
@@ -187,11 +183,11 @@ def _different_values(case: Case) -> Effects:
             )
             yield DIFFER.found(message, remedy, tensors=[names[0], *apart])
             continue
-        if _has_other_effects(case, mended):
+        if _has_other_effects(case, fixed):
             remedy = advice(f"if it was trained untied, repair with --set {FIELD}=false")
             yield DIFFER.found(message, remedy, tensors=[names[0], *apart])
             continue
-        if not (witness := _trained_apart(case, mended, names[0], apart)):
+        if not (witness := _trained_apart(case, fixed, names[0], apart)):
             stale = " ".join(flag("--drop", f"^{name}") for name in apart)
             choices = {
                 "they were trained apart": f"repair with --set {FIELD}=false",
@@ -202,10 +198,10 @@ def _different_values(case: Case) -> Effects:
                 message, undecided(choices), tensors=[names[0], *apart], blocks_repair=True
             )
             continue
-        fix, mended = config_fix(case, _tie_fields(case, False), witness, casts_doubt=True)
+        fix, fixed = config_fix(case, _tie_fields(case, False), witness, casts_doubt=True)
         # Untying also parts the copies that were left out, so they must be stored now.
-        mended = _with_copies(mended, view, set(untied.load.missing) - set(view.load.missing))
-        yield DIFFER.found(message, fix, tensors=[names[0], *apart], mended=mended)
+        fixed = _with_copies(fixed, view, set(untied.load.missing) - set(view.load.missing))
+        yield DIFFER.found(message, fix, tensors=[names[0], *apart], fixed=fixed)
         return
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from ckptdiff.core.dtypes import Array
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import brief, count, parent
 from ckptdiff.core.tensors import Cast, Computed, Tensor
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, advice, lossless
+from ckptdiff.diagnosis.needs import UNPAIRED_NAMES, needs
 
 WRAPPED = Rule(
     "layers-wrapped",
@@ -26,19 +28,29 @@ WRAPPED = Rule(
 # For each layer, the names below it: whole, and without the layer's own.
 Pieces = dict[str, dict[str, str]]
 
-# What the pieces' names give away, and what folds them in. The first that matches is taken.
+
+class _Kind(NamedTuple):
+    in_names: str  # the pattern by which the pieces' names give it away
+    name: str
+    step: str  # what folds the pieces in
+    left_undone: str = ""
+
+
+# The first that matches is taken.
 _KINDS = (
-    (r"(?i)lora", "a LoRA that was never merged", "merge the LoRA"),
-    (r"_mask$", "pruning that was never made permanent", "call torch.nn.utils.prune.remove"),
-    (r"weight_u$|\._u$", "spectral normalisation", "call remove_spectral_norm"),
-    (r"weight_g$", "weight normalisation", "call remove_weight_norm"),
-    (r"^parametrizations\.", "a parametrization", "call remove_parametrizations"),
+    _Kind(r"(?i)lora", "a LoRA", "merge the LoRA", " that was never merged"),
+    _Kind(
+        r"_mask$", "pruning", "call torch.nn.utils.prune.remove", " that was never made permanent"
+    ),
+    _Kind(r"weight_u$|\._u$", "spectral normalisation", "call remove_spectral_norm"),
+    _Kind(r"weight_g$", "weight normalisation", "call remove_weight_norm"),
+    _Kind(r"^parametrizations\.", "a parametrization", "call remove_parametrizations"),
 )
 
 
+@needs(UNPAIRED_NAMES)
 def check(case: Case) -> Effects:
-    if not (case.missing and case.unexpected):
-        return
+
     yield from _wrapped_in_the_file(case)
     if case.view.backend.strict:
         yield from wrapped_in_the_model(case.missing, case.unexpected)
@@ -48,14 +60,15 @@ def wrapped_in_the_model(
     missing: Collection[str], unexpected: Collection[str]
 ) -> Iterator[Diagnosis]:
     plain = _weights_by_layer(unexpected)
-    for cause, _, layers in _by_kind(_pieces(missing, plain)):
+    for kind, layers in _by_kind(_pieces(missing, plain)):
         layer, pieces = next(iter(layers.items()))
-        kind = cause.partition(" that ")[0]
+
         below = _pieces([*missing, *unexpected], layers)
         yield WRAPPED.found(
-            f"The model has {kind} on {count(len(layers), 'layer')}, and the checkpoint was saved "
-            f"without: it has {plain[layer]} where the model needs {brief(pieces.values())}.",
-            advice(f"build the model without {kind}, load it, and only then apply that"),
+            f"The model has {kind.name} on {count(len(layers), 'layer')}, and the checkpoint was "
+            f"saved without: it has {plain[layer]} where the model needs "
+            f"{brief(pieces.values())}.",
+            advice(f"build the model without {kind.name}, load it, and only then apply that"),
             tensors=[plain[layer] for layer in layers],
             settles=[name for each in below.values() for name in each],
         )
@@ -72,25 +85,26 @@ def _wrapped_in_the_file(case: Case) -> Effects:
             for stored in view.stored_or_own(list(pieces))
         )
     }
-    for cause, step, layers in _by_kind(with_the_weight):
+    for kind, layers in _by_kind(with_the_weight):
         layer, pieces = next(iter(layers.items()))
         names = [name for each in layers.values() for name in each]
         missing = [name for name in case.missing if parent(name) in layers]
         missing += [twin for name in missing for twin in case.blueprint.tie_of.get(name, ())]
-        fix, mended = _pruned(case, names) or (
+        fix, fixed = _pruned(case, names) or (
             advice(
-                f"rebuild the model as it was trained, load this into it, {step}, and save it again"
+                f"rebuild the model as it was trained, load this into it, {kind.step}, and save "
+                "it again"
             ),
             None,
         )
         yield WRAPPED.found(
-            f"{count(len(layers), 'layer was', 'layers were')} saved with {cause}: the file has "
-            f"{brief(pieces.values())} in place of {lost[layer]}. "
+            f"{count(len(layers), 'layer was', 'layers were')} saved with {kind.name}"
+            f"{kind.left_undone}: the file has {brief(pieces.values())} in place of {lost[layer]}. "
             + view.unless_strict("from_pretrained ignores those, and leaves the layers random."),
             fix,
             tensors=view.stored_or_own(names),
-            mended=mended,
-            settles=() if mended else [*names, *missing],
+            fixed=fixed,
+            settles=() if fixed else [*names, *missing],
         )
 
 
@@ -152,10 +166,9 @@ def _pieces(names: Iterable[str], layers: Collection[str]) -> Pieces:
     return held
 
 
-def _by_kind(held: Pieces) -> Iterator[tuple[str, str, Pieces]]:
-    """The cause, what folds the pieces in, and the layers concerned."""
-    for wording, cause, step in _KINDS:
-        matches = re.compile(wording).search
+def _by_kind(held: Pieces) -> Iterator[tuple[_Kind, Pieces]]:
+    for kind in _KINDS:
+        matches = re.compile(kind.in_names).search
         if layers := {n: each for n, each in held.items() if any(map(matches, each.values()))}:
             held = {layer: pieces for layer, pieces in held.items() if layer not in layers}
-            yield cause, step, layers
+            yield kind, layers

@@ -45,7 +45,7 @@ def check(case: Case) -> Effects:
 
 def _without_doubled_prefix(case: Case) -> dict[str, str]:
     """Lightning's usual `model.` on top of the model's own."""
-    prefix, names = f"{case.blueprint.base_prefix}.", case.draft.tensors
+    prefix, names = case.blueprint.body, case.draft.tensors
     doubled = [
         any(n.startswith(2 * prefix) for n in each) for each in (names, case.blueprint.shapes)
     ]
@@ -128,6 +128,6 @@ def _report(case: Case, new_names: dict[str, str], effect: str, severity: Severi
         ),
         tensors=free,
         severity=severity,
-        mended=case.draft.renamed(free),
+        fixed=case.draft.renamed(free),
         segments=list(removed),
     )

@@ -7,15 +7,16 @@ from ckptdiff.core.names import brief, count, listing
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice, undecided
 from ckptdiff.diagnosis.damage import RANKS_DISAGREE
+from ckptdiff.diagnosis.needs import PARTITIONS, needs
 from ckptdiff.stats import Tolerance, differences
 
 _ONE_SAVE = "collect the files of one save, or use another checkpoint"
 
 
+@needs(PARTITIONS)
 def check(case: Case) -> Effects:
     checkpoint = case.checkpoint
-    if not checkpoint.format.partitioned:
-        return
+
     shards = "partitions" if "partitions" in checkpoint.parts else "model"
     name = shards if case.part_name == "model" else case.part_name
     # Beside weights that are whole, the ranks' files matter only to a resume.
@@ -44,7 +45,7 @@ def _differing_replicas(case: Case, part: Part, in_use: bool) -> Effects:
     files = sorted({_file_of(unequal[0].taken), _file_of(unequal[0].other)})
     # Training moves nearly every tensor; a buffer of each rank's own, or a clamp, only a few.
     certain = unequal[0].binding or 2 * len(names) > len(part.trained or part.tensors)
-    readings = {
+    possibilities = {
         "the files are of two saves": _ONE_SAVE,
         "they are meant to differ": f"repair with --ignore {RANKS_DISAGREE.name}",
     }
@@ -52,7 +53,7 @@ def _differing_replicas(case: Case, part: Part, in_use: bool) -> Effects:
         f"The save holds {count(len(names), 'tensor')} twice, with different values: "
         f"{brief(names)}, first in {listing(files)}."
         + (" The files are of different saves, or the ranks drifted apart." if certain else ""),
-        advice(_ONE_SAVE) if certain else undecided(readings),
+        advice(_ONE_SAVE) if certain else undecided(possibilities),
         tensors=names,
         severity="error" if certain else "warning",
         about_files=() if in_use else files,

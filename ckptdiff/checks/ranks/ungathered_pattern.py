@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckptdiff.backends import Unavailable
 from ckptdiff.core.names import brief, count, indices, parent
 from ckptdiff.diagnosis import Case, Effects, advice
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
@@ -58,7 +57,5 @@ def check(case: Case) -> Effects:
 
 
 def _fits_its_own_config(case: Case) -> bool:
-    try:
-        return not case.view_of(replace(case.draft, config=case.checkpoint.config)).load.missing
-    except Unavailable:
-        return False
+    view = case.try_view(replace(case.draft, config=case.checkpoint.config))
+    return view is not None and not view.load.missing

@@ -1,23 +1,14 @@
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ckptdiff.comparison import RowOptions, is_same, rows_of
 from ckptdiff.containers.torch_pickle import Wrapped
 from ckptdiff.core.checkpoint import Part, is_optimizer
 from ckptdiff.core.names import brief, count
 from ckptdiff.core.results import TensorDiff
 from ckptdiff.core.tensors import Tensor
-from ckptdiff.diagnosis import (
-    Case,
-    Draft,
-    Effects,
-    advice,
-    lossless,
-    undecided,
-)
+from ckptdiff.diagnosis import Case, Effects, advice, lossless, undecided
 from ckptdiff.diagnosis.base_weights import frozen_caveat
-from ckptdiff.diagnosis.needs import KNOWN_FORMAT, needs
+from ckptdiff.diagnosis.needs import INTACT_WEIGHTS, KNOWN_FORMAT, needs
 from ckptdiff.diagnosis.shared_rules import UNGATHERED
 from ckptdiff.diagnosis.training import whole_number
 from ckptdiff.loaders.adapters import adapter_of
@@ -31,9 +22,9 @@ _SAMPLED_VALUES = 4096
 _SMALL = 2**-6  # below it, bfloat16 resolves a change of 1e-4
 
 
-@needs(KNOWN_FORMAT)
+@needs(KNOWN_FORMAT, INTACT_WEIGHTS)
 def check(case: Case) -> Effects:
-    if is_optimizer(case.part_name) or case.draft.source.damage:
+    if is_optimizer(case.part_name):
         return
     symptom, names = _symptom(case)
     if symptom is None:
@@ -43,19 +34,16 @@ def check(case: Case) -> Effects:
     whole = adapter_of(whole) if case.is_adapter else whole
     own_files = [file.source for file in whole.files] == [f.source for f in case.draft.source.files]
     usable = whole.tensors and not whole.damage and not own_files
-    rows = _held_against(case, whole) if usable else []
+    rows = _rows_against(case, whole) if usable else []
     if partitions and usable and _complete_it(rows, names):
         if witness := _witness(case, partitions, whole, rows, names):
-            stale = {file.path: None for file in case.draft.source.files}
             yield UNGATHERED.found(
                 f"{symptom} The real weights are still in {partitions.where}.",
                 lossless(
                     f"consolidate the weights from {partitions.where}", witness, frozen_caveat(case)
                 ),
                 tensors=names,
-                mended=replace(
-                    Draft.of(whole, case.draft.config), side_files=stale | case.draft.side_files
-                ),
+                fixed=case.draft.with_weights_of(whole, instead_of=case.draft.source),
                 real_weights=partitions.where,
             )
             return
@@ -64,7 +52,7 @@ def check(case: Case) -> Effects:
         folder = case.checkpoint.folder
         displaced = weight_sets(folder, None) or any(n in folder.files for n in ADAPTER_WEIGHTS)
         flag = " with --part partitions" if displaced else ""
-        readings = {
+        possibilities = {
             "they are the save that you mean": f"repair the folder{flag}",
             "training went on after them": "look for later partitions where it was trained",
         }
@@ -72,7 +60,7 @@ def check(case: Case) -> Effects:
             f"{symptom} The partitions in {partitions.where} hold whole weights"
             f"{'' if step is None else f', of step {step:,}'}, but nothing shows that they are of "
             "the same save.",
-            undecided(readings),
+            undecided(possibilities),
             tensors=names,
             settles=[
                 *_explained(case, names),
@@ -180,7 +168,7 @@ def _ranks_that_explain(shapes: list[list[list[int]]]) -> str | None:
     return None
 
 
-def _held_against(case: Case, whole: Part) -> list[TensorDiff]:
+def _rows_against(case: Case, whole: Part) -> list[TensorDiff]:
     comparison = case.comparison_of(case.draft.tensors, whole.tensors)
     return rows_of(comparison, RowOptions(shapes_only=case.options.shapes_only))
 

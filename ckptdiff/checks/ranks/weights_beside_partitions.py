@@ -1,26 +1,23 @@
-"""Whole weights, held against the ZeRO or FSDP partitions in the same folder."""
+"""Whole weights, checked against the ZeRO or FSDP partitions in the same folder."""
 
 from __future__ import annotations
-
-from dataclasses import replace
 
 import numpy as np
 
 from ckptdiff.comparison import RowOptions, is_same, rows_of
+from ckptdiff.comparison.gaps import went_through_16_bits
 from ckptdiff.core.checkpoint import Part
-from ckptdiff.core.dtypes import BY_NAME, Array
+from ckptdiff.core.dtypes import FLOAT32, HALF_PRECISION, Array
 from ckptdiff.core.names import brief, count
 from ckptdiff.core.tensors import Cast, Tensor
-from ckptdiff.diagnosis import Case, Draft, Effects, Skipped, lossless, undecided
+from ckptdiff.diagnosis import Case, Effects, Skipped, lossless, undecided
 from ckptdiff.diagnosis.shared_rules import COMPETING
 from ckptdiff.loaders.partitions import find_partitions
 from ckptdiff.loaders.training_files import TRAINER_FOLDER
-from ckptdiff.stats import equal_values
 
 Pairs = dict[str, tuple[Tensor, Tensor]]  # the whole file's tensor, and the partitions'
 
-_HALVES = ("bfloat16", "float16")
-_PLAIN = (*_HALVES, "float32")
+_PLAIN = (*HALF_PRECISION, FLOAT32)
 _PROBES = 8
 _PROBE_VALUES = 16
 _CHUNK_VALUES = 1 << 20
@@ -57,7 +54,6 @@ def check(case: Case) -> Effects:
         f"{count(compared, 'tensor')} differ ({brief(unequal, 2)})."
     )
     if not partitions.read_with_weights and case.part_name == "model" and _misplaced(unequal):
-        stale = {each.path: None for each in whole.files}
         yield COMPETING.found(
             f"{differ} It holds their values in the wrong tensors, and from_pretrained loads it "
             "without a warning.",
@@ -67,9 +63,7 @@ def check(case: Case) -> Effects:
                 "was extracted from this very save",
             ),
             tensors=unequal,
-            mended=replace(
-                Draft.of(shards, case.draft.config), side_files=stale | case.draft.side_files
-            ),
+            fixed=case.draft.with_weights_of(shards, instead_of=whole),
             loaded=file,
             ignored=where,
         )
@@ -84,13 +78,13 @@ def check(case: Case) -> Effects:
         )
     # Trainer writes both at once. Elsewhere, a final export may well follow the last full save.
     one_save = case.training.writer and TRAINER_FOLDER.fullmatch(checkpoint.folder.name)
-    readings = {
+    possibilities = {
         "the partitions are the save that you mean": f"repair with --part {shards_name}",
         f"{file} is": f"repair with --part {whole_name}",
     }
     yield COMPETING.found(
         f"{differ} {effect}",
-        undecided(readings),
+        undecided(possibilities),
         tensors=unequal,
         severity="error" if one_save or partitions.read_with_weights else "warning",
         blocks_repair=True,
@@ -108,19 +102,15 @@ def _compare(case: Case, whole: Part, shards: Part) -> tuple[int, Pairs]:
         if row.name not in pairing.pairs:
             continue
         exported, master = whole.tensors[row.name], pairing.pairs[row.name][1]
-        plain = exported.dtype.name in _PLAIN and master.dtype.name in _PLAIN
+        plain = exported.dtype in _PLAIN and master.dtype in _PLAIN
         if exported.shape != master.shape or not (plain or exported.dtype == master.dtype):
             continue  # resized or quantized on the way out
         compared += 1
-        if not (is_same(row, ignore_dtype=True) or (plain and _widened(exported, master))):
+        if not (
+            is_same(row, ignore_dtype=True) or (plain and went_through_16_bits(exported, master))
+        ):
             unequal[row.name] = (exported, master)
     return compared, unequal
-
-
-def _widened(exported: Tensor, master: Tensor) -> bool:
-    """An export in float32 may have been made from the 16-bit weights."""
-    rounded = (Cast(Cast(master, BY_NAME[half]), exported.dtype) for half in _HALVES)
-    return any(equal_values(exported, tensor) for tensor in rounded)
 
 
 def _misplaced(unequal: Pairs) -> bool:
@@ -128,7 +118,7 @@ def _misplaced(unequal: Pairs) -> bool:
     pairs = [
         (exported, master)
         for exported, master in unequal.values()
-        if exported.dtype.name in _PLAIN and exported.numel >= _PROBE_VALUES
+        if exported.dtype in _PLAIN and exported.numel >= _PROBE_VALUES
     ]
     probes: list[Array] = []
     for exported, master in pairs[:: max(len(pairs) // _PROBES, 1)]:

@@ -66,21 +66,21 @@ def check(case: Case) -> Effects:
     for kind, each in own.templates.items():
         if each.refusal:
             which = "The chat template" + (f" {kind}" if kind != "default" else "")
-            fix, mended = advice("correct it by hand, or save the tokenizer again"), None
+            fix, fixed = advice("correct it by hand, or save the tokenizer again"), None
             if each is template and not each.digest:
-                fix, mended = _restored(case, fix) if _is_cut_short(case) else (fix, None)
+                fix, fixed = _restored(case, fix) if _is_cut_short(case) else (fix, None)
             yield INVALID.found(
                 f"{which} {'fails on a plain chat' if each.digest else 'does not parse'}: "
                 f"{each.refusal}.{'' if each.on_purpose else ' apply_chat_template raises.'}",
                 fix,
                 severity="warning" if each.on_purpose else "error",
-                mended=mended,
+                fixed=fixed,
                 error=each.refusal,
             )
     if wanted and not own.templates and _chats(case):
-        fix, mended = _restored(case, advice("save the template that it was trained with"))
+        fix, fixed = _restored(case, advice("save the template that it was trained with"))
         message = f"{name} has a chat template, and this tokenizer has none."
-        yield MISSING.found(f"{message} apply_chat_template raises.", fix, mended=mended)
+        yield MISSING.found(f"{message} apply_chat_template raises.", fix, fixed=fixed)
     if template is None or template.refusal:
         return
     if template.start_tokens > 1:
@@ -110,12 +110,12 @@ def _without_messages(case: Case, template: Template) -> Diagnosis:
         )
     text = chat_template(case.model.folder)
     start = f" ({text.strip()[:60]!r})" if isinstance(text, str) else ""
-    fix, mended = _restored(case, advice("download or copy the chat template again"))
+    fix, fixed = _restored(case, advice("download or copy the chat template again"))
     return INVALID.found(
         f"The chat template is a fixed text{start} that never reads the messages, so every chat "
         "becomes that text. A failed download may have left the server's answer in its place.",
         fix,
-        mended=mended,
+        fixed=fixed,
     )
 
 

@@ -3,16 +3,15 @@ from __future__ import annotations
 import re
 
 from ckptdiff.backends import Unavailable
-from ckptdiff.comparison.settings import of_configs
+from ckptdiff.comparison.settings import differences_in, of_configs
 from ckptdiff.core.config_edits import flat_fields
 from ckptdiff.core.names import listing
-from ckptdiff.core.results import SettingDiff
 from ckptdiff.core.settings import is_harmless
 from ckptdiff.diagnosis import Case, Effects, undecided
 from ckptdiff.diagnosis.config_fix import as_flags, shown
+from ckptdiff.diagnosis.corroboration import other_configs
 from ckptdiff.diagnosis.needs import A_CONFIG, needs
 from ckptdiff.diagnosis.shared_rules import CONFIG_DIFFERS
-from ckptdiff.diagnosis.witnesses import other_configs
 from ckptdiff.model import Model
 
 _SET_FOR_A_TASK = re.compile(r"token|positions$|max_position_embeddings$|n_ctx$|model_type$")
@@ -29,7 +28,7 @@ def check(case: Case) -> Effects:
     name, config = others[0 if doubted else -1]
     settled = flat_fields(case.options.config_edits)
     found = of_configs(Model(name, case.options.environment, config), case.model)
-    apart = [each for each in found if isinstance(each, SettingDiff) and each.field not in settled]
+    apart = [each for each in differences_in(found) if each.field not in settled]
     differing = {each.field: each.a for each in apart if not _may_be_trained_so(each.field)}
     ours = {each.field: each.b for each in apart}
     # Shapes speak for themselves, and are the business of other rules.

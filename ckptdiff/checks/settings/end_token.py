@@ -50,17 +50,15 @@ def check(case: Case) -> Effects:
 
 def _outvoted(case: Case, vocabulary: Vocabulary, end: int) -> Diagnosis | None:
     """Where the chat template and the generation config agree, the tokenizer is the odd one."""
-    tokenizer, stops, own = (
-        case.side_files.tokenizer,
-        stop_ids(case),
-        vocabulary.special["eos_token"],
-    )
+    tokenizer = case.side_files.tokenizer
+    stops = stop_ids(case)
+    own = vocabulary.special["eos_token"]
     if not (tokenizer and (template := tokenizer.templates.get("default"))):
         return None
     agreed = [token for token in template.ends_turn if tokenizer.added[token] in stops]
     if not agreed or own in template.tokens:
         return None
-    readings = {
+    possibilities = {
         "it was trained on chats": f"set eos_token to {agreed[0]!r} in {TOKENIZER_CONFIG}",
         f"its texts ended with {own!r}": f"add {end} to {FIELD} in {GENERATION_CONFIG}",
     }
@@ -68,7 +66,7 @@ def _outvoted(case: Case, vocabulary: Vocabulary, end: int) -> Diagnosis | None:
         f"The tokenizer's eos_token is {own!r}, but the chat template ends a turn with "
         f"{agreed[0]!r}, and generation stops on that. A script or a server that asks the "
         "tokenizer will run on past the end.",
-        undecided(readings),
+        undecided(possibilities),
         eos_token_id=end,
         stops_on=stops,
     )
@@ -112,7 +110,7 @@ def _not_stopped(case: Case, vocabulary: Vocabulary, rows: int, end: int, said: 
     message = (
         f"{said} (id {end}), but {where} stops {f'only on {stops}' if stops else 'on no token'}."
     )
-    mended = None
+    fixed = None
     if doubt := _doubt(vocabulary, rows, stops):
         message += f" The tokenizer may not be this model's: {doubt}."
         fix = undecided(
@@ -129,8 +127,8 @@ def _not_stopped(case: Case, vocabulary: Vocabulary, rows: int, end: int, said: 
         )
         edit = {FIELD: [*stops, end] if stops else end}
         settings = generation or generation_in_config(case, case.draft.config or {})
-        mended = case.draft.with_files({GENERATION_CONFIG: settings | edit})
-    return NOT_STOPPED.found(message, fix, mended=mended, eos_token_id=end, stops_on=stops)
+        fixed = case.draft.with_files({GENERATION_CONFIG: settings | edit})
+    return NOT_STOPPED.found(message, fix, fixed=fixed, eos_token_id=end, stops_on=stops)
 
 
 def _doubt(vocabulary: Vocabulary, rows: int, stops: list[int]) -> str | None:

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from statistics import fmean
-
-from ckptdiff.backends import Unavailable
 from ckptdiff.backends.readings import SAMPLE_TEXTS
-from ckptdiff.comparison.tokenizers import (
-    TEMPLATE,
-    Ids,
-    ids_of,
-    split_otherwise,
-    tokenizer_differences,
-)
+from ckptdiff.comparison.tokenizers import Ids, ids_of, split_otherwise, tokenizer_differences
 from ckptdiff.core.names import count, listing
 from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Known, Rule, advice, undecided
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
 from ckptdiff.diagnosis.restoring import restored_tokenizer
-from ckptdiff.diagnosis.running import healthy_loss, runnable
+from ckptdiff.diagnosis.rule import unless_trained_so
+from ckptdiff.diagnosis.running import healthy_loss, mean_loss
 from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER
 from ckptdiff.diagnosis.token_values import Tables, kinship, tables_of
 from ckptdiff.diagnosis.tokens import (
@@ -29,7 +21,7 @@ from ckptdiff.diagnosis.tokens import (
     stop_ids,
     token_tables,
 )
-from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
+from ckptdiff.loaders.side_files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 from ckptdiff.model import Model
 
 DIFFERS = Rule(
@@ -62,11 +54,9 @@ def _of_labels(case: Case) -> Effects:
     vocabulary, fields = case.side_files.vocabulary, case.blueprint.fields
     if not (vocabulary and case.blueprint.class_name.endswith("ForCTC")):
         return
-    pad, blank, outputs = (
-        vocabulary.id_of("pad_token"),
-        fields.get("pad_token_id"),
-        fields.get("vocab_size"),
-    )
+    pad = vocabulary.id_of("pad_token")
+    blank = fields.get("pad_token_id")
+    outputs = fields.get("vocab_size")
     if type(outputs) is int and (beyond := vocabulary.tokens_from(outputs)):
         # The tokenizer adds these two by itself, and published models have no output for them.
         unused = {vocabulary.special.get(role) for role in ("bos_token", "eos_token")}
@@ -116,12 +106,7 @@ def _beside_model(case: Case, model: Model, tables: Tables) -> Effects:
         yield DIFFERS.found(
             f"It tokenizes text differently than the tokenizer of {model.name} does, such as "
             f"{SAMPLE_TEXTS[sample]!r}.",
-            undecided(
-                {
-                    "it was trained so": "nothing needs to be done",
-                    "not": "copy that tokenizer's files",
-                }
-            ),
+            unless_trained_so("copy that tokenizer's files"),
         )
     elif renamed:
         said = f"{quoted(renamed.values())} took the place of reserved tokens of {model.name}"
@@ -143,14 +128,14 @@ def _other_meanings(
     if works or kinship(case, tables, moved) != "unrelated":
         yield Known(notices=[f"it has another vocabulary than {model.name}, and rows to match"])
         return
-    readings = {
+    possibilities = {
         f"it was trained with the tokenizer of {model.name}": "copy that one's files",
         "it was trained on this one": f"give --ignore {FOREIGN_TOKENIZER.name}",
     }
-    fix, mended = (
-        undecided(readings | {"in doubt": "--run tries both"} if works is None else readings),
-        None,
+    fix = undecided(
+        possibilities | {"in doubt": "--run tries both"} if works is None else possibilities
     )
+    fixed = None
     # Training on a new vocabulary also leaves the rows near MODEL's, so only equal ones prove it.
     # A few new tokens in place of old ones are an edit, which a frozen embedding does not show.
     edited = len(moved) < len(changed) < model.tokenizer.size / 2
@@ -162,7 +147,7 @@ def _other_meanings(
         restored = restored_tokenizer(case, "with that one it predicts text, and with its own not")
         restored = restored if restored[1] and _works(case, restored[1]) else (fix, None)
     if restored[1] and not case.is_adapter:
-        fix, mended = restored
+        fix, fixed = restored
     how = renumbered(case.model.vocabulary, model.vocabulary) or (
         f"{count(len(changed), 'id')} stand for other tokens. The first, {changed[0]:,}, is "
         f"{ours!r} in place of {theirs!r}"
@@ -171,7 +156,7 @@ def _other_meanings(
         f"The tokenizer is not that of {model.name}: {how}. The model gets "
         "the wrong tokens as input, so its output is nonsense.",
         fix,
-        mended=mended,
+        fixed=fixed,
         about_files=case.model.tokenizer_copies,
         ids=len(changed),
     )
@@ -181,35 +166,32 @@ def _works(case: Case, draft: Draft) -> bool | None:
     """Whether it predicts the sample text with that draft's tokenizer; None unless it is run."""
     if case.options.runner is None or case.is_adapter:
         return None
-    try:
-        losses = case.options.runner.losses_under(runnable(case, draft), [{}])[0].losses
-    except Unavailable:
-        return False
-    return bool(losses and fmean(losses) <= healthy_loss(case))
+    loss = mean_loss(case, draft)
+    return loss is not None and loss <= healthy_loss(case)
 
 
 def _lost_tokens(case: Case, model: Model, ids: Ids, lost: dict[int, str]) -> Diagnosis:
     theirs = model.tokenizer
-    written = {token for template in theirs.templates.values() for token in template.tokens}
+    written = theirs.template_tokens
     stops = [] if case.is_adapter else stop_ids(case)
     needed = [t for n, t in lost.items() if n in stops or t in written or t not in theirs.added]
     names = quoted(dict.fromkeys([*needed, *lost.values()]))
-    fix, mended = advice(_TRAINED_WITH), None
+    fix, fixed = advice(_TRAINED_WITH), None
     if not (ids.only_a or ids.changed or case.is_adapter):
-        fix, mended = restored_tokenizer(case, "it has the same tokens, and one for each such row")
-    if mended and (own := _own_settings(case.model, model, lost)):
+        fix, fixed = restored_tokenizer(case, "it has the same tokens, and one for each such row")
+    if fixed and (own := _own_settings(case.model, model, lost)):
         possibilities = {
             f"it was trained with its own {listing(own)}": "add the absent tokens to it",
             f"with those of {model.name}": "copy that tokenizer's files",
         }
-        fix, mended = undecided(possibilities), None
+        fix, fixed = undecided(possibilities), None
     return FOREIGN_TOKENIZER.found(
         f"The tokenizer lacks {count(len(lost), 'token')} that {model.name} has and the embedding "
         f"has rows for: {names}. It may be an older one, from before "
         "they were added. They are split into pieces in a prompt, and dropped from the output.",
         fix,
         severity="error" if needed else "warning",
-        mended=mended,
+        fixed=fixed,
         about_files=case.model.tokenizer_copies,
         tokens=dict(list(lost.items())[:100]),
     )
@@ -222,7 +204,7 @@ def _own_settings(own: Model, model: Model, lost: dict[int, str]) -> list[str]:
         for each in tokenizer_differences(own, model)
         if each.field not in ("added_tokens", "special_tokens") and each.a is not None
         if each.b not in lost.values()
-        if each.file != TEMPLATE or each.b is not None  # a template of its own alone is kept
+        if each.file != CHAT_TEMPLATE or each.b is not None  # a template of its own alone is kept
     ]
 
 

@@ -66,7 +66,7 @@ def _misnumbered(case: Case, stated: Config, numbers: list[int]) -> Diagnosis:
         )
     witness = f"the head has no output {outputs}, so training cannot have used these ids"
     fix = lossless("number the same names from 0", witness)
-    return INVALID.found(message, fix, mended=case.draft.with_config({"id2label": names}))
+    return INVALID.found(message, fix, fixed=case.draft.with_config({"id2label": names}))
 
 
 def _ordered(case: Case, names: list[str], inverse: object) -> Effects:
@@ -78,13 +78,13 @@ def _ordered(case: Case, names: list[str], inverse: object) -> Effects:
             f"Only label2id has the classes' names ({listing(other, 4)}), so a pipeline answers "
             "with LABEL_0 and the like.",
             lossless("fill id2label from label2id", "id2label has only the library's own names"),
-            mended=case.draft.with_config(as_edit(other)),
+            fixed=case.draft.with_config(as_edit(other)),
         )
     elif swapped := reordered(names, other):
         message = f"id2label and label2id contradict each other: {swapped} in label2id."
         # The map that is as in MODEL may be the stale one, so MODEL is no evidence.
-        readings = {"training went by id2label": names, "by label2id": other}
-        yield DISAGREE.found(message, undecided({k: naming(v) for k, v in readings.items()}))
+        possibilities = {"training went by id2label": names, "by label2id": other}
+        yield DISAGREE.found(message, undecided({k: naming(v) for k, v in possibilities.items()}))
     elif model and (swapped := reordered(names, theirs)):
         yield DISAGREE.found(
             f"It has the classes of {model.name} in another order: {swapped} there.",

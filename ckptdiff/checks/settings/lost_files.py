@@ -11,14 +11,11 @@ from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.files import Folder
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import listing
+from ckptdiff.core.releases import release_of
 from ckptdiff.diagnosis import Case, Draft, Effects, Rule, Skipped, advice, lossless
-from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
+from ckptdiff.diagnosis.needs import OWN_FOLDER, TRANSFORMERS, needs
 from ckptdiff.diagnosis.restoring import from_its_run, restored_tokenizer
-from ckptdiff.diagnosis.tokens import (
-    MEDIA_INPUTS,
-    generation_in_config,
-    token_table,
-)
+from ckptdiff.diagnosis.tokens import MEDIA_INPUTS, generation_in_config, token_table
 from ckptdiff.loaders.side_files import (
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
@@ -54,15 +51,13 @@ _OF_ANY_CONFIG = re.compile(r"(bos|eos|pad|decoder_start|forced_eos)_token_id")
 _FIRST_WITH_THE_FILE = (4, 26)  # the release of transformers
 
 
-@needs(TRANSFORMERS)
+@needs(TRANSFORMERS, OWN_FOLDER)
 def check(case: Case) -> Effects:
     checkpoint, model = case.checkpoint, case.reference
-    if checkpoint.owns_folder and case.has_model and case.blueprint.generates:
+    if case.has_model and case.blueprint.generates:
         yield from _start_token(case)
         yield from () if model else _languages(case)
-    if not (checkpoint.owns_folder and checkpoint.config and case.has_model):
-        return
-    if case.part_name != "model":
+    if not (checkpoint.config and case.has_model) or case.part_name != "model":
         return
     model = model if case.reference_fields else None
     damaged = any(map(TOKENIZER_FILE.match, case.known.faulty_files))
@@ -83,7 +78,7 @@ def _start_token(case: Case) -> Effects:
             f"{GENERATION_CONFIG} has no {starts[0]}, so generate() raises.",
             lossless("take the token ids from the config", "training started the decoder so"),
             severity="error",
-            mended=case.draft.with_files(
+            fixed=case.draft.with_files(
                 {GENERATION_CONFIG: ids | {f: v for f, v in own.items() if v is not None}}
             ),
             about_files=[GENERATION_CONFIG],
@@ -108,11 +103,11 @@ def _languages(case: Case) -> Effects:
 def _tokenizer(case: Case, model: Model | None) -> Effects:
     own, blueprint = case.model, case.blueprint
     if model and model.has_tokenizer:
-        fix, mended = restored_tokenizer(case, "the vocabulary and the end tokens are the same")
+        fix, fixed = restored_tokenizer(case, "the vocabulary and the end tokens are the same")
         message = (
             f"{model.name} has a tokenizer, and this folder has none: AutoTokenizer fails on it, "
         )
-        yield NO_TOKENIZER.found(f"{message}or builds an empty one.", fix, mended=mended)
+        yield NO_TOKENIZER.found(f"{message}or builds an empty one.", fix, fixed=fixed)
         return
     is_ctc = blueprint.class_name.endswith("ForCTC")
     writes_text = blueprint.generates and blueprint.main_input in MEDIA_INPUTS and token_table(case)
@@ -168,17 +163,17 @@ def _generation(case: Case, model: Model) -> Effects:
         "it is the same kind of model, and the checkpoint's own settings are kept",
         f"if you changed the generation settings for training, those of {model.name} lack that",
     )
-    mended: Draft | None = case.draft.with_files({GENERATION_CONFIG: content})
+    fixed: Draft | None = case.draft.with_files({GENERATION_CONFIG: content})
     if own is None and (
         ran := from_its_run(case, "generation config", _of_generation_files, _file_of)
     ):
-        fix, mended = ran
+        fix, fixed = ran
     elif remedy := _for_other_tokens(case, model, {field: theirs.get(field) for field in lost}):
-        fix, mended = remedy, None
+        fix, fixed = remedy, None
     yield NO_GENERATION.found(
         f"The folder {has}, so generate() lacks what {model.name} sets: {listing(lost, 6)}.",
         fix,
-        mended=mended,
+        fixed=fixed,
         fields=lost,
     )
 
@@ -190,7 +185,7 @@ def _file_of(folder: Folder) -> Changes:
 def _generates_by_its_config(case: Case, model: Model) -> bool:
     """Whether it has the layout from before generation_config.json, and so never had that file."""
     config = case.draft.config or {}
-    release = tuple(map(int, re.findall(r"\d+", str(config.get("transformers_version")))[:2]))
+    release = release_of(config.get("transformers_version"))
     inherited = generation_in_config(case, model.config)
     return () < release < _FIRST_WITH_THE_FILE or any(
         value != inherited.get(field) and not _OF_ANY_CONFIG.fullmatch(field)

@@ -47,7 +47,7 @@ def check(case: Case) -> Effects:
 
 @needs(TRANSFORMERS)
 def check_config(case: Case) -> Effects:
-    """Before the tensors are held against the config, which 4.x may have misread."""
+    """Before the tensors are checked against the config, which 4.x may have misread."""
     if not (case.options.environment.has_transformers_4 and case.draft.config and case.has_model):
         return
     saved, edits = case.model, edits_for_v4(case.draft.config)
@@ -57,7 +57,7 @@ def check_config(case: Case) -> Effects:
             for field, value in meant.items()
             if saved.fields.get(field) != value
         ]
-        fix, mended = config_fix(
+        fix, fixed = config_fix(
             case, edits, "those are the same settings as 4.x spells them, and it then reads them"
         )
         yield VERSION.found(
@@ -65,7 +65,7 @@ def check_config(case: Case) -> Effects:
             f"{listing(facts, 5)}. The model loads without a warning, and computes something else.",
             fix,
             severity="error",
-            mended=mended,
+            fixed=fixed,
         )
     newer = str((saved.config or {}).get("transformers_version")).startswith("5.")
     if newer and case.options.environment.python and (lost := _lost_on_the_way(case, saved)):

@@ -4,7 +4,7 @@ from ckptdiff.comparison.settings import of_processors
 from ckptdiff.core.files import Folder, Source
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
-from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
+from ckptdiff.diagnosis.needs import OWN_FOLDER, TRANSFORMERS, needs
 from ckptdiff.diagnosis.restoring import from_its_run
 from ckptdiff.loaders.side_files import PROCESSOR_FILES
 
@@ -23,14 +23,14 @@ def _files_of(folder: Folder) -> dict[str, Source]:
     return {name: source for name in PROCESSOR_FILES if (source := folder.files.get(name))}
 
 
-@needs(TRANSFORMERS)
+@needs(TRANSFORMERS, OWN_FOLDER)
 def check(case: Case) -> Effects:
     checkpoint, reference = case.checkpoint, case.reference
-    if not (reference and reference.folder and checkpoint.owns_folder and checkpoint.config):
+    if not (reference and checkpoint.config):
         return
     theirs = _files_of(reference.folder)
     # Releases differ in which of these files they write, so any one of them will do.
-    if not theirs or any(name in checkpoint.folder.files for name in PROCESSOR_FILES):
+    if not theirs or _files_of(checkpoint.folder):
         return
     message = f"{reference.name} has {listing(list(theirs))}, which this folder lacks."
     differing = [
@@ -47,7 +47,7 @@ def check(case: Case) -> Effects:
         )
         yield MISSING.found(message, advice(remedy))
     elif ran := from_its_run(case, "processor", of_processors, _files_of):
-        yield MISSING.found(message, ran[0], mended=ran[1])
+        yield MISSING.found(message, ran[0], fixed=ran[1])
     else:
         fix = lossless(
             f"copy {listing(list(theirs))} from {reference.name}",
@@ -55,4 +55,4 @@ def check(case: Case) -> Effects:
             "if you changed the processor's settings for training, the --against model's files "
             "lack that change",
         )
-        yield MISSING.found(message, fix, mended=case.draft.with_files(theirs))
+        yield MISSING.found(message, fix, fixed=case.draft.with_files(theirs))

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import re
-from textwrap import shorten
 
 from ckptdiff.backends import Unavailable
 from ckptdiff.backends.readings import ProcessorMisfit, Refused
-from ckptdiff.comparison.settings import between, of_processors
+from ckptdiff.comparison.settings import between, differences_in, of_processors
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import listing
-from ckptdiff.core.results import SettingDiff
 from ckptdiff.diagnosis import (
     Case,
     Diagnosis,
@@ -24,8 +22,9 @@ from ckptdiff.diagnosis import (
     lossless,
     undecided,
 )
-from ckptdiff.diagnosis.config_fix import shown
-from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
+from ckptdiff.diagnosis.config_fix import as_facts, shown
+from ckptdiff.diagnosis.needs import OWN_FOLDER, TRANSFORMERS, needs
+from ckptdiff.diagnosis.rule import unless_trained_so
 from ckptdiff.diagnosis.tokens import MEDIA_INPUTS
 from ckptdiff.loaders.side_files import PROCESSOR_FILES
 from ckptdiff.model import Model
@@ -63,10 +62,10 @@ _IN_BOTH = {
 _OF_THE_CONFIG = ("image_size", "num_mel_bins", "max_source_positions")
 
 
-@needs(TRANSFORMERS)
+@needs(TRANSFORMERS, OWN_FOLDER)
 def check(case: Case) -> Effects:
     own = case.model
-    if not (case.checkpoint.owns_folder and (case.has_model or case.is_adapter)):
+    if not (case.has_model or case.is_adapter):
         return
     if not own.has_processor:
         if case.has_model and case.blueprint.main_input in MEDIA_INPUTS:
@@ -117,12 +116,9 @@ def _refused(case: Case, own: Model, files: list[str], refusal: Refused) -> Diag
         return MISMATCH.found(
             message, undecided(possibilities), about_files=files, error=str(refusal)
         )
-    for name in files:
-        if field := field_at_fault(own, name, _load):
-            value = shorten(shown((own.json(name) or {})[field]), 80)
-            message += f" The cause is {field} in {name}, which is {value}: it loads without that."
-            fix = advice(f"correct {field} in {name} by hand")
-            break
+    if fault := field_at_fault(own, files, _load):
+        message += f" The cause is {fault}: it loads without that."
+        fix = advice(f"correct {fault.field} in {fault.file} by hand")
     return MISMATCH.found(message, fix, about_files=files, error=str(refusal))
 
 
@@ -154,16 +150,16 @@ def _fit(case: Case, own: Model, files: list[str]) -> Effects:
         for field, value in case.blueprint.fields.items()
         if leaf(field) in _OF_THE_CONFIG and field == misfit.section + leaf(field)
     }
-    fix, mended = _restored(case)
+    fix, fixed = _restored(case)
     if misfit.interpolates:
-        readings = {
+        possibilities = {
             "it was trained with interpolate_pos_encoding=True": "pass that in every call",
             "not": "save the processor that you trained with",
         }
-        fix, mended = undecided(readings), None
+        fix, fixed = undecided(possibilities), None
     only_frames = len(misfit.made) == 2 and misfit.made[0] == misfit.wanted[0]
-    mended, fix = (
-        (None, advice("have the processor pad to that length")) if only_frames else (mended, fix)
+    fixed, fix = (
+        (None, advice("have the processor pad to that length")) if only_frames else (fixed, fix)
     )
     adaptable = only_frames or misfit.section == "vision_config."
     yield MISMATCH.found(
@@ -171,7 +167,7 @@ def _fit(case: Case, own: Model, files: list[str]) -> Effects:
         f"({_said(wanted)}) takes {misfit.wanted}. The first input raises an error.",
         fix,
         severity="warning" if adaptable else "error",
-        mended=mended,
+        fixed=fixed,
         about_files=files,
         error=misfit.error,
     )
@@ -209,9 +205,7 @@ def _restored(case: Case) -> tuple[Fix, Draft | None]:
     try:
         if _misfit(case, own.with_files(files)):
             return otherwise, None
-        differing = [
-            each.field for each in of_processors(own, model) if isinstance(each, SettingDiff)
-        ]
+        differing = [each.field for each in differences_in(of_processors(own, model))]
     except (Refused, Unavailable):
         return otherwise, None
     if others := [
@@ -246,17 +240,15 @@ def _beside_model(case: Case, own: Model) -> Effects:
         for field, value in case.blueprint.fields.items()
         if leaf(field) in _OF_THE_CONFIG
     )
-    facts = [
-        f"{each.field} is {shown(each.a)}, not {shown(each.b)}"
+    facts = as_facts(
+        each
         for each in found
         if each.field != "return_attention_mask"
         if not (resized and _OF_THE_PROCESSOR.search(each.field))
-    ]
+    )
     if facts:
         yield DIFFERS.found(
             f"Unlike in the processor of {model.name}, {listing(facts, 6)}. The same image or "
             "sound is preprocessed differently.",
-            undecided(
-                {"it was trained so": "nothing needs to be done", "not": "copy that one's files"}
-            ),
+            unless_trained_so("copy that one's files"),
         )

@@ -19,9 +19,9 @@ def check(case: Case) -> Effects:
     for field, value in case.options.config_edits.items():
         unknown = case.has_model and not {field} & {*case.blueprint.fields, "id2label", "label2id"}
         if case.is_adapter:
-            mended = case.with_adapter_config(case.adapter.settings | {field: value})
+            fixed = case.with_adapter_config(case.adapter.settings | {field: value})
         elif case.draft.config is not None:
-            mended = case.draft.with_config({field: value})
+            fixed = case.draft.with_config({field: value})
         else:
             raise CkptdiffError("--set needs a config to change; give one with --against")
         yield REQUESTED.found(
@@ -32,7 +32,7 @@ def check(case: Case) -> Effects:
                 "you asked for it",
                 edits_config=True,
             ),
-            mended=mended,
+            fixed=fixed,
         )
     asked = case.options.renames
     if rules := {old: new for old, new in asked.items() if new is not None}:
@@ -49,7 +49,7 @@ def _drop(case: Case, selectors: list[str]) -> Diagnosis:
         f"{count(len(names), 'tensor')} dropped: {brief(names)}.",
         lossless(f"drop {', '.join(selectors)}", "you asked for it"),
         tensors=names,
-        mended=case.draft.without_tensors(names),
+        fixed=case.draft.without_tensors(names),
     )
 
 
@@ -63,5 +63,5 @@ def _rename(case: Case, rules: dict[str, str]) -> Diagnosis:
         f"{count(len(free), 'tensor')} renamed: {changes}.",
         lossless(f"rename {changes}", "you asked for it"),
         tensors=free,
-        mended=case.draft.renamed(free),
+        fixed=case.draft.renamed(free),
     )

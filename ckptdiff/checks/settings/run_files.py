@@ -2,15 +2,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckptdiff.comparison.settings import of_processors, of_tokenizers
-from ckptdiff.comparison.tokenizers import TEMPLATE
+from ckptdiff.comparison.settings import differences_in, of_processors, of_tokenizers
 from ckptdiff.core.names import listing
-from ckptdiff.core.results import SettingDiff
 from ckptdiff.diagnosis import Case, Effects, Rule, advice
 from ckptdiff.diagnosis.config_fix import in_words
-from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
+from ckptdiff.diagnosis.needs import OWN_FOLDER, TRANSFORMERS, needs
 from ckptdiff.loaders.harmless import chat_template
 from ckptdiff.loaders.runs import is_numbered
+from ckptdiff.loaders.side_files import CHAT_TEMPLATE
 
 DIFFER = Rule(
     "run-files-differ",
@@ -22,10 +21,10 @@ DIFFER = Rule(
 )
 
 
-@needs(TRANSFORMERS)
+@needs(TRANSFORMERS, OWN_FOLDER)
 def check(case: Case) -> Effects:
     folder, own = case.checkpoint.folder, case.model
-    if not (case.checkpoint.owns_folder and is_numbered(folder) and (run := folder.parent)):
+    if not (is_numbered(folder) and (run := folder.parent)):
         return
     saved = replace(own, folder=run, renders=False)
     found = list(of_processors(saved, own)) if own.has_processor and saved.has_processor else []
@@ -37,8 +36,8 @@ def check(case: Case) -> Effects:
         and saved.has_tokenizer
     ):
         both = of_tokenizers(saved, replace(own, renders=False))
-        found += [each for each in both if isinstance(each, SettingDiff) and each.file == TEMPLATE]
-    if apart := [each for each in found if isinstance(each, SettingDiff)]:
+        found += [each for each in differences_in(both) if each.file == CHAT_TEMPLATE]
+    if apart := differences_in(found):
         files = list(dict.fromkeys(each.file for each in apart))
         yield DIFFER.found(
             f"Unlike in its run's folder, {run.path}, {in_words(apart)}.",

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from ckptdiff.diagnosis import Case, Effects, Rule, lossless
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
-from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
+from ckptdiff.loaders.side_files import TOKENIZER, TOKENIZER_CONFIG
 
 TRUNCATES = Rule(
     "tokenizer-truncates",
@@ -14,7 +14,6 @@ TRUNCATES = Rule(
     "repair switches it off.",
 )
 
-_WHOLE = "tokenizer.json"
 _FOLLOW = ("max_length", "stride", "truncation_strategy")
 
 
@@ -23,17 +22,17 @@ def check(case: Case) -> Effects:
     files = case.side_files
     if not (files.has_sound_tokenizer_files and case.has_model and case.blueprint.generates):
         return
-    whole = files.json(_WHOLE) or {}
+    whole = files.json(TOKENIZER) or {}
     truncation = whole["truncation"] if isinstance(whole.get("truncation"), dict) else {}
     length = truncation.get("max_length")
     if type(length) is not int or case.blueprint.fields.get("is_encoder_decoder"):
         return
-    message = f"{_WHOLE} was saved with truncation at {length:,} tokens. "
+    message = f"{TOKENIZER} was saved with truncation at {length:,} tokens. "
     if not case.model.has_processor:
         effect = "transformers resets that, but servers that read the file may cut prompts there."
         yield TRUNCATES.found(message + effect, severity="note")
         return
-    changes = {_WHOLE: whole | {"truncation": None, "padding": None}}
+    changes = {TOKENIZER: whole | {"truncation": None, "padding": None}}
     settings = {f: v for f, v in (files.json(TOKENIZER_CONFIG) or {}).items() if f not in _FOLLOW}
     # transformers takes these from the state that is removed, where the settings are silent.
     padding = whole["padding"] if isinstance(whole.get("padding"), dict) else {}
@@ -49,5 +48,5 @@ def check(case: Case) -> Effects:
             "switch truncation and padding off",
             "it is the state of one call, and no part of the model",
         ),
-        mended=case.draft.with_files(changes),
+        fixed=case.draft.with_files(changes),
     )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any
 
 from ckptdiff.backends.readings import TokenizerReading
+from ckptdiff.core.checkpoint import Config
 from ckptdiff.diagnosis import Case, Draft, Effects, Rule, advice, lossless, undecided
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
+from ckptdiff.diagnosis.rule import unless_trained_so
 from ckptdiff.diagnosis.shared_rules import START_DOUBLED
 from ckptdiff.diagnosis.tokens import quoted
-from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
+from ckptdiff.loaders.side_files import TOKENIZER, TOKENIZER_CONFIG
 
 APPENDS = Rule(
     "tokenizer-appends-eos",
@@ -32,7 +33,6 @@ LOST = Rule(
     may_be_trained_so=True,
 )
 
-_WHOLE = "tokenizer.json"
 _LOGGED_BY_TRL = ("mean_token_accuracy", "rewards/chosen", "completions/mean_length")
 
 
@@ -56,17 +56,12 @@ def check(case: Case) -> Effects:
                 if (template and template.start_tokens)
                 else ""
             ),
-            undecided(
-                {
-                    "it was trained so": "nothing needs to be done",
-                    "not": f"copy that one's {_WHOLE}",
-                }
-            ),
+            unless_trained_so(f"copy that one's {TOKENIZER}"),
         )
     elif settings.get("add_bos_token") is True and not before and "bos_token" in own.roles:
         yield LOST.found(
             f"{TOKENIZER_CONFIG} has add_bos_token true, but the tokenizer adds no start token: "
-            f"this release of transformers goes by {_WHOLE}.",
+            f"this release of transformers goes by {TOKENIZER}.",
             advice("load the tokenizer, set its add_bos_token to True, and save it again"),
         )
     doubles = template and template.start_tokens and own.roles.get("bos_token") in before
@@ -119,13 +114,13 @@ def _appends(case: Case, own: TokenizerReading, model: str | None) -> Effects:
             severity="warning",
         )
         return
-    mended = _without_end(case, own, end)
+    fixed = _without_end(case, own, end)
     caveat = (
         "if you take embeddings at the end token, append it yourself" if case.is_adapter else None
     )
     fix = lossless("switch add_eos_token off", f"{evidence}, and {model} appends none", caveat)
     yield APPENDS.found(
-        f"{message} The model {effect}.", fix if mended else advice(remedy), mended=mended
+        f"{message} The model {effect}.", fix if fixed else advice(remedy), fixed=fixed
     )
 
 
@@ -137,7 +132,7 @@ def _trained_to_generate(case: Case) -> str | None:
 
 
 def _without_end(case: Case, own: TokenizerReading, end: str) -> Draft | None:
-    def cut(step: object) -> Any:
+    def cut(step: object) -> object:
         if not isinstance(step, dict):
             return step
         if step.get("type") == "Sequence":
@@ -149,14 +144,14 @@ def _without_end(case: Case, own: TokenizerReading, end: str) -> Draft | None:
     files = {
         TOKENIZER_CONFIG: (case.side_files.json(TOKENIZER_CONFIG) or {}) | {"add_eos_token": False}
     }
-    if own.as_saved and (whole := case.side_files.json(_WHOLE)):
-        files[_WHOLE] = whole | {"post_processor": cut(whole.get("post_processor"))}
+    if own.as_saved and (whole := case.side_files.json(TOKENIZER)):
+        files[TOKENIZER] = whole | {"post_processor": cut(whole.get("post_processor"))}
     after = case.model.with_files(files).tokenizer.encoding
     as_meant = (after.before, after.after) == (own.encoding.before, [])
     return case.draft.with_files(files) if as_meant else None
 
 
-def _pieces_without(pieces: list[Any], end: str) -> list[Any]:
+def _pieces_without(pieces: list[Config], end: str) -> list[Config]:
     """The end token may also be the start token, so only one that follows a text goes."""
     return pieces[:1] + [
         piece

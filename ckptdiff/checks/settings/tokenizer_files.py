@@ -7,8 +7,16 @@ from ckptdiff.core.files import Source
 from ckptdiff.core.names import listing
 from ckptdiff.diagnosis import Case, Effects, Rule, advice, lossless
 from ckptdiff.diagnosis.damage import report
+from ckptdiff.diagnosis.needs import OWN_FOLDER, needs
 from ckptdiff.diagnosis.shared_rules import TOKENIZER_INVALID
-from ckptdiff.loaders.side_files import MAX_JSON_BYTES, not_its_content
+from ckptdiff.loaders.side_files import (
+    CHAT_TEMPLATE,
+    MAX_JSON_BYTES,
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    not_its_content,
+)
 from ckptdiff.storage.memory import MemoryFile
 
 ENCODING = Rule(
@@ -20,30 +28,28 @@ ENCODING = Rule(
     "repair saves it as plain UTF-8, if the file shows its encoding.",
 )
 
-_WHOLE = "tokenizer.json"
-_TEMPLATE = "chat_template.jinja"
 _OLDER_TEXT = ("vocab.txt", "merges.txt")
 _OLDER_BINARY = (".model", ".spm")
-_MAY_BE = {"merges.txt": ("empty",), _TEMPLATE: ("empty", "web-page")}  # and still load
+_MAY_BE = {"merges.txt": ("empty",), CHAT_TEMPLATE: ("empty", "web-page")}  # and still load
 _ANY_VOCABULARY = re.compile(r"vocab|token(?!izer_config|s_map|s\.json)|tekken|bpe|\.(model|spm)")
 _MOST_BYTE_TOKENS = 2000  # tokenizers of bytes or characters need no file
 
 
+@needs(OWN_FOLDER)
 def check(case: Case) -> Effects:
-    if not case.checkpoint.owns_folder:
-        return
+
     files = case.checkpoint.folder.files
     for name, source in files.items():
         # Beside tokenizer.json, the older files are not read.
-        older = _WHOLE not in files and (name in _OLDER_TEXT or name.endswith(_OLDER_BINARY))
-        if not (older or name == _TEMPLATE):
+        older = TOKENIZER not in files and (name in _OLDER_TEXT or name.endswith(_OLDER_BINARY))
+        if not (older or name == CHAT_TEMPLATE):
             continue
         damage = not_its_content(source)
         if damage and damage.form not in _MAY_BE.get(name, ()):
             yield report([damage], " The weights do not depend on it.")
         elif not name.endswith(_OLDER_BINARY) and source.size <= MAX_JSON_BYTES:
             yield from _encoding(case, source)
-    if _WHOLE not in files and not any(
+    if TOKENIZER not in files and not any(
         map(_ANY_VOCABULARY.search, (*files, *case.checkpoint.folder.broken_links))
     ):
         yield from _no_vocabulary(case)
@@ -53,7 +59,7 @@ def check(case: Case) -> Effects:
 def _empty_end_token(case: Case) -> Effects:
     stated = {
         role: token.get("content") if isinstance(token, dict) else token
-        for name in ("tokenizer_config.json", "special_tokens_map.json")
+        for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS)
         for role, token in (case.side_files.json(name) or {}).items()
     }
     if stated.get("eos_token") == "":
@@ -80,21 +86,21 @@ def _encoding(case: Case, source: Source) -> Effects:
         yield ENCODING.found(
             f"{name} was saved {saved}; transformers reads only plain UTF-8.",
             lossless("save it as plain UTF-8", "the file shows its encoding, and no text is lost"),
-            mended=case.draft.with_files({name: MemoryFile(name, text.encode())}),
+            fixed=case.draft.with_files({name: MemoryFile(name, text.encode())}),
             about_files=[name],
         )
 
 
 def _no_vocabulary(case: Case) -> Effects:
-    settings = case.side_files.json("tokenizer_config.json")
+    settings = case.side_files.json(TOKENIZER_CONFIG)
     size = (case.checkpoint.config or {}).get("vocab_size")
     if not settings or "auto_map" in settings:
         return
     fast = settings.get("backend") == "tokenizers" or "Fast" in str(settings.get("tokenizer_class"))
     if fast or (type(size) is int and size > _MOST_BYTE_TOKENS):
         yield TOKENIZER_INVALID.found(
-            f"The folder has tokenizer_config.json, but no {_WHOLE} or other vocabulary. The "
+            f"The folder has tokenizer_config.json, but no {TOKENIZER} or other vocabulary. The "
             "tokenizer fails to load, or loads empty.",
             advice("copy the tokenizer's other files from where it was saved"),
-            about_files=[_WHOLE],
+            about_files=[TOKENIZER],
         )

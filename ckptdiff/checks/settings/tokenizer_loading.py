@@ -1,22 +1,19 @@
-"""Whether the judging library loads the tokenizer, and as it was saved."""
+"""Whether transformers loads the tokenizer, and as it was saved."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from textwrap import shorten
 
 from ckptdiff.backends import Environment, Unavailable
 from ckptdiff.backends.readings import SAMPLE_TEXTS, Encoding, Refused
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice, lossless, undecided
-from ckptdiff.diagnosis.config_fix import shown
 from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER, TOKENIZER_INVALID, VERSION
 from ckptdiff.diagnosis.token_values import tables_of
 from ckptdiff.diagnosis.tokens import quoted
-from ckptdiff.loaders.side_files import TOKENIZER_CONFIG
+from ckptdiff.loaders.side_files import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG
 from ckptdiff.model import Model
 from ckptdiff.model.trials import field_at_fault, with_tokenizer_as_saved
 
-_WHOLE = "tokenizer.json"
 _PLAIN_SAMPLES = 2  # releases differ over odd spaces, and published models live with that
 
 
@@ -41,10 +38,10 @@ def _loading(case: Case, model: Model) -> Effects:
         return
     if tokenizer.file_refusal:
         yield TOKENIZER_INVALID.found(
-            f"tokenizers {environment.version('tokenizers')} refuses {_WHOLE}: "
+            f"tokenizers {environment.version('tokenizers')} refuses {TOKENIZER}: "
             f"{tokenizer.file_refusal}. {library} rebuilds it, but other programs will not.",
             advice("upgrade tokenizers, or copy the file again from where it was saved"),
-            about_files=[_WHOLE],
+            about_files=[TOKENIZER],
         )
     elif dropped := _dropped(case, model):
         yield dropped
@@ -55,7 +52,7 @@ def _loading(case: Case, model: Model) -> Effects:
     ):
         said = (
             f"Another release saved the tokenizer. {library} builds it as {tokenizer.class_name}, "
-            f"which {how} {_WHOLE} says, so the model gets different input than in training."
+            f"which {how} {TOKENIZER} says, so the model gets different input than in training."
         )
         yield _respelled(case, model, said) or VERSION.found(
             said,
@@ -75,14 +72,11 @@ def _loading(case: Case, model: Model) -> Effects:
 
 
 def _refused(model: Model, said: str, refusal: Refused) -> Diagnosis:
-    files = [name for name in (_WHOLE, TOKENIZER_CONFIG) if name in model.folder.files]
+    files = [name for name in (TOKENIZER, TOKENIZER_CONFIG) if name in model.folder.files]
     fix = advice("copy its files again from where they were saved, or upgrade transformers")
-    for name in (TOKENIZER_CONFIG, "special_tokens_map.json"):
-        if field := field_at_fault(model, name, lambda each: each.tokenizer):
-            value = shorten(shown((model.json(name) or {})[field]), 80)
-            said += f" The cause is {field} in {name}, which is {value}: it works without that."
-            fix = advice(f"correct {field} in {name} by hand")
-            break
+    if fault := field_at_fault(model, (TOKENIZER_CONFIG, SPECIAL_TOKENS), lambda m: m.tokenizer):
+        said += f" The cause is {fault}: it works without that."
+        fix = advice(f"correct {fault.field} in {fault.file} by hand")
     return TOKENIZER_INVALID.found(
         f"{said} The weights do not depend on it.",
         fix,
@@ -106,12 +100,12 @@ def _dropped(case: Case, model: Model) -> Diagnosis | None:
     )
     if (tables := tables_of(case)) and tables.rows <= max(lost):
         possibilities = {
-            "it was trained without them": f"copy the {_WHOLE} that it was trained with",
+            "it was trained without them": f"copy the {TOKENIZER} that it was trained with",
             "with them": "find the weights that have their rows",
         }
         message += f" The embedding has only {tables.rows:,} rows, too few for them."
         return FOREIGN_TOKENIZER.found(
-            message, undecided(possibilities), severity="warning", about_files=[_WHOLE]
+            message, undecided(possibilities), severity="warning", about_files=[TOKENIZER]
         )
     return FOREIGN_TOKENIZER.found(
         message,
@@ -120,7 +114,7 @@ def _dropped(case: Case, model: Model) -> Diagnosis | None:
             "the tokenizer's other files have them all",
             f"if training gave tokens other roles, {TOKENIZER_CONFIG} does not know of it",
         ),
-        mended=case.draft.with_files({TOKENIZER_CONFIG: settings}),
+        fixed=case.draft.with_files({TOKENIZER_CONFIG: settings}),
     )
 
 
@@ -151,11 +145,11 @@ def _apart_by_its_casing(model: Model) -> bool:
 
 
 def _respelled(case: Case, model: Model, message: str) -> Diagnosis | None:
-    if not (mended := with_tokenizer_as_saved(model)):
+    if not (fixed := with_tokenizer_as_saved(model)):
         return None
-    before, after = (each.json(TOKENIZER_CONFIG) or {} for each in (model, mended))
-    witness = f"this release then encodes the sample texts as {_WHOLE} says"
-    if case.options.environment.python and not _same_at_home(model, mended):
+    before, after = (each.json(TOKENIZER_CONFIG) or {} for each in (model, fixed))
+    witness = f"this release then encodes the sample texts as {TOKENIZER} says"
+    if case.options.environment.python and not _same_at_home(model, fixed):
         return None
     changes = ", ".join(
         field for field in {**before, **after} if before.get(field) != after.get(field)
@@ -164,20 +158,20 @@ def _respelled(case: Case, model: Model, message: str) -> Diagnosis | None:
         message,
         lossless(f"rewrite {changes} in {TOKENIZER_CONFIG}", witness),
         severity="error",
-        mended=case.draft.with_files({TOKENIZER_CONFIG: after}),
+        fixed=case.draft.with_files({TOKENIZER_CONFIG: after}),
         about_files=[TOKENIZER_CONFIG],
     )
 
 
-def _same_at_home(model: Model, mended: Model) -> bool:
-    """Mending it for another interpreter must not spoil it for this one."""
+def _same_at_home(model: Model, fixed: Model) -> bool:
+    """Fixing it for another interpreter must not spoil it for this one."""
     home = Environment(cache=model.environment.remembers)
     try:
         before = replace(model, environment=home).tokenizer
     except Refused:
         return True
     try:
-        after = replace(mended, environment=home).tokenizer
+        after = replace(fixed, environment=home).tokenizer
     except Refused:
         return False
     return after.digest == before.digest and after.encoding in (before.encoding, before.as_saved)

@@ -5,7 +5,7 @@ from ckptdiff.backends.answers import InvalidConfig, TooLarge
 from ckptdiff.core.checkpoint import is_optimizer
 from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.names import indices, listing
-from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Rule, Skipped, advice
+from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, Skipped, advice
 from ckptdiff.diagnosis.config_fix import config_fix
 from ckptdiff.diagnosis.shared_rules import UNCHECKED
 from ckptdiff.loaders.members import modules
@@ -71,25 +71,17 @@ def _invalid(case: Case, reason: InvalidConfig) -> Diagnosis:
         {f: v} for f, v in case.reference_fields.items() if type(v) is int and fields.get(f, v) != v
     ]
     trials += [{"num_classes": v} for f, v in fields.items() if leaf(f) == "num_classes"]
-    fitting = [e for e in trials[:_MOST_TRIALS] if _fits(case, case.draft.with_config(e))]
+    fitting = [e for e in trials[:_MOST_TRIALS] if case.fits(case.draft.with_config(e))]
     fitting = [edits for n, edits in enumerate(fitting) if edits not in fitting[:n]]
     if len(fitting) != 1:
         return INVALID.found(message, advice("correct the field with --set FIELD=VALUE"))
-    fix, mended = config_fix(
+    fix, fixed = config_fix(
         case,
         fitting[0],
         "the config's own lists or the --against model give that value, and every tensor fits it",
     )
     explanation = listing([f"{field} should be {value}" for field, value in fitting[0].items()])
-    return INVALID.found(f"{explanation}. {message}", fix, mended=mended, edits=fitting[0])
-
-
-def _fits(case: Case, draft: Draft) -> bool:
-    try:
-        view = case.view_of(draft)
-        return not view.misfits and not view.load.mismatched
-    except Unavailable:
-        return False
+    return INVALID.found(f"{explanation}. {message}", fix, fixed=fixed, edits=fitting[0])
 
 
 def check_depth(case: Case) -> Effects:

@@ -2,22 +2,21 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 from ckptdiff.backends import Solution, Unavailable
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.names import brief, count, flag, listing
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Rule, Skipped, advice, undecided
-from ckptdiff.diagnosis.config_fix import as_flags, config_fix, shown
-from ckptdiff.diagnosis.needs import A_CONFIG, needs
-from ckptdiff.diagnosis.running import clearly_better, runnable
-from ckptdiff.diagnosis.shared_rules import MISSING
-from ckptdiff.diagnosis.witnesses import (
+from ckptdiff.diagnosis.config_fix import as_corrections, as_flags, config_fix, shown
+from ckptdiff.diagnosis.corroboration import (
     confirmed_by,
     other_configs,
     save_proves_smaller_model,
     save_proves_tensors_lost,
 )
+from ckptdiff.diagnosis.needs import A_CONFIG, needs
+from ckptdiff.diagnosis.running import clearly_better, runnable
+from ckptdiff.diagnosis.shared_rules import MISSING
 
 MISMATCH = Rule(
     "config-mismatch",
@@ -52,11 +51,8 @@ def check(case: Case) -> Effects:
         return
     strangers = 2 * len(case.unexpected) > len(view.unpacked.headers)
     if strangers and 2 * len(case.missing) > len(case.blueprint.shapes):
-        yield _other_model(
-            case,
-            misfits,
-            f"{count(len(case.unexpected), 'stored name')} are not among its parameters",
-        )
+        why = f"{count(len(case.unexpected), 'stored name')} are not among its parameters"
+        yield _other_model(case, misfits, why, edits={})
         return
     try:
         solution = _solve(case)
@@ -89,7 +85,7 @@ def _solve(case: Case) -> Solution:
     return view.model.solve(found, sorted(set(case.missing) - set(found)), sorted(settled))
 
 
-def _other_model(case: Case, misfits: list[str], reason: str, **evidence: Any) -> Diagnosis:
+def _other_model(case: Case, misfits: list[str], reason: str, edits: Config) -> Diagnosis:
     own = case.checkpoint.config if case.foreign_config else None
     hint = f" Its own config.json says {own.get('model_type')}." if own else ""
     tops = Counter(name.partition(".")[0] for name in case.unexpected).most_common(2)
@@ -105,7 +101,7 @@ def _other_model(case: Case, misfits: list[str], reason: str, **evidence: Any) -
         tensors=case.view.stored_or_own(misfits),
         severity="warning" if remote else "error",
         settles=misfits,
-        **evidence,
+        edits=edits,
     )
 
 
@@ -127,7 +123,7 @@ def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Effects:
     if len(options) > 1:
         yield MISMATCH.found(
             f"Several config edits explain {what}, and the shapes cannot tell them apart: "
-            f"{'; or '.join(_described(case, edits) for edits in options)}.",
+            f"{'; or '.join(as_corrections(case, edits) for edits in options)}.",
             advice(f"choose one: repair with {' or with '.join(map(as_flags, options))}"),
             tensors=stored,
             settles=explained,
@@ -151,29 +147,22 @@ def _mismatch(case: Case, solution: Solution, explained: list[str]) -> Effects:
             yield _lost_or_miscounted(case, edits, explained)
             return
     # A new head with its own number of labels is what fine-tuning makes.
-    fix, mended = config_fix(
+    fix, fixed = config_fix(
         case,
         edits,
         witness or "no other edit gives the stored shapes",
         casts_doubt=set(edits) not in ({"num_labels"}, {"num_classes"}),
     )
-    message = f"{_described(case, edits)}: that explains {what}."
+    message = f"{as_corrections(case, edits)}: that explains {what}."
     names = (case.draft.config or {}).get("id2label")
-    kept = (mended.config or {}).get("id2label")
+    kept = (fixed.config or {}).get("id2label")
     if isinstance(names, dict) and isinstance(kept, dict) and not names.items() <= kept.items():
         given = [str(name) for number, name in names.items() if name != f"LABEL_{number}"]
         if given:
             message += f" The label names ({listing(given)}) cannot be right, and are reset."
             caveat = "the classes lose their names; give the right ones with --set id2label=..."
             fix = replace(fix, caveat=fix.caveat or caveat)
-    yield MISMATCH.found(message, fix, tensors=stored, mended=mended, edits=options[0])
-
-
-def _described(case: Case, edits: Config) -> str:
-    fields = case.blueprint.fields
-    return listing(
-        [f"{f} should be {shown(v)}, not {shown(fields.get(f))}" for f, v in edits.items()], 6
-    )
+    yield MISMATCH.found(message, fix, tensors=stored, fixed=fixed, edits=options[0])
 
 
 def _confirmed_elsewhere(case: Case, options: list[Config]) -> list[Config]:
@@ -184,7 +173,7 @@ def _confirmed_elsewhere(case: Case, options: list[Config]) -> list[Config]:
 
 
 def _chosen_by_running(case: Case, options: list[Config]) -> tuple[list[Config], str | None]:
-    """Only among readings of the same tensors: a model that lost a layer may still run well."""
+    """Only among edits that keep every tensor: a model that lost a layer may still run well."""
     runner = case.options.runner
     if runner is None or len(options) < 2 or case.missing or case.unexpected:
         return options, None
@@ -213,11 +202,10 @@ def _resting_on_absence(case: Case, edits: Config) -> list[str]:
 
     def only_absence(field: str) -> bool:
         others = {f: value for f, value in edits.items() if f != field}
-        try:
-            load = case.view_of(case.draft.with_config(others)).load
-        except Unavailable:
+        if (view := case.try_view(case.draft.with_config(others))) is None:
             return False
-        return len(load.missing) > len(whole.missing) and load.mismatched == whole.mismatched
+        more_absent = len(view.load.missing) > len(whole.missing)
+        return more_absent and view.load.mismatched == whole.mismatched
 
     return list(filter(only_absence, edits))
 
@@ -226,8 +214,8 @@ def _lost_or_miscounted(case: Case, edits: Config, explained: list[str]) -> Diag
     absent = [name for name in case.missing if name in explained]
     return MISSING.found(
         f"The checkpoint lacks {count(len(absent), 'tensor')}: {brief(absent, 2)}. from_pretrained "
-        f"initialises that at random. Either they were lost, or {_described(case, edits)}; nothing "
-        "here shows which.",
+        f"initialises that at random. Either they were lost, or {as_corrections(case, edits)}; "
+        "nothing here shows which.",
         undecided(
             {
                 "the model never had them": f"repair with {as_flags(edits)}",

@@ -62,10 +62,10 @@ def _diagnose(case: Case, field: str, sizes: dict[str, int]) -> Diagnosis | None
     evidence: Config = {"field": field, "rows": largest, "expected_rows": wanted}
     evidence["tokenizer_size"] = vocabulary.size if vocabulary else None
 
-    mended: Draft | None = None
+    fixed: Draft | None = None
     if goal is not None:
         fix, lost = _resize_fix(case, smallest, largest, goal)
-        mended = _with_valid_ids(case, resized_for(case, field, goal), goal)
+        fixed = _with_valid_ids(case, resized_for(case, field, goal), goal)
         evidence["tokens_without_rows"] = lost
     elif smallest != largest:
         message += "The tensors disagree with each other, so no config fits them all."
@@ -77,7 +77,7 @@ def _diagnose(case: Case, field: str, sizes: dict[str, int]) -> Diagnosis | None
             f"{message}The checkpoint's own config, rows and tokenizer agree; load it with those.",
             severity="note",
             tensors=stored.values(),
-            mended=case.draft.with_config({field: largest}),
+            fixed=case.draft.with_config({field: largest}),
             **evidence,
         )
     elif own_config_agrees(case, {field: largest}) and max(stop_ids(case), default=0) >= configured:
@@ -94,13 +94,13 @@ def _diagnose(case: Case, field: str, sizes: dict[str, int]) -> Diagnosis | None
             if resized
             else "every vocabulary-sized tensor has that size"
         )
-        fix, mended = config_fix(case, {field: largest}, witness, casts_doubt=not resized)
+        fix, fixed = config_fix(case, {field: largest}, witness, casts_doubt=not resized)
     return SIZE.found(
         message.strip(),
         fix,
         tensors=(stored[name] for name, size in sizes.items() if size != wanted),
-        mended=mended,
-        settles=() if mended else sizes,
+        fixed=fixed,
+        settles=() if fixed else sizes,
         **evidence,
     )
 
@@ -174,7 +174,7 @@ def _resize_fix(case: Case, smallest: int, largest: int, goal: int) -> tuple[Fix
         added = count(goal - smallest, "untrained row")
         steps.append(f"grow to {goal:,} rows, appending {added}, set to the average embedding")
         flags.append(GROW)
-    # A tokenizer that uses none of the rows may be the base's, so it is no witness for a cut.
+    # A tokenizer that uses none of the rows may be the base's, which makes a cut unsafe.
     witness = "no token loses its row" if largest <= goal else None
     return lossy(" and ".join(steps), *flags, witness=witness), lost
 

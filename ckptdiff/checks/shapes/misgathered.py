@@ -54,7 +54,7 @@ def check_tied(case: Case) -> Effects:
             f"{message} It holds nothing of its own: a consolidation filled that name wrongly.",
             lossless(f"drop {brief(copies)}", "it is empty, or repeats another tensor"),
             tensors=copies,
-            mended=case.draft.without_tensors(set(copies)),
+            fixed=case.draft.without_tensors(set(copies)),
         )
 
 
@@ -81,14 +81,16 @@ def check(case: Case) -> Effects:
             f"{message} A merger joined what every rank held whole.",
             lossless(f"keep one copy of {count(len(singles), 'tensor')}", "the copies are equal"),
             tensors=singles,
-            mended=case.draft.with_tensors(singles),
+            fixed=case.draft.with_tensors(singles),
         )
     else:
-        readings = {
+        possibilities = {
             "a merger joined what every rank held whole": "keep one copy",
             "it was tiled for more channels or positions": "build the module with that size",
         }
-        yield REPEATED.found(message, undecided(readings), tensors=singles, settles=case.mismatched)
+        yield REPEATED.found(
+            message, undecided(possibilities), tensors=singles, settles=case.mismatched
+        )
 
 
 def _one_copy(tensor: Tensor, wanted: list[int]) -> Tensor | None:

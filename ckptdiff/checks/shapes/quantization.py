@@ -75,16 +75,14 @@ def check(case: Case) -> Effects:
             blocks_repair=True,
         )
     elif edits := _setting_edits(section, list(packed.values())):
-        fix, mended = config_fix(
+        fix, fixed = config_fix(
             case,
             {f"quantization_config.{k}": v for k, v in edits.items()},
             "the packed shapes allow no other value",
             casts_doubt=True,
         )
         found = ", ".join(f"{key} {value} (not {section.get(key)})" for key, value in edits.items())
-        yield QUANTIZATION.found(
-            f"The packed shapes imply {found}.", fix, mended=mended, edits=edits
-        )
+        yield QUANTIZATION.found(f"The packed shapes imply {found}.", fix, fixed=fixed, edits=edits)
 
 
 def _unpacked(case: Case, method: str) -> Diagnosis:
@@ -118,7 +116,7 @@ def _unpacked(case: Case, method: str) -> Diagnosis:
             "remove quantization_config from the config",
             "no scale is stored" + (", and the weights are of ordinary size" if peaks else ""),
         ),
-        mended=replace(
+        fixed=replace(
             case.draft, config=without(case.draft.config or {}, ("quantization_config",))
         ),
     )

@@ -44,13 +44,13 @@ def check(case: Case) -> Effects:
         message = (
             f"{brief(stored)} is learned, for {field} {learned:,}; the config asks for {wanted:,}."
         )
-        mended: Draft
+        fixed: Draft
         if extend:
             rows = count(wanted - learned, "untrained row")
             fix = lossy(f"keep the learned rows and append {rows}; train before use", FLAG)
-            mended = resized_for(case, field, wanted)
+            fixed = resized_for(case, field, wanted)
         else:
             message += f" To keep the learned rows and add untrained ones, repair with {FLAG}."
             witness = "the table has that many rows, and all are kept"
-            fix, mended = config_fix(case, {field: learned}, witness, casts_doubt=True)
-        yield SHORT.found(message, fix, tensors=stored, mended=mended, edits={field: learned})
+            fix, fixed = config_fix(case, {field: learned}, witness, casts_doubt=True)
+        yield SHORT.found(message, fix, tensors=stored, fixed=fixed, edits={field: learned})

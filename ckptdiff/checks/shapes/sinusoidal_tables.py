@@ -7,16 +7,7 @@ from ckptdiff.comparison.formula import Agreement, agreement
 from ckptdiff.core.dtypes import FLOAT32, Array
 from ckptdiff.core.findings import Fix, Severity
 from ckptdiff.core.tensors import Cast, InMemory
-from ckptdiff.diagnosis import (
-    Case,
-    Diagnosis,
-    Draft,
-    Effects,
-    Known,
-    Rule,
-    lossless,
-    lossy,
-)
+from ckptdiff.diagnosis import Case, Diagnosis, Draft, Effects, Known, Rule, lossless, lossy
 from ckptdiff.diagnosis.config_fix import as_flags
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
 from ckptdiff.diagnosis.positions import position_field, positional_tensors
@@ -85,7 +76,7 @@ def check(case: Case) -> Effects:
     stored_as = {
         name: stored
         for stored, tensor in case.draft.tensors.items()
-        if tensor.dtype.kind == "float" and tensor.dtype.bits > 8 and stored not in view.converted
+        if tensor.dtype.is_plain_float and stored not in view.converted
         if (name := view.qualified(view.load.model_name(stored))) in candidates
         and name not in case.known.settled
     }
@@ -100,15 +91,15 @@ def check(case: Case) -> Effects:
 
 
 def _absent(case: Case, name: str, formula: Array) -> Diagnosis:
-    tensors, prefix = case.draft.tensors, f"{case.blueprint.base_prefix}."
+    tensors, prefix = case.draft.tensors, case.blueprint.body
     stored = name if any(n.startswith(prefix) for n in tensors) else name.removeprefix(prefix)
-    floats = [t for t in tensors.values() if t.dtype.kind == "float" and t.dtype.bits > 8]
+    floats = [t for t in tensors.values() if t.dtype.is_plain_float]
     dtype = max(floats, key=lambda tensor: tensor.numel).dtype if floats else FLOAT32
     return ABSENT.found(
         f"{name} is not stored. It is a fixed table, which from_pretrained computes again.",
         lossless("add the table from its formula", "from_pretrained computes the same"),
         tensors=[name],
-        mended=case.draft.with_tensors({stored: Cast(InMemory(formula), dtype)}),
+        fixed=case.draft.with_tensors({stored: Cast(InMemory(formula), dtype)}),
     )
 
 
@@ -150,14 +141,14 @@ def _wrong_values(case: Case, table: _Table, match: Agreement) -> Effects:
             f"{match.rows:,} rows do not match its formula at all (the first is row "
             f"{match.broken_rows[0]}). A model that loads them gets wrong positions."
         )
-    fix, mended = _rebuild(case, table, False, None if match.finite else "the table is not finite")
+    fix, fixed = _rebuild(case, table, False, None if match.finite else "the table is not finite")
     yield rule.found(
         message,
         fix,
         tensors=[table.stored],
         severity=severity,
-        mended=mended,
-        settles=() if mended else (table.name, table.stored),
+        fixed=fixed,
+        settles=() if fixed else (table.name, table.stored),
         max_abs=match.max_abs,
     )
 
@@ -202,8 +193,8 @@ def _wrong_length(case: Case, table: _Table, rows: int, wanted: int) -> Diagnosi
         else " The installed transformers no longer stores this table and skips it, but the "
         "release that wrote the checkpoint refuses to load or resume it."
     )
-    fix, mended = _rebuild(case, table, matches is not False)
-    if matches is False and field and limit and not mended:
+    fix, fixed = _rebuild(case, table, matches is not False)
+    if matches is False and field and limit and not fixed:
         fix = lossy(
             f"{fix.summary}; or keep it with {as_flags({field: limit + rows - wanted})}", FLAG
         )
@@ -211,8 +202,8 @@ def _wrong_length(case: Case, table: _Table, rows: int, wanted: int) -> Diagnosi
         message,
         fix,
         tensors=[table.stored],
-        mended=mended,
-        settles=() if mended else (table.name, table.stored),
+        fixed=fixed,
+        settles=() if fixed else (table.name, table.stored),
         rows=rows,
         expected_rows=wanted,
         sequence_length=length,

@@ -34,8 +34,8 @@ def check(case: Case) -> Effects:
     ):
         return
     members = [member().part() for member in checkpoint.members.values()]
-    judged = (case.has_model or case.is_adapter) and case.draft.tensors
-    if not (judged or checkpoint.only_members) or case.quantization:
+    was_checked = (case.has_model or case.is_adapter) and case.draft.tensors
+    if not (was_checked or checkpoint.only_members) or case.quantization:
         return
     lacks_a_module = is_sentence_model(checkpoint.folder) and case.has_found(FILE_MISSING)
     if lacks_a_module or any(part.damage for part in members):

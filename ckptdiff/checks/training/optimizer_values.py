@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Sequence
 
 from ckptdiff.containers.walk import flatten
 from ckptdiff.core.findings import Severity
@@ -80,7 +80,7 @@ def check(case: Case) -> Effects:
 
 
 def _gradients(
-    case: Case, entries: Entries, scanned: dict[tuple[Any, str], Scan], files: list[str]
+    case: Case, entries: Entries, scanned: dict[tuple[object, str], Scan], files: list[str]
 ) -> Effects:
     training = case.training
     steps, total = training.parameter_steps, training.optimizer_steps
@@ -129,7 +129,7 @@ def _gradients(
         )
 
 
-def _severity(case: Case, entries: Entries, keys: list[Any]) -> Severity:
+def _severity(case: Case, entries: Entries, keys: Sequence[object]) -> Severity:
     # sentence-transformers pools by itself, and its trainer allows for the unused pooler.
     pooler = all(any("pooler" in name for name in entries.candidates.get(k, ())) for k in keys)
     unnamed = case.has_found(FILE_MISSING)  # without a module, no entry has a name

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from ckptdiff.core.checkpoint import MAX_RANKS, is_optimizer
 from ckptdiff.core.names import brief, count, listing, pattern_of_digits
@@ -144,10 +143,8 @@ def _own_loop(case: Case) -> Effects:
     root = model.files[0].root if model.files else None
     beside = (name for name in folder.files if _SCHEDULER.search(name) and name.endswith(_PICKLES))
     if case.training.engine.get("param_shapes") or (sharded and case.training.processes):
-        traces, state = (
-            [_optimizer_file(case)],
-            f"the rest of the training state was saved: there is no {_optimizer_file(case)}",
-        )
+        traces = [_optimizer_file(case)]
+        state = f"the rest of the training state was saved: there is no {_optimizer_file(case)}"
     elif isinstance(root, dict) and any(map(_is_scheduler, root.values())):
         traces = [model.files[0].source.name]
         if any(_OPTIMIZER.search(str(key)) and value for key, value in root.items()):
@@ -193,7 +190,7 @@ def _holds_a_schedule(saved: object, depth: int) -> bool:
     )
 
 
-def _root_of(case: Case, name: str) -> Any:
+def _root_of(case: Case, name: str) -> object:
     file = state_file(case.checkpoint, name)
     return file and file.root
 

@@ -136,7 +136,7 @@ def _restarted(training: Training, hidden: int, counters: Counters) -> Diagnosis
 
 
 def _zero(case: Case) -> Effects:
-    """Under stage 3 the model's files hold no trained values to hold against the optimizer's."""
+    """Under stage 3 the model's files hold no trained values to compare with the optimizer's."""
     optimizer = case.training.optimizer
     expected, taken = (optimizer.state or {}).get("steps", (None, None))
     compared = any(case.checkpoint.part(name).replicas for name in case.checkpoint.parts)
@@ -152,11 +152,9 @@ def _zero(case: Case) -> Effects:
 
 def _accelerate(training: Training) -> Effects:
     """The user's own loop may step a scheduler as it likes, so no other ratio is a fault."""
-    taken, scheduled, processes = (
-        training.optimizer_steps,
-        training.scheduler_steps,
-        training.processes or 1,
-    )
+    taken = training.optimizer_steps
+    scheduled = training.scheduler_steps
+    processes = training.processes or 1
     if taken and processes > 1 and scheduled == taken * processes:
         yield DIFFER.found(
             f"The scheduler counts {scheduled:,} for {count(taken, 'optimizer step')}: Accelerate "

@@ -35,7 +35,7 @@ def check(case: Case) -> Effects:
         fields = [
             f for f, v in flat_fields(config).items() if leaf(f) in _FIELDS and v == dtype.name
         ]
-        fix, mended = config_fix(
+        fix, fixed = config_fix(
             case, dict.fromkeys(fields, stored.name), "the values then load as they are stored"
         )
         yield OVERFLOW.found(
@@ -44,7 +44,7 @@ def check(case: Case) -> Effects:
             "makes those values infinite.",
             fix,
             tensors=too_large,
-            mended=mended,
+            fixed=fixed,
         )
 
 

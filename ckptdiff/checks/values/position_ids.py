@@ -32,5 +32,5 @@ def check(case: Case) -> Effects:
             "number. Loaders that read it give those tokens the position before.",
             lossless("restore the whole numbers", "each value is next to its own position"),
             tensors=whole,
-            mended=case.draft.with_tensors(whole),
+            fixed=case.draft.with_tensors(whole),
         )

@@ -43,7 +43,7 @@ def check(case: Case) -> Effects:
     if tables is None:
         return
     added = {t: n for t, n in own.added.items() if n < tables.rows and not _OF_MEDIA.search(t)}
-    written = {token for template in own.templates.values() for token in template.tokens}
+    written = own.template_tokens
     stops = [] if case.is_adapter else stop_ids(case)
     ends = {token for template in own.templates.values() for token in template.ends_turn}
     ends |= {token for token, number in added.items() if number in stops}

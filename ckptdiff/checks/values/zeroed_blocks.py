@@ -165,10 +165,8 @@ def _recurs(tensor: Tensor, edge: int, run: tuple[int, int], row: int) -> bool:
     start, stop = run
     first = edge if edge == start else max(edge - _NEIGHBOURS, edge - edge % row)
     length = min(_NEIGHBOURS, row - first % row, stop - first)
-    above, below = (
-        first - ((first - start) // row + 1) * row,
-        first + -((first - stop) // row) * row,
-    )
+    above = first - ((first - start) // row + 1) * row
+    below = first + -((first - stop) // row) * row
     places = [place for place in (above, below) if 0 <= place <= tensor.numel - length]
     return any(not tensor.values(place, place + length).any() for place in places)
 

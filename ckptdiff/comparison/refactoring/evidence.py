@@ -53,7 +53,7 @@ class Evidence:
         self._partners |= {old: new, new: old}
 
     def split(self, group: Group) -> list[Group] | None:
-        """Smaller groups, or None if nothing tells these apart or the witnesses disagree."""
+        """Smaller groups, or None if nothing tells these apart or the signs disagree."""
         marks = self._shared_marks(group)
         if any(marks.values()) and not (self.ordered or all(marks.values())):
             # With no order to object, only a plain name is firm enough to leave one layer over.
@@ -125,7 +125,7 @@ class Evidence:
 
     def _by_companions(self, group: Group) -> list[Pair] | None:
         """A norm goes with the convolution beside it, once that has been placed."""
-        readings = []
+        possibilities = []
         for step in (-1, 1):
             old, new = (
                 self._companions(side, tree, step)
@@ -138,8 +138,8 @@ class Evidence:
             found = {o: {n for c in around for n in owners.get(c, ())} for o, around in old.items()}
             pairs = [(o, partners.pop()) for o, partners in found.items() if len(partners) == 1]
             if len({new for _, new in pairs}) == len(old):
-                readings.append(pairs)
-        return readings[0] if readings and readings[0] == readings[-1] else None
+                possibilities.append(pairs)
+        return possibilities[0] if possibilities and possibilities[0] == possibilities[-1] else None
 
     def _companions(self, side: list[Layer], tree: Tree, step: int) -> dict[Layer, list[Layer]]:
         members = Counter(holder for layer in side for holder in layer.holders)

@@ -14,7 +14,7 @@ from ckptdiff.comparison.refactoring.layers import (
     in_declared_order,
     layers_of,
 )
-from ckptdiff.comparison.refactoring.readings import readings
+from ckptdiff.comparison.refactoring.possibilities import possibilities
 
 _MOST_ROUNDS = 12
 
@@ -31,15 +31,15 @@ class Renaming:
     def is_sure(self) -> bool:
         return not (self.open or self.unpaired or self.objection)
 
-    def readings(self, most: int) -> list[list[Pair]]:
+    def possibilities(self, most: int) -> list[list[Pair]]:
         """Ways to pair the open groups; one empty way if there is none."""
-        return readings(self.open, self.ordered, most)
+        return possibilities(self.open, self.ordered, most)
 
-    def new_names(self, reading: Iterable[Pair] = ()) -> dict[str, str]:
+    def new_names(self, pairing: Iterable[Pair] = ()) -> dict[str, str]:
         """For each paired tensor, also one that keeps its name."""
         return {
             name: new.names.get(leaf) or ".".join((*new.path, leaf))
-            for old, new in sorted((*self.pairs, *reading), key=lambda pair: pair[0].place)
+            for old, new in sorted((*self.pairs, *pairing), key=lambda pair: pair[0].place)
             for leaf, name in old.names.items()
         }
 

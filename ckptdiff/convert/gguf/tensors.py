@@ -105,10 +105,8 @@ def _with_qkv_apart(
 
 def _is_cut_from_the_head(stored: dict[str, Tensor], metadata: Metadata) -> bool:
     """A reranker's classifier is the output layer's rows for its labels, such as yes and no."""
-    classifier, head = (
-        stored.get(f"{_CLASSIFIER}.weight"),
-        stored.get(HEAD) or stored.get(EMBEDDING),
-    )
+    classifier = stored.get(f"{_CLASSIFIER}.weight")
+    head = stored.get(HEAD) or stored.get(EMBEDDING)
     labels, tokens = metadata.stated("classifier.output_labels"), metadata.tokens
     if not (classifier and head and isinstance(labels, list) and head.shape[:1] == (len(tokens),)):
         return False

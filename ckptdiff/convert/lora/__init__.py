@@ -15,7 +15,7 @@ from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import edited, flat_fields, leaf
 from ckptdiff.core.dtypes import FLOAT32
 from ckptdiff.core.names import brief
-from ckptdiff.core.tensors import Cast, Joined, Tensor, repeat
+from ckptdiff.core.tensors import Cast, Joined, Tensor, repeat, shapes_of
 from ckptdiff.stats import equal_values
 
 _SAMPLED_VALUES = 1 << 12
@@ -45,7 +45,7 @@ class Lora(Converter):
 
     def convert(self, stored: dict[str, Tensor], config: Config, like: Example | None) -> Merge:
         assert like
-        changes = self._peft.changes({name: list(t.shape) for name, t in stored.items()})
+        changes = self._peft.changes(shapes_of(stored))
         merge = _Merger(self._peft.base, like.tensors, stored).merge(changes)
         return replace(merge, adapter_settings=self._peft.settings)
 
@@ -58,7 +58,7 @@ class _Merger:
         adapter: dict[str, Tensor],
     ) -> None:
         self._model, self._adapter = model, adapter
-        prefix = f"{model.blueprint.base_prefix}."
+        prefix = model.blueprint.body
         if not any(name.startswith(prefix) for name in stored):
             # Saved from the bare model. Beside a head, transformers 4 needs the prefix.
             stored = {
@@ -114,10 +114,8 @@ class _Merger:
         own = [self._adapter[name] for name in change.stored]
         if change.kind == "whole":
             return own[0]
-        base, shape = (
-            self._tensors.get(change.target),
-            self._model.blueprint.shapes.get(change.target),
-        )
+        base = self._tensors.get(change.target)
+        shape = self._model.blueprint.shapes.get(change.target)
         if base is None or list(base.shape) != shape:
             raise Unavailable(f"its base has no {change.target} of the shape that it adapts")
         if change.kind == "tokens":

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from ckptdiff.backends.answers import headers_of
 from ckptdiff.convert.converter import Conversion, Converter, Example
 from ckptdiff.convert.quantized import (
     bitsandbytes,
@@ -45,7 +46,7 @@ class Unpacked:
 
 
 def as_stored(tensors: dict[str, Tensor]) -> Unpacked:
-    return Unpacked({name: (t.dtype.name, t.shape) for name, t in tensors.items()})
+    return Unpacked(headers_of(tensors))
 
 
 def unpack(
@@ -101,7 +102,7 @@ class Quantized(Converter):
     def convert(
         self, stored: dict[str, Tensor], config: Config, like: Example | None
     ) -> Conversion:
-        plain = all(t.dtype.kind == "float" and t.dtype.bits > 8 for t in stored.values())
+        plain = all(t.dtype.is_plain_float for t in stored.values())
         if plain and not quantization_of(config):
             return Conversion(stored, config)
         tensors, undecoded = _real_values(stored, config)

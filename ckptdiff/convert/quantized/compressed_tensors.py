@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from ckptdiff.convert.quantized.grid import Unpacked, with_scales
 from ckptdiff.convert.quantized.transform import Packed, Stored, is_size
@@ -13,7 +12,7 @@ from ckptdiff.core.tensors import Shape, Tensor, transposed
 METHOD = "compressed-tensors"
 
 
-def schemes(section: Config) -> list[tuple[list[Any], Config]]:
+def schemes(section: Config) -> list[tuple[list[object], Config]]:
     """The targets and the settings of each group that quantizes weights."""
     groups = section.get("config_groups")
     return [
@@ -46,7 +45,8 @@ def find(name: str, stored: Stored) -> Packed | None:
     if not (shape and len(shape) == 2 and scales and words.dtype.name == "int32"):
         return layer
     stated = [weights.get("num_bits") for _, weights in schemes(stored.section)]
-    fitting: list[Any] = [b for b in (*stated, 4, 8, 2, 3, 5, 6, 7) if _holds(words, shape, b)]
+    widths = [bits for bits in (*stated, 4, 8, 2, 3, 5, 6, 7) if type(bits) is int]
+    fitting = [bits for bits in widths if _holds(words, shape, bits)]
     if not fitting:
         return layer
     layer = replace(layer, bits=fitting[0])
@@ -59,5 +59,5 @@ def find(name: str, stored: Stored) -> Packed | None:
     return with_scales(layer, numbers, scales, zeros, order, cells, calibrated=True)
 
 
-def _holds(words: Tensor, shape: Shape, bits: Any) -> bool:
-    return is_size(bits) and bits <= 8 and words.shape == (shape[0], -(-shape[1] * bits // 32))
+def _holds(words: Tensor, shape: Shape, bits: int) -> bool:
+    return 0 < bits <= 8 and words.shape == (shape[0], -(-shape[1] * bits // 32))

@@ -12,7 +12,7 @@ from ckptdiff.convert.trainers import megatron, meta, mlx
 from ckptdiff.convert.trainers.decoder import Layout
 from ckptdiff.core.checkpoint import Checkpoint, Config, Translation
 from ckptdiff.core.config_edits import Edits, edited
-from ckptdiff.core.errors import Unsupported
+from ckptdiff.core.errors import NeedsBase, Unsupported
 from ckptdiff.loaders.foreign import piece_of
 from ckptdiff.loaders.single_file import ready
 
@@ -46,7 +46,8 @@ def translate(
             stored.tensors, checkpoint, edited(own or like or {}, asked or {}), asked or {}
         )
     except Unsupported as reason:
-        checkpoint.translation = before or replace(known, refusal=str(reason))
+        refused = replace(known, refusal=str(reason), needs_base=isinstance(reason, NeedsBase))
+        checkpoint.translation = before or refused
         return
     checkpoint.translation = replace(
         known,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ckptdiff.core.checkpoint import Checkpoint, Config
 from ckptdiff.core.config_edits import Edits, without
-from ckptdiff.core.errors import Unsupported
+from ckptdiff.core.errors import NeedsBase, Unsupported
 from ckptdiff.core.tensors import Joined, Tensor, stretch
 
 Tensors = dict[str, Tensor]
@@ -71,7 +71,7 @@ class Heads:
     def of(settings: Config) -> Heads:
         queries, width = settings.get("num_attention_heads"), settings.get("hidden_size")
         if not (_is_count(queries) and _is_count(width)):
-            raise Unsupported("it does not record its heads; give its base with --against")
+            raise NeedsBase("it does not record its heads; give its base with --against")
         assert queries and width
         groups = settings.get("num_key_value_heads") or queries
         size = settings.get("head_dim") or width // queries

@@ -183,7 +183,7 @@ def _label(question: Question, match: re.Match[str]) -> Finding:
     field, size = next(iter(sizes.items()), ("num_labels", blueprint.fields.get("num_labels")))
     question.observed.append(f'The loss refused a label: "{match[0]}". {field} is {size}.')
     # A larger size in the config alone would make the next load fail.
-    readings = (
+    possibilities = (
         {
             "the labels hold added tokens": "call resize_token_embeddings(len(tokenizer)), and "
             "train the new rows",
@@ -198,6 +198,6 @@ def _label(question: Question, match: re.Match[str]) -> Finding:
     return BEYOND.found(
         f"A label{f' is {int(match[1]):,},' if match[1] else ' is'} beyond the model's outputs: "
         f"{field} is {size}.",
-        undecided(readings),
+        undecided(possibilities),
         field=field,
     ).finding

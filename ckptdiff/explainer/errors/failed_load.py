@@ -1,4 +1,4 @@
-"""Rebuilds the checkpoint's header from the error, and lets verify's own rules judge it."""
+"""Rebuilds the checkpoint's header from the error, and runs verify's own checks on it."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def explain(question: Question) -> Iterator[Finding]:
     )
     if loader_prefix and not any(f.severity == "error" for f in findings):
         yield _wrapped_model(loader_prefix)
-    body = f"{model.blueprint.base_prefix}."
+    body = model.blueprint.body
     has_head = any(name.startswith(body) for name in model.blueprint.shapes)
     if report.missing and has_head and not any(name.startswith(body) for name in report.missing):
         question.inferred.append(
@@ -108,15 +108,15 @@ def explain(question: Question) -> Iterator[Finding]:
 
 
 def _resting_on(finding: Finding, assumed: list[str]) -> Finding:
-    """An edit that mends the load only if tensors changed of which the text says nothing."""
+    """An edit that fixes the load only if tensors changed of which the text says nothing."""
     if not finding.fix or not set(finding.tensors).intersection(assumed):
         return finding
-    readings = {
+    possibilities = {
         f"{brief(assumed, 2)} changed likewise, which the text does not say": finding.fix.summary,
         "not": "no config fits; ckptdiff verify CKPT shows which it is",
     }
     evidence = {**finding.evidence, "assumed": assumed}
-    return replace(finding, fix=undecided(readings), evidence=evidence)
+    return replace(finding, fix=undecided(possibilities), evidence=evidence)
 
 
 def _wrapped_model(prefix: str) -> Finding:
@@ -134,7 +134,7 @@ def _all_shapes(blueprint: Blueprint) -> dict[str, list[int]]:
 
 def _in_model_names(report: PrintedReport, blueprint: Blueprint) -> str:
     """Respell the names that the loading model gave. Returns the wrapper's prefix, if any."""
-    shapes, base = _all_shapes(blueprint), f"{blueprint.base_prefix}."
+    shapes, base = _all_shapes(blueprint), blueprint.body
 
     def own(name: str) -> str:
         plain = saved_spelling(unwrapped(name)).removeprefix(PREFIX)

@@ -99,13 +99,13 @@ def explain(question: Question) -> Iterator[Finding]:
         yield _newer(question, match, cause, "its transformers")
     elif match := question.last(r"Tokenizer class (\w{1,80}) does not exist"):
         question.observed.append(f"The loader has no class {match[1]}.")
-        readings = {
+        possibilities = {
             "the model brings its own code": "read that, and pass trust_remote_code=True",
             "it is misspelled, as the old LLaMATokenizer is": "correct tokenizer_class",
             "neither": "upgrade transformers",
         }
         message = f"tokenizer_config.json names {match[1]}, which that transformers does not have."
-        yield NEWER.found(message, undecided(readings), from_wording=True).finding
+        yield NEWER.found(message, undecided(possibilities), from_wording=True).finding
     elif match := question.last(_NO_ENTRY):
         question.observed.append(f"The resume looks for the entry {match[1]}.")
         yield ENTRY.found(

@@ -10,7 +10,7 @@ from ckptdiff.checks.settings.refused_settings import GENERATION
 from ckptdiff.checks.training.optimizer_shapes import MISMATCH
 from ckptdiff.checks.training.resume_files import UNFINISHED
 from ckptdiff.core.findings import Finding
-from ckptdiff.core.names import shell_word
+from ckptdiff.core.names import as_argument, shell_word
 from ckptdiff.diagnosis import Rule, advice
 from ckptdiff.diagnosis.damage import INVALID_JSON, LFS_POINTER, TRUNCATED, UNREADABLE
 from ckptdiff.diagnosis.shared_rules import PARTIAL as WEIGHTS_ONLY
@@ -151,7 +151,7 @@ def _file_in(text: str) -> str | None:
 def explain(question: Question) -> Iterator[Finding]:
     given = question.checkpoint
     path = (given.location if given else _file_in(question.text)) or "CKPT"
-    where = shell_word(f"./{path}" if path.startswith("-") else path)
+    where = shell_word(as_argument(path))
     for wording, rule, cause in _KINDS:
         if match := question.last(wording):
             question.observed.append(f'The error says: "{match[0][-120:]}".')

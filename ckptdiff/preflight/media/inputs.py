@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,11 +13,12 @@ from ckptdiff.backends.intake import Intake
 from ckptdiff.core.dtypes import Array
 from ckptdiff.core.findings import Finding
 from ckptdiff.core.names import count
+from ckptdiff.core.tensors import Shape
 from ckptdiff.diagnosis.positions import PositionTable
 from ckptdiff.preflight.causes import Judge
 from ckptdiff.preflight.media.trials import Trials, described
 from ckptdiff.preflight.rules import TOO_LONG, TOO_SHORT, WRONG_SHAPE
-from ckptdiff.preflight.tally import Shape, Tally
+from ckptdiff.preflight.tally import Tally
 
 
 def without_batch(tally: Tally, axes: int) -> Tally:
@@ -101,9 +101,9 @@ class Inputs:
         remedy = f"recompute them with the model's own processor{order}"
         if intake.interpolates:
             remedy += "; for another size alone, pass interpolate_pos_encoding=True in every call"
-        more: Any = {"takes": [n if b else None for n, b in zip(usual, bound, strict=True)]}
+        sizes = [n if b else None for n, b in zip(usual, bound, strict=True)]
         yield from replace(self.judge, note=fault).found(
-            WRONG_SHAPE, rows, f"that the model refuses, as it takes {takes}", remedy, **more
+            WRONG_SHAPE, rows, f"that the model refuses, as it takes {takes}", remedy, takes=sizes
         )
 
     def _beyond(self, tables: list[PositionTable]) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from ckptdiff.backends import TransformersBackend
 from ckptdiff.backends.intake import SIDES, Intake
 from ckptdiff.core.names import count
-from ckptdiff.preflight.tally import Shape
+from ckptdiff.core.tensors import Shape
 
 _MOST_TRIALS = 16
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import groupby, islice, permutations, product
 
-from ckptdiff.comparison.refactoring.layers import Group, Layer, Pair, Path
+from ckptdiff.comparison.refactoring.layers import Group, Layer, Pair
+from ckptdiff.core.grouping import grouped
 
 _MOST_ROLES = 12
 
 
-def readings(groups: list[Group], ordered: bool, most: int) -> list[list[Pair]]:
+def possibilities(groups: list[Group], ordered: bool, most: int) -> list[list[Pair]]:
     """Each pairs all the groups. Those that differ only in their layer numbers get one answer."""
     questions: dict[object, list[list[list[Pair]]]] = {}
     for group in groups:
@@ -48,10 +49,7 @@ def _in_turn(layers: list[Layer]) -> list[Layer]:
 
 
 def _by_role(layers: list[Layer]) -> list[list[Layer]]:
-    roles: dict[Path, list[Layer]] = {}
-    for layer in layers:
-        roles.setdefault(layer.role, []).append(layer)
-    return list(roles.values())
+    return list(grouped(layers, lambda layer: layer.role).values())
 
 
 def _joined(old: list[list[Layer]], new: list[list[Layer]]) -> list[Pair]:

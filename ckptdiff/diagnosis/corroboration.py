@@ -1,10 +1,9 @@
-"""What, besides its own config and tensors, can tell a checkpoint's history."""
+"""Evidence for a config edit from outside the config: the run, the index and the optimizer."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from ckptdiff.backends import Blueprint
 from ckptdiff.core.checkpoint import Config
@@ -68,7 +67,7 @@ def save_proves_smaller_model(case: Case, smaller: Draft) -> str | None:
     return None
 
 
-def _counted_values(case: Case) -> Any:
+def _counted_values(case: Case) -> object:
     """save_pretrained asks the model for this count, whatever state dict it is given."""
     metadata = (case.draft.source.index or {}).get("metadata")
     return metadata.get("total_parameters") if isinstance(metadata, dict) else None
