@@ -12,6 +12,7 @@ from ckptdiff.core.errors import CkptdiffError, Unreachable
 from ckptdiff.core.files import Folder
 from ckptdiff.core.names import listing, parent
 from ckptdiff.core.tensors import Tensor
+from ckptdiff.lineage.finder import base_from_elsewhere
 from ckptdiff.loaders.adapters import LORA, PREFIX, in_base
 from ckptdiff.loaders.harmless import has_tokenizer
 from ckptdiff.loaders.runs import is_numbered
@@ -108,7 +109,9 @@ class Adapter:
                 raise
             except CkptdiffError as error:
                 why = f"the hub cache lacks {listing(cache.doubts)}" if cache.doubts else error
-                return f"its base model cannot be read ({why}); use --against"
+                hint = base_from_elsewhere(name, self.place)
+                step = f"if that is {hint}, give it with --against" if hint else "use --against"
+                return f"its base model cannot be read ({why}); {step}"
 
     def backend(self, names: Collection[str] = ()) -> TransformersBackend:
         """The base, as the class with most of the adapter's modules; its task's if it can."""

@@ -32,7 +32,7 @@ class Midway:
     start: int = 0
 
 
-# Handles that, and returns any bytes that were asked for.
+# Answers such a note, with the bytes if it asks for any.
 Serve = Callable[[Midway], memoryview | None]
 
 

@@ -236,11 +236,12 @@ class Endpoint:
 
 def _bits_of(tensors: Any) -> float | None:
     """From Ollama's list of them, as a name such as Q4_K_M stands for a mix."""
-    import gguf  # it takes a while to import
+    from ckptdiff.containers.gguf import BITS_BY_TYPE  # it takes a while to import
 
-    sizes = {kind.name: 8 * size / block for kind, (block, size) in gguf.GGML_QUANT_SIZES.items()}
     try:
-        counts = [(math.prod(map(float, each["shape"])), sizes[each["type"]]) for each in tensors]
+        counts = [
+            (math.prod(map(float, each["shape"])), BITS_BY_TYPE[each["type"]]) for each in tensors
+        ]
         mean = sum(count * bits for count, bits in counts) / sum(count for count, _ in counts)
     except (KeyError, TypeError, ValueError, ArithmeticError):
         return None

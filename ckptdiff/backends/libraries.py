@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from ckptdiff.core.libraries import LIBRARIES
 
-_BACKENDS = ("torch", "peft", "tokenizers", *(library.module for library in LIBRARIES))
+_ASKED = ("torch", "peft", "tokenizers", *(library.module for library in LIBRARIES))
 # Whether a processor can be built depends on these.
 _OPTIONAL = ("torchvision", "PIL", "torchaudio", "librosa", "sentencepiece")
 
@@ -24,7 +24,7 @@ class Installed(TypedDict):
 
 @cache
 def installed() -> Installed:
-    origins = {name: spec.origin for name in _BACKENDS if (spec := find_spec(name)) and spec.origin}
+    origins = {name: spec.origin for name in _ASKED if (spec := find_spec(name)) and spec.origin}
     return {
         "versions": {name: _version(name, origin) for name, origin in origins.items()},
         "stamps": [*sys.version_info[:2], *(os.stat(path).st_mtime for path in origins.values())],

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
+from ckptdiff.backends import Environment
 from ckptdiff.backends.readings import SAMPLE_TEXTS, Template
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.names import count
@@ -87,9 +88,13 @@ def written_differences(a: Model, b: Model) -> Iterator[SettingDiff | Skipped]:
         x, y = (count(len(each), "merge") for each in (ours.merges, theirs.merges))
         y += " in another order" if x == y else ""
         yield SettingDiff(TOKENIZER, "merges", x, y, "the two tokenize text differently")
-    templates = [each.template for each in (ours, theirs)]
-    if templates[0] != templates[1] and not any(isinstance(each, list) for each in templates):
-        digests = (a.environment.template_digest(str(each)) if each else "" for each in templates)
+    yield from written_template_differences(a.environment, ours.template, theirs.template)
+
+
+def written_template_differences(environment: Environment, *texts: object) -> Iterator[SettingDiff]:
+    """Of A's and B's chat template as they are stored. Lists of named ones are not compared."""
+    if texts[0] != texts[1] and not any(isinstance(each, list) for each in texts):
+        digests = (environment.template_digest(str(each)) if each else "" for each in texts)
         yield from _of_templates("default", *(Template(digest=d) if d else None for d in digests))
 
 

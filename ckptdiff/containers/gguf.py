@@ -41,6 +41,12 @@ _ERRORS = {
 }  # fmt: skip
 
 
+# For each weight, with its share of the scales.
+BITS_BY_TYPE = {
+    kind.name: 8 * size / block for kind, (block, size) in gguf.GGML_QUANT_SIZES.items()
+}
+
+
 class Blocks(Computed):
     def __init__(self, shape: Shape, raw: Tensor, kind: Type, calibrated: bool) -> None:
         run, self._size = gguf.GGML_QUANT_SIZES[kind]

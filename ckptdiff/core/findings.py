@@ -11,7 +11,6 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 # Checks that one step may skip, and a later step make up for.
 BEHAVIOUR_CHECK, VALUES_CHECK = "behaviour", "values"
-SOURCE_CHECK = "whether it matches the model that it was converted from"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from typing import Literal
 
 from ckptdiff.core.secrets import is_secret_field
 
-Use = Literal["config", "forward pass", "generation", "adapter", "processor"]
+Use = Literal[
+    "config", "loading", "fine-tuning", "forward pass", "generation", "adapter", "processor"
+]
 
 # They record how a file came about, or only training reads them, or the tensors say the same.
 _IN_A_CONFIG = (
@@ -16,11 +18,18 @@ _IN_A_CONFIG = (
     r"|pretraining_tp|^prefix$|finetuning_task|jitter|chunk_size_feed|implementation|torchscript"
     r"|^summary_|^tf_|use_bfloat16|problem_type|tokenizer_class|name_or_path"
 )
+# For one pass over given ids, whatever generate() or the shapes make of these.
+_IN_A_PASS = (
+    _IN_A_CONFIG + r"|(?<!^pad)_token_ids?$|_tokens$|vocab|tie_word|^num_classes$"
+    r"|forced_|beam|penalty|ngram|_length$|^top_[kp]$|^temperature$|do_sample|early_stopping"
+)
 _HARMLESS: dict[Use, str] = {
     "config": _IN_A_CONFIG,
-    # For one pass over given ids, whatever generate() or the shapes make of these.
-    "forward pass": _IN_A_CONFIG + r"|(?<!^pad)_token_ids?$|_tokens$|vocab|tie_word|^num_classes$"
-    r"|forced_|beam|penalty|ngram|_length$|^top_[kp]$|^temperature$|do_sample|early_stopping",
+    "forward pass": _IN_A_PASS,
+    # A fine-tune also sets these for its task.
+    "fine-tuning": _IN_A_PASS + r"|token|positions$|max_position_embeddings$|n_ctx$|model_type$",
+    # Two configs that differ only in these load the same tensors.
+    "loading": r"^(_name_or_path|transformers_version|use_cache)$",
     "generation": r"^_|version|cache|compile|^output_|^return_|assistant|lookbehind|low_memory"
     r"|^pad_token_id$",
     # The tensors show which modules it has.

@@ -111,9 +111,8 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
         # PEFT records this where there is no task, and its Auto classes load nothing without it.
         mapping = {"base_model_class": blueprint.class_name, "parent_library": "transformers"}
         config["auto_mapping"] = mapping
-    asked = " ".join(
-        f"--set {f}=VALUE" for f in unshown_options(present, tensors) if f not in given
-    )
+    unknown = [field for field in unshown_options(present, tensors) if field not in given]
+    asked = " ".join(f"--set {field}=VALUE" for field in unknown)
 
     vouched = "base" in case.checkpoint.parts or not given.keys().isdisjoint(TARGETING)
     if old and not (old.unasked or old.load.refusal or old.load.missing):
@@ -126,26 +125,14 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
         return undecided({history: step.strip() for history, step in possibilities.items()}), None
     if asked:
         step = f"repair with {asked}, and the rest is read from the tensors"
-        if "use_rslora" not in asked:
+        if "use_rslora" not in unknown:
             step += "; add --set use_rslora=true if that was on"
         if old is None:
             return advice(step), None
-        possibilities = {
-            "the config is another run's": f"{_OWN_CONFIG}, as its alpha may differ too",
-            "you know what it was trained with": step,
-        }
-        lost = lost_features(present, old.load.unexpected)
-        if lost and all(feature.is_switch for feature in lost):
-            restored = present | {feature.field: True for feature in lost}
-            fields = [feature.field for feature in lost]
-            if fit_of(case.adapter, restored).load.fits:
-                needed = [*fields, *unshown_options(present, tensors)]
-                flags = " ".join(set_flag(f, restored.get(f, "VALUE")) for f in needed)
-                possibilities = {
-                    f"only {listing(fields)} was lost": f"repair with {flags}"
-                } | possibilities
-                del possibilities["you know what it was trained with"]
-        return undecided(possibilities), None
+        another = {"the config is another run's": f"{_OWN_CONFIG}, as its alpha may differ too"}
+        if switched_off := _only_switched_off(case, present, old):
+            return undecided(switched_off | another), None
+        return undecided(another | {"you know what it was trained with": step}), None
 
     fit = fit_of(case.adapter, config)
     if fit.contradicted or fit.load.missing:
@@ -158,3 +145,17 @@ def _from_the_tensors(case: Case, old: Fit | None) -> Rewrite:
         witness += "; PEFT's own load agrees"
     summary = f"write {ADAPTER_CONFIG} from the tensors and the given alpha"
     return lossless(summary, witness, frozen_caveat(case)), config
+
+
+def _only_switched_off(case: Case, config: Config, old: Fit) -> dict[str, str]:
+    """The possibility that the config is right but for switches such as use_dora, if that fits."""
+    lost = lost_features(config, old.load.unexpected)
+    fields = [feature.field for feature in lost]
+    restored = config | dict.fromkeys(fields, True)
+    if not lost or not all(feature.is_switch for feature in lost):
+        return {}
+    if not fit_of(case.adapter, restored).load.fits:
+        return {}
+    needed = [*fields, *unshown_options(config, case.draft.tensors)]
+    flags = " ".join(set_flag(field, restored.get(field, "VALUE")) for field in needed)
+    return {f"only {listing(fields)} was lost": f"repair with {flags}"}

@@ -41,6 +41,7 @@ class Options:
     reads_once: bool = False  # leave out what takes a second pass over the weights
     ignore: frozenset[str] = frozenset()
     one_of_several: bool = False  # a part of a pipeline, which fine-tuning may well leave as it was
+    traced: bool = False  # trace checks its source, and the checkpoints inside it, by itself
     flags: frozenset[str] = frozenset()  # the lossy fixes allowed, as their command-line flags
     workers: Workers = field(default_factory=Workers)
     runner: Runner | None = None  # with --run

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import PurePosixPath
 
@@ -49,15 +49,21 @@ def saves_in_or_around(folder: Folder) -> list[Folder]:
     return saves_of_its_run(folder) if is_numbered(folder) else numbered_folders(folder)
 
 
-def place_named(name: str, by: str, places: Collection[str]) -> str | None:
-    """Which of these real paths the model at `by` means by `name`."""
-    # A relative path was relative to wherever the script ran, which is usually a folder above.
+def places_named(name: str, by: str) -> Iterator[str]:
+    """The real paths that the model at `by` may mean by `name`, the nearest first.
+
+    A relative path was relative to wherever the script ran, which is usually a folder above.
+    """
     above = PurePosixPath(os.path.abspath(by)).parents
-    for path in (*(os.path.join(each, name) for each in above), name):
-        with suppress(ValueError):  # a null character
-            if (real := os.path.realpath(path)) in places:
-                return real
-    return None
+    with suppress(ValueError):  # a null character
+        for path in (*(os.path.join(each, name) for each in above), name):
+            yield os.path.realpath(path)
+
+
+def base_from_elsewhere(name: str, adapter: Folder) -> str | None:
+    """A model that the name would lead to from another working directory. It is only a hint."""
+    places = places_named(name, adapter.path) if isinstance(adapter, LocalFolder) else ()
+    return next((place for place in places if os.path.isfile(os.path.join(place, CONFIG))), None)
 
 
 def places_after_a_move(name: str, by: str, places: Iterable[str]) -> list[str]:

@@ -30,9 +30,10 @@ from ckptdiff.storage import Location, locate
 _Layout = Callable[[Folder], Checkpoint | None]
 
 
-def exports_in(folder: Folder) -> list[str]:
-    """The names of its models that are one file for another runtime."""
-    return gguf.models_in(folder, or_projectors=False)
+def exports_in(folder: Folder, whole_only: bool = False) -> list[str]:
+    """The names of its files for another runtime; with `whole_only`, those of a whole model."""
+    names = gguf.models_in(folder)
+    return [name for name in names if not (whole_only and gguf.is_projector(name))]
 
 
 def open_checkpoint(where: str | os.PathLike[str] | Location) -> Checkpoint:

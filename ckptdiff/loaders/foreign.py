@@ -13,6 +13,7 @@ from ckptdiff.containers.torch_pickle import Wrapped
 from ckptdiff.core.checkpoint import Checkpoint, Part
 from ckptdiff.core.errors import DamagedFile, Unsupported
 from ckptdiff.core.files import Folder, Source
+from ckptdiff.core.names import WRAPPERS
 
 _MEGATRON, _META = "Megatron", "Meta's Llama format"
 
@@ -41,7 +42,7 @@ _PIECE_FILES = {
     "DeepSpeed's pipeline parallelism": r"layer_\d+(-model_\d+)?-model_states\.pt",
 }
 # One tensor name that gives the writer away, with any wrappers that training leaves in it.
-_LAYER = r"(?:_orig_mod\.|module\.)*layers\.\d+\.(?:_\w+\.)*"
+_LAYER = rf"(?:(?:{'|'.join(WRAPPERS)}|module)\.)*layers\.\d+\.(?:_\w+\.)*"
 _TENSOR_NAMES = {
     _MEGATRON: r"(.*\.)?decoder\.layers\.(\d+\.)?self_attention\.linear_proj\.weight",
     "torchtitan": _LAYER + r"attention\.qkv_linear\..+",

@@ -23,14 +23,18 @@ def recognises(source: Source) -> bool:
         return False
 
 
-def models_in(folder: Folder, or_projectors: bool = True) -> list[str]:
-    """The first file of each. A vision model's projector is a second file, and no model."""
+def models_in(folder: Folder) -> list[str]:
+    """The first file of each."""
     models: dict[str, str] = {}
     for name in natural_sorted(folder.files):
         if name.lower().endswith(ENDING) and not name.startswith(MACOS_ATTRIBUTES):
             models.setdefault(_split_of(name)[0], name)
-    whole = [name for name in models.values() if "mmproj" not in name]
-    return whole or (list(models.values()) if or_projectors else [])
+    return [name for name in models.values() if not is_projector(name)] or list(models.values())
+
+
+def is_projector(name: str) -> bool:
+    """A vision model's projector comes as a second file."""
+    return "mmproj" in name
 
 
 def open_folder(folder: Folder) -> Checkpoint | None:

@@ -10,11 +10,17 @@ from pathlib import Path
 
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.files import Folder
-from ckptdiff.loaders.side_files import CONFIG, json_object, model_files
+from ckptdiff.loaders.side_files import (
+    CONFIG,
+    SPECIAL_TOKENS,
+    TOKENIZER_CONFIG,
+    json_object,
+    model_files,
+)
 
 _SETTINGS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
     "preprocessor_config.json",
     "processor_config.json",
 )
@@ -28,7 +34,7 @@ def has_tokenizer(folder: Folder) -> bool:
 
 def chat_template(folder: Folder) -> object:
     own = folder.files.get("chat_template.jinja")
-    settings = json_object(folder.files.get("tokenizer_config.json"))
+    settings = json_object(folder.files.get(TOKENIZER_CONFIG))
     return own.read().decode(errors="replace") if own else settings.get("chat_template")
 
 

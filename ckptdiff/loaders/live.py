@@ -22,6 +22,7 @@ from ckptdiff.loaders.state_dicts import parts_of
 from ckptdiff.observer.loads import random_layers
 from ckptdiff.storage.memory import MemoryFolder
 
+# Those of the wrappers that leave the tensors of the module inside whole, unlike FSDP.
 _WRAPPED = ("module", "_orig_mod", "_module")
 
 

@@ -101,9 +101,9 @@ def _parse(source: Source) -> Parsed:
     if not isinstance(content, dict):
         return invalid("does not hold a JSON object")
     # A tokenizer's file is large, and nothing walks it in depth.
-    if source.name != "tokenizer.json" and _too_deep(content):
+    if source.name != TOKENIZER and _too_deep(content):
         return invalid(f"is nested beyond the limit of {MAX_JSON_DEPTH} levels")
-    if source.name != "tokenizer.json" and source.size <= SMALL_FILE_BYTES:
+    if source.name != TOKENIZER and source.size <= SMALL_FILE_BYTES:
         remember_secrets(content)
     encoding = json.detect_encoding(raw)
     if encoding == "utf-8":

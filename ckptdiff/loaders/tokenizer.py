@@ -10,7 +10,13 @@ from typing import Any
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.files import Folder
 from ckptdiff.loaders.harmless import chat_template
-from ckptdiff.loaders.side_files import MAX_JSON_BYTES, json_object
+from ckptdiff.loaders.side_files import (
+    MAX_JSON_BYTES,
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    json_object,
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ def read_vocabulary(folder: Folder) -> Vocabulary | None:
     def side(name: str) -> Config:
         return json_object(folder.files.get(name))
 
-    fast, settings = side("tokenizer.json"), side("tokenizer_config.json")
+    fast, settings = side(TOKENIZER), side(TOKENIZER_CONFIG)
     ids = _numbered(_as(dict, fast.get("model")).get("vocab")) or _numbered(side("vocab.json"))
     if not ids and (listed := folder.files.get("vocab.txt")):
         raw = listed.read(0, MAX_JSON_BYTES)
@@ -67,7 +73,7 @@ def read_vocabulary(folder: Folder) -> Vocabulary | None:
     additions = _numbered(side("added_tokens.json"))
     additions |= {token: n for token, n in added if isinstance(token, str) and type(n) is int}
     ids |= additions
-    roles = {**side("special_tokens_map.json"), **settings}
+    roles = {**side(SPECIAL_TOKENS), **settings}
     roles |= _as(dict, settings.get("extra_special_tokens"))
     special = {
         role: text

@@ -1,4 +1,4 @@
-"""Holds a data set against a model, to find the rows that would end a run."""
+"""Checks a data set against a model, to find the rows that would end a run."""
 
 from ckptdiff.preflight.check import check_data
 from ckptdiff.preflight.rules import RULES

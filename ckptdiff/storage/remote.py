@@ -169,8 +169,8 @@ class _ReadAhead:
             # Only after a first bulk read: a large header must not pull weights with it.
             bulk = min(len(out), len(self._data)) >= _BULK_READ_BYTES
             ahead = min(_READ_AHEAD_BYTES, self._file.size - offset) if bulk else 0
-            self._start = offset
             self._data = self._file.request(offset, offset + max(len(out), ahead))
+            self._start = offset  # only now, as the request may fail
         out[:] = memoryview(self._data)[offset - self._start :][: len(out)]
         return len(out)
 

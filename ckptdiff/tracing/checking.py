@@ -55,7 +55,7 @@ def check_run(run: list[Node], options: Options) -> dict[Node, Outcome]:
     assert first.run
     base = _reference(first, run[0].base or next(iter(first.parents), None))
     timeline = ["timeline", as_argument(first.run.location.text)]
-    outcomes = {node: Outcome(checked_with=timeline) for node in run}
+    outcomes = {node: Outcome(checked_with=[*timeline]) for node in run}
     by_name = {node.found.member.name: node for node in run if node.found and node.found.member}
     members = [member for member in first.run.members if member.name in by_name]
     try:
@@ -63,7 +63,7 @@ def check_run(run: list[Node], options: Options) -> dict[Node, Outcome]:
             first.run.location, members, base, replace(options, reads_once=True, must_fit=False)
         )
     except CkptdiffError as error:
-        outcomes[first].skipped.append(Skipped(first.run.location.text, str(error), failed=True))
+        outcomes[first].skipped.append(Skipped("the run", str(error), failed=True))
         return outcomes
     for finding in _serious(result.findings, outcomes[first]):
         names = finding.evidence.get("checkpoints") or [finding.evidence.get("checkpoint")]
@@ -87,7 +87,7 @@ def check_model(node: Node, options: Options, runner: Runner | None) -> Outcome:
     except (NotACheckpoint, DamagedFile) as error:
         outcome.findings.append(UNREADABLE.found(f"{error}.").finding)
     except CkptdiffError as error:
-        outcome.skipped.append(Skipped(node.path, str(error), failed=True))
+        outcome.skipped.append(Skipped("the model", str(error), failed=True))
     return outcome
 
 
@@ -158,7 +158,7 @@ def _check_as_copy(
         original = open_original(opened, base[0].model if base else None, options, node.checkpoint)
     except CkptdiffError as reason:
         outcome.is_undecided = True
-        outcome.skipped.append(Skipped(f"whether {node.path} is {source.path}", str(reason)))
+        outcome.skipped.append(Skipped(f"the comparison with {source.path}", str(reason)))
         return False
     result = _verified(node, None, replace(options, source=original))
     if runner and evidence_in(result.findings, "can_run"):
@@ -182,7 +182,7 @@ def _check_as_copy(
     outcome.evidence += [each.message for each in doubts]
     outcome.is_undecided |= bool(doubts)
     if doubts and not runner and all(each.evidence.get("can_run") for each in doubts):
-        outcome.skipped.append(Skipped(f"whether {node.path} is faithful", "--run decides that"))
+        outcome.skipped.append(Skipped("whether it is faithful", "--run decides that"))
     if result.source and not doubts:
         outcome.evidence.append(f"Compared in full, it is {result.source.summary}.")
     return True

@@ -14,7 +14,7 @@ from ckptdiff.core.checkpoint import Checkpoint, Config
 from ckptdiff.core.errors import CkptdiffError, DamagedFile
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.lazy import cached_property
-from ckptdiff.lineage.finder import HUB_ID, on_this_machine, place_named, places_after_a_move
+from ckptdiff.lineage.finder import HUB_ID, on_this_machine, places_after_a_move, places_named
 from ckptdiff.loaders.records import Records, key_of
 from ckptdiff.loaders.training_arguments import ARGUMENTS
 from ckptdiff.loaders.training_files import writer_of
@@ -107,8 +107,9 @@ class Bases:
         return {key_of(n.checkpoint): n for n in self._whole if n.model and n.checkpoint}
 
     def _node_named(self, name: str, node: Node, model: Model) -> Node | None:
-        if place := place_named(name, node.path, self._by_path):
-            return self._by_path[place]
+        for place in places_named(name, node.path):
+            if place in self._by_path:
+                return self._by_path[place]
         key = name, model.adapter_revision
         if key not in self._outside:
             self._outside[key] = self._opened(*key, node)

@@ -11,7 +11,6 @@ from ckptdiff.core.errors import NotACheckpoint
 from ckptdiff.core.findings import (
     BEHAVIOUR_CHECK,
     SEVERITIES,
-    SOURCE_CHECK,
     Finding,
     Skipped,
     by_severity,
@@ -35,11 +34,8 @@ from ckptdiff.tracing.opening import Bases, nodes_of
 from ckptdiff.tracing.rules import COPIES_DIFFER
 from ckptdiff.tracing.search import Search
 from ckptdiff.tracing.served import served_step
-from ckptdiff.verifier.unread import BY_TIMELINE
 
 Outcomes = dict[Node, Outcome]
-# Each model's own check would advise a flag for these, and trace has made that comparison.
-_COVERED = (BEHAVIOUR_CHECK, SOURCE_CHECK)
 
 
 def find_lineage(places: list[Location], options: Options) -> tuple[list[Node], list[Skipped]]:
@@ -84,7 +80,7 @@ def trace(
     places: list[Location], options: Options, strict: bool, prompts: list[Prompt]
 ) -> TraceResult:
     nodes, skipped = find_lineage(places, options)
-    outcomes = _checked(nodes, replace(options, server=None))
+    outcomes = _checked(nodes, replace(options, server=None, traced=True))
     answers = []
     if options.runner:
         answers = side_by_side(nodes, outcomes, prompts, options)
@@ -220,7 +216,7 @@ def _skipped(outcomes: Outcomes) -> list[Skipped]:
     places: dict[Skipped, list[str]] = {}
     for node, outcome in outcomes.items():
         for each in outcome.skipped:
-            if each.failed or not (each.check in _COVERED or each.reason == BY_TIMELINE):
+            if each.failed or each.check != BEHAVIOUR_CHECK:  # trace says that once, for all
                 places.setdefault(each, []).append(
                     node.run.location.text if node.run else node.path
                 )
@@ -228,7 +224,5 @@ def _skipped(outcomes: Outcomes) -> list[Skipped]:
     for each, paths in places.items():
         first, *others = Counter(paths)
         where = count(len(others) + 1, "model") if others else first
-        found.append(
-            each if first in each.check else replace(each, check=f"{each.check}, in {where}")
-        )
+        found.append(replace(each, check=f"{each.check}, in {where}"))
     return found

@@ -43,7 +43,7 @@ def _with_another(case: Case) -> Iterator[DeeperCheck]:
         return
     if not case.checkpoint.owns_folder:
         return
-    exports = exports_in(folder)
+    exports = exports_in(folder, whole_only=True)
     if exports and isinstance(folder, LocalFolder) and not case.is_adapter:
         question = "is that file a correct export of this model?"
         yield _beside(folder.path_of(exports[0]), "--source", here, question)

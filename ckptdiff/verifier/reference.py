@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckptdiff.core.checkpoint import Config
-from ckptdiff.core.config_edits import Edits, edited, without
+from ckptdiff.core.config_edits import Edits, edited, flat_fields
 from ckptdiff.core.findings import Finding, errors_in, failures_in
 from ckptdiff.core.libraries import kind_of
 from ckptdiff.core.releases import edits_for_v4
+from ckptdiff.core.settings import is_harmless
 from ckptdiff.diagnosis import Case, Known, advice
 from ckptdiff.diagnosis.tokens import token_tables
 from ckptdiff.verifier.examination import Examination
 
 _TASK = ("architectures", "id2label", "label2id", "num_labels", "_num_labels")
-_INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 
 
 def reference_config(case: Case, own: Config | None, edits: Edits) -> Config | None:
@@ -60,7 +60,7 @@ def misfits_with_reference(examination: Examination, edits: Edits) -> list[Findi
     case = examination.case
     own = case.draft.config
     config = reference_config(case, own, edits)
-    if config is None or without(config, _INCIDENTAL) == without(own, _INCIDENTAL):
+    if own is None or config is None or _for_loading(config) == _for_loading(own):
         return []
     options = replace(
         case.options,
@@ -89,6 +89,10 @@ def misfits_with_reference(examination: Examination, edits: Edits) -> list[Findi
         for finding in fit.findings
         if not _is_known(finding, errors_in(known) if finding.severity == "error" else known)
     ]
+
+
+def _for_loading(config: Config) -> Config:
+    return {f: value for f, value in flat_fields(config).items() if not is_harmless(f, "loading")}
 
 
 def _is_known(finding: Finding, known: list[Finding]) -> bool:

@@ -13,7 +13,6 @@ from ckptdiff.loaders.training_files import STATE_FILE
 
 _PROSE = (".md", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf", ".html", ".log")
 _MOST_NAMES = 12
-BY_TIMELINE = "ckptdiff timeline checks them"
 
 
 def list_unread(case: Case) -> None:
@@ -27,8 +26,10 @@ def list_unread(case: Case) -> None:
     if not (checkpoint.owns_folder or checkpoint.picked):
         return
     folder = checkpoint.folder
-    if inner := numbered_folders(folder):
-        case.skip(f"the {count(len(inner), 'checkpoint')} inside it", BY_TIMELINE)
+    if (inner := numbered_folders(folder)) and not case.options.traced:
+        case.skip(
+            f"the {count(len(inner), 'checkpoint')} inside it", "ckptdiff timeline checks them"
+        )
     parts = [*checkpoint.opened_parts, *case.known.compared_copies]
     weights = {file.source for part in parts for file in part.files}
     unread = [

@@ -13,14 +13,7 @@ from ckptdiff.checks.training.strict_resume import REFUSED
 from ckptdiff.core import formats
 from ckptdiff.core.checkpoint import Checkpoint
 from ckptdiff.core.errors import CkptdiffError
-from ckptdiff.core.findings import (
-    BEHAVIOUR_CHECK,
-    SOURCE_CHECK,
-    Finding,
-    by_severity,
-    errors_in,
-    passes,
-)
+from ckptdiff.core.findings import BEHAVIOUR_CHECK, Finding, by_severity, errors_in, passes
 from ckptdiff.core.results import LoadReport, Mismatch, Resume, ServerCheck, VerifyResult
 from ckptdiff.diagnosis import Case, Draft, Options
 from ckptdiff.diagnosis.running import runnable
@@ -148,7 +141,9 @@ def _list_unchecked(case: Case, has_errors: bool, was_served: bool) -> None:
     if case.known.faithful_in:  # where transformers could not run it
         case.skipped = [each for each in case.skipped if each.check != BEHAVIOUR_CHECK]
     if checkpoint.format.exporter and not (has_errors or options.source):
-        case.skip(SOURCE_CHECK, "--source MODEL does that")
+        if not options.traced:
+            check = "whether it matches the model that it was converted from"
+            case.skip(check, "--source MODEL does that")
     elif not (case.known.behaviour or case.known.faithful_in or was_served):
         could_run = case.by_transformers and (case.has_model or case.is_adapter)
         if not could_run or checkpoint.only_members or case.is_diffusion_lora:

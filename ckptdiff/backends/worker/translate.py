@@ -66,8 +66,9 @@ class _Recorder(TorchDispatchMode):
         return len(self.steps) - 1
 
     def _view(self, step: int, shape: Sequence[int], offset: int, strides: Sequence[int]) -> int:
-        view = RespellingStep("view", "", [step], list(shape), offset, list(strides))
-        return self.add(view)
+        return self.add(
+            RespellingStep("view", inputs=[step], shape=[*shape], offset=offset, strides=[*strides])
+        )
 
     def remember(self, tensor: Any, step: int) -> None:
         # The storage holds the axes in the order of their strides.

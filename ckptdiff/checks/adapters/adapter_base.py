@@ -57,7 +57,6 @@ UNUSED = Rule(
 
 @needs(AN_ADAPTER)
 def check(case: Case) -> Effects:
-
     config = case.adapter.settings
     fit = fit_of(case.adapter, config)
     if fit.unasked:

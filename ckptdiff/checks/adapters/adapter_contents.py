@@ -33,7 +33,6 @@ CONFIG = Rule(
 
 @needs(AN_ADAPTER)
 def check(case: Case) -> Effects:
-
     path = case.adapter_config_path
     on_disk, damage = read_json(case.checkpoint.folder.find(path))
     if on_disk is None and damage:

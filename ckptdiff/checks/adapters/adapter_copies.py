@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptdiff.core.checkpoint import Part
-from ckptdiff.core.names import brief, count, shell_word, unwrapped
+from ckptdiff.core.names import as_argument, brief, command_line, count, unwrapped
 from ckptdiff.core.tensors import Tensor
 from ckptdiff.diagnosis import Case, Effects, Skipped, advice
 from ckptdiff.diagnosis.damage import report
@@ -32,7 +32,7 @@ def check(case: Case) -> Effects:
 def _compare_copy(case: Case, loaded: str, name: str, copy: Part) -> Effects:
     own, resumed = case.draft.source, name == FSDP_WEIGHTS
     reader = " A resume under FSDP reads it." if resumed else f" PEFT loads {loaded} instead."
-    extract = f"ckptdiff repair {shell_word(case.checkpoint.folder.path_of(name))} -o OUT"
+    extract = command_line("repair", as_argument(case.checkpoint.folder.path_of(name)), "-o", "OUT")
     if copy.damage:
         # Fetching only one of a repository's formats leaves pointers, and is no fault.
         if resumed or copy.damage[0].kind != "lfs-pointer":

@@ -39,7 +39,6 @@ _READS_POOLER = re.compile(r"Classification|MultipleChoice")
 
 @needs(AN_ADAPTER)
 def check(case: Case) -> Effects:
-
     if frozen := frozen_weights(case):
         yield from _changed(case, frozen)
     else:

@@ -23,7 +23,6 @@ GAP = Rule(
 
 @needs(EVERY_NAME)
 def check(case: Case) -> Effects:
-
     view = case.view
     stored = list(view.unpacked.headers)
     gaps: dict[str, dict[str, set[int]]] = {}

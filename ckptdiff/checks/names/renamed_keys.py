@@ -15,7 +15,6 @@ Change = tuple[str, str]
 
 @needs(UNPAIRED_NAMES)
 def check(case: Case) -> Effects:
-
     pairs = _trusted(_pairs(case))
     view = case.view
     prefix = case.blueprint.body
@@ -96,8 +95,8 @@ def _pairs(case: Case) -> dict[str, str]:
 
 
 def _modern(name: str) -> str:
-    head, _, leaf = name.rpartition(".")
-    return f"{head}.{OLD_SPELLINGS[leaf]}" if leaf in OLD_SPELLINGS else name
+    new = OLD_SPELLINGS.get(leaf(name))
+    return f"{parent(name)}.{new}" if new else name
 
 
 def _kind_and_layer(name: str) -> tuple[str, tuple[int, ...]]:

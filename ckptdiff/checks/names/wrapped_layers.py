@@ -50,7 +50,6 @@ _KINDS = (
 
 @needs(UNPAIRED_NAMES)
 def check(case: Case) -> Effects:
-
     yield from _wrapped_in_the_file(case)
     if case.view.backend.strict:
         yield from wrapped_in_the_model(case.missing, case.unexpected)

@@ -5,10 +5,10 @@ from functools import partial
 
 from ckptdiff.backends.readings import Template
 from ckptdiff.comparison.settings import Found
+from ckptdiff.comparison.tokenizers import written_template_differences
 from ckptdiff.core.files import Folder
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import listing
-from ckptdiff.core.results import SettingDiff
 from ckptdiff.diagnosis import (
     Case,
     Diagnosis,
@@ -127,11 +127,9 @@ def _is_cut_short(case: Case) -> bool:
 
 
 def _of_templates(damaged: object, a: Model, b: Model) -> Found:
-    ours, theirs = chat_template(a.folder), chat_template(b.folder)
-    if isinstance(ours, str) and ours not in (theirs, damaged):
-        yield SettingDiff(
-            CHAT_TEMPLATE, "template", ours, theirs, "chats are formatted differently"
-        )
+    """Going by the files, as neither tokenizer need load."""
+    if isinstance(ours := chat_template(a.folder), str) and ours != damaged:
+        yield from written_template_differences(a.environment, ours, chat_template(b.folder))
 
 
 def _without_prompt(case: Case, name: str) -> Effects:

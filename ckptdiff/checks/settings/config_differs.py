@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-import re
-
 from ckptdiff.backends import Unavailable
 from ckptdiff.comparison.settings import differences_in, of_configs
 from ckptdiff.core.config_edits import flat_fields
@@ -13,8 +11,6 @@ from ckptdiff.diagnosis.corroboration import other_configs
 from ckptdiff.diagnosis.needs import A_CONFIG, needs
 from ckptdiff.diagnosis.shared_rules import CONFIG_DIFFERS
 from ckptdiff.model import Model
-
-_SET_FOR_A_TASK = re.compile(r"token|positions$|max_position_embeddings$|n_ctx$|model_type$")
 
 
 @needs(A_CONFIG)
@@ -29,7 +25,7 @@ def check(case: Case) -> Effects:
     settled = flat_fields(case.options.config_edits)
     found = of_configs(Model(name, case.options.environment, config), case.model)
     apart = [each for each in differences_in(found) if each.field not in settled]
-    differing = {each.field: each.a for each in apart if not _may_be_trained_so(each.field)}
+    differing = {e.field: e.a for e in apart if not is_harmless(e.field, "fine-tuning")}
     ours = {each.field: each.b for each in apart}
     # Shapes speak for themselves, and are the business of other rules.
     if differing and not _same_shapes(case, differing):
@@ -58,10 +54,6 @@ def check(case: Case) -> Effects:
         blocks_repair=doubted,
         edits=differing,
     )
-
-
-def _may_be_trained_so(field: str) -> bool:
-    return is_harmless(field, "forward pass") or bool(_SET_FOR_A_TASK.search(field))
 
 
 def _same_shapes(case: Case, edits: dict[str, object]) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckptdiff.backends import Environment
 from ckptdiff.core.config_edits import edited, flat_fields
 from ckptdiff.core.names import brief, listing
-from ckptdiff.core.releases import edits_for_v4
+from ckptdiff.core.releases import edits_for_v4, release_of
 from ckptdiff.diagnosis import Case, Effects, advice
 from ckptdiff.diagnosis.config_fix import as_flags, config_fix, shown
 from ckptdiff.diagnosis.needs import TRANSFORMERS, needs
@@ -67,7 +67,7 @@ def check_config(case: Case) -> Effects:
             severity="error",
             fixed=fixed,
         )
-    newer = str((saved.config or {}).get("transformers_version")).startswith("5.")
+    newer = release_of(saved.config.get("transformers_version")) >= (5,)
     if newer and case.options.environment.python and (lost := _lost_on_the_way(case, saved)):
         yield VERSION.found(
             f"{case.view.backend.library} has no setting for {listing(lost, 5)}, so it may compute "

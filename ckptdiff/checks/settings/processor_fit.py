@@ -158,9 +158,8 @@ def _fit(case: Case, own: Model, files: list[str]) -> Effects:
         }
         fix, fixed = undecided(possibilities), None
     only_frames = len(misfit.made) == 2 and misfit.made[0] == misfit.wanted[0]
-    fixed, fix = (
-        (None, advice("have the processor pad to that length")) if only_frames else (fixed, fix)
-    )
+    if only_frames:
+        fix, fixed = advice("have the processor pad to that length"), None
     adaptable = only_frames or misfit.section == "vision_config."
     yield MISMATCH.found(
         f"The processor ({_said(stated)}) makes input of shape {misfit.made}, and the config "

@@ -37,7 +37,6 @@ _MOST_BYTE_TOKENS = 2000  # tokenizers of bytes or characters need no file
 
 @needs(OWN_FOLDER)
 def check(case: Case) -> Effects:
-
     files = case.checkpoint.folder.files
     for name, source in files.items():
         # Beside tokenizer.json, the older files are not read.
@@ -99,7 +98,7 @@ def _no_vocabulary(case: Case) -> Effects:
     fast = settings.get("backend") == "tokenizers" or "Fast" in str(settings.get("tokenizer_class"))
     if fast or (type(size) is int and size > _MOST_BYTE_TOKENS):
         yield TOKENIZER_INVALID.found(
-            f"The folder has tokenizer_config.json, but no {TOKENIZER} or other vocabulary. The "
+            f"The folder has {TOKENIZER_CONFIG}, but no {TOKENIZER} or other vocabulary. The "
             "tokenizer fails to load, or loads empty.",
             advice("copy the tokenizer's other files from where it was saved"),
             about_files=[TOKENIZER],

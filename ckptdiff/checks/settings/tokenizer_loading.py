@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ckptdiff.backends import Environment, Unavailable
 from ckptdiff.backends.readings import SAMPLE_TEXTS, Encoding, Refused
+from ckptdiff.core.releases import release_of
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Skipped, advice, lossless, undecided
 from ckptdiff.diagnosis.shared_rules import FOREIGN_TOKENIZER, TOKENIZER_INVALID, VERSION
 from ckptdiff.diagnosis.token_values import tables_of
@@ -122,7 +123,7 @@ def _by_another_release(case: Case, model: Model) -> bool:
     by_5 = "backend" in (model.json(TOKENIZER_CONFIG) or {})
     if case.options.environment.has_transformers_4:
         return by_5
-    return not by_5 and str(model.config.get("transformers_version")).startswith("4.")
+    return not by_5 and release_of(model.config.get("transformers_version"))[:1] == (4,)
 
 
 def _apart(loaded: Encoding, saved: Encoding | None) -> str | None:

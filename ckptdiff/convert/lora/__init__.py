@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ckptdiff.backends import PeftBackend, TransformersBackend, Unavailable
-from ckptdiff.backends.answers import Change
+from ckptdiff.backends.answers import Change, headers_of
 from ckptdiff.backends.respelling import respell
 from ckptdiff.convert.converter import Conversion, Converter, Example
 from ckptdiff.convert.lora.sums import Adapted, Factors, Sum, WithRows
@@ -65,7 +65,7 @@ class _Merger:
                 prefix + name if prefix + name in model.blueprint.shapes else name: tensor
                 for name, tensor in stored.items()
             }
-        self._load = load = model.load({n: (t.dtype.name, t.shape) for n, t in stored.items()})
+        self._load = load = model.load(headers_of(stored))
         shapes, converted = model.blueprint.shapes, set(load.converted)
         self._stored = {name: t for name, t in stored.items() if load.model_name(name) in shapes}
         self._spelling = {load.model_name(n): n for n in self._stored if n not in converted}

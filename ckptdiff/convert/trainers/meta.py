@@ -10,12 +10,11 @@ from ckptdiff.convert.trainers.decoder import EMBEDDING, HEAD, Heads, Layout, Te
 from ckptdiff.core.checkpoint import Checkpoint, Config
 from ckptdiff.core.config_edits import Edits
 from ckptdiff.core.errors import Unsupported
-from ckptdiff.core.names import natural_sorted
+from ckptdiff.core.names import natural_sorted, unwrapped
 from ckptdiff.core.tensors import Tensor, view
 from ckptdiff.loaders.partitions.consolidated import PARAMS
 from ckptdiff.loaders.side_files import json_object
 
-_WRAPPER = re.compile(r"^(?:model|module)\.|_orig_mod\.|_checkpoint_wrapped_module\.")
 _LAYER = re.compile(r"layers\.(\d{1,6})\.(.+)")
 _EXPERTS = re.compile(r"(?:moe|feed_forward)\.(?:routed_)?experts\.(w\d+)(?:\.weight|_E..)?")
 # Tables that are built anew, and the state that torchtitan saves beside the model's own names.
@@ -53,8 +52,13 @@ _OTHER_FIELDS = (
 _SETTINGS = ("num_attention_heads", "rope_theta", "rms_norm_eps")
 
 
+def _own_name(name: str) -> str:
+    """torchtitan saves the model under the key `model`."""
+    return unwrapped(unwrapped(name).removeprefix("model."))
+
+
 def _recognises(tensors: Tensors, config: Config) -> bool:
-    plain = (_WRAPPER.sub("", name) for name in tensors if name.endswith("attention.wo.weight"))
+    plain = (_own_name(name) for name in tensors if name.endswith("attention.wo.weight"))
     return config.get("model_type") in (None, "llama", "mistral") and any(map(_LAYER.match, plain))
 
 
@@ -83,7 +87,7 @@ def convert(stored: Tensors, params: Config, like: Config) -> Translated:
     found = {
         new: piece
         for name, tensor in stored.items()
-        for new, piece in _renamed(_WRAPPER.sub("", name), tensor, heads)
+        for new, piece in _renamed(_own_name(name), tensor, heads)
     }
     family = decoder.family_of(found, like, "mistral" if is_mistral else "llama")
     # Qwen3 rotates the two halves of a head, as transformers does.

@@ -94,8 +94,7 @@ def explain(question: Question) -> Iterator[Finding]:
     )
     if loader_prefix and not any(f.severity == "error" for f in findings):
         yield _wrapped_model(loader_prefix)
-    body = model.blueprint.body
-    has_head = any(name.startswith(body) for name in model.blueprint.shapes)
+    body, has_head = model.blueprint.body, model.blueprint.has_head
     if report.missing and has_head and not any(name.startswith(body) for name in report.missing):
         question.inferred.append(
             "Only the head is missing. That is normal when fine-tuning starts from a base model, "

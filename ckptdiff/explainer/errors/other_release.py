@@ -60,11 +60,6 @@ _KINDS = (
         "transformers",
     ),
     (
-        r"unknown (?:model architecture|pre-tokenizer type): .[\w.-]+",
-        "The GGUF names an architecture or a pre-tokenizer that this build does not know",
-        "llama.cpp",
-    ),
-    (
         r"rope_scaling. must be a dictionary with",
         "config.json has a kind of rope_scaling that the reader's transformers does not know",
         "transformers",

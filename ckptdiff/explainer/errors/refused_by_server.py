@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ckptdiff.core.findings import Finding
-from ckptdiff.core.names import shell_word
+from ckptdiff.core.names import WRAPPERS, as_argument, command_line, shell_word
 from ckptdiff.diagnosis import Rule, advice
 from ckptdiff.explainer.errors.other_release import NEWER
 from ckptdiff.explainer.question import Question
@@ -32,7 +32,7 @@ _STRAYS = (
         "The weights still have PEFT's names: the adapter was saved in place of a merged model",
     ),
     (
-        r"_orig_mod|^module\b|_fsdp_|_checkpoint_wrapped|_flat_param",
+        "|".join([*(rf"\b{name}\b" for name in WRAPPERS), r"^module\b|_fsdp_|_flat_param"]),
         "The names carry the prefix of a wrapper, such as torch.compile, DDP or FSDP",
     ),
     (
@@ -207,7 +207,7 @@ def _found(question: Question, said: str, cause: str, in_gguf: bool) -> Finding:
         place = question.checkpoint.location
     elif question.reference and not (in_gguf or places):
         place = question.reference.name
-    command = f"ckptdiff verify {shell_word(f'./{place}' if place.startswith('-') else place)}"
+    command = command_line("verify", as_argument(place))
     if in_gguf:
         source = shell_word(question.reference.name) if question.reference else "MODEL"
         command += f" --source {source} shows whether the conversion or the model it came from"

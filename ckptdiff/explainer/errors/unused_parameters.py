@@ -81,14 +81,14 @@ def _named(question: Question, suspects: list[str]) -> list[str]:
         [name for name in blueprint.parameters if name not in blueprint.frozen],
         blueprint.parameters,
     ]
-    readings = [[order[n] for n in numbers] for order in orders if numbers[-1] < len(order)]
-    if not readings:
+    possibilities = [[order[n] for n in numbers] for order in orders if numbers[-1] < len(order)]
+    if not possibilities:
         question.observed.append(
             f"DDP lists parameter {numbers[-1]:,}, but {blueprint.class_name} has only "
             f"{len(blueprint.parameters):,}; if the class is another, name it with --class."
         )
         return []
-    names = max(readings, key=lambda reading: len(set(reading) & set(suspects)))
+    names = max(possibilities, key=lambda each: len(set(each) & set(suspects)))
     question.observed.append(
         f"DDP lists parameter {ranges(numbers)}; in the model's order that is {brief(names)}."
     )

@@ -21,7 +21,7 @@ class Trials:
     model: TransformersBackend
     name: str
     intake: Intake
-    wrong: set[Shape] = field(default_factory=set)  # padding a batch does not mend these
+    wrong: set[Shape] = field(default_factory=set)  # padding a batch does not fix these
     short: set[Shape] = field(default_factory=set)
     long: set[Shape] = field(default_factory=set)
     untried: set[Shape] = field(default_factory=set)
