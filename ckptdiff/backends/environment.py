@@ -49,6 +49,10 @@ class Environment:
     @in_worker("fields.usual_in_generation")
     def generation_field_names(self) -> list[str]: ...
 
+    @in_worker("processors.defaults")
+    def processor_defaults(self, class_name: str) -> Config:
+        """The defaults of the settings that this processor takes beside its parts."""
+
     @in_worker("settings.generation_refusal")
     def generation_refusal(self, settings: Config) -> str:
         """Why from_pretrained would refuse this generation config; empty if it would not."""

@@ -50,6 +50,7 @@ class TokenizerReading:
     as_saved: Encoding | None  # by tokenizer.json alone, with no class of transformers
     file_refusal: str | None  # why the tokenizers library does not read that file
     templates: dict[str, Template]
+    marks_segments: bool  # whether token_type_ids tell the second text of a pair from the first
 
     @property
     def template_tokens(self) -> set[str]:

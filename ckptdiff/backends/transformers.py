@@ -110,9 +110,13 @@ class TransformersBackend:
     def unbatched(self) -> Unbatched:
         """The modules whose input lacks the batch dimension, tried on a scaled-down copy."""
 
-    @in_worker("probes.pad_affects_positions")
+    @in_worker("fields.pad_affects_positions")
     def pad_affects_positions(self) -> bool:
         """RoBERTa and its kin count positions from the pad id on, so another id shifts them."""
+
+    @in_worker("fields.forward_reads")
+    def forward_reads(self, field: str) -> bool:
+        """Whether the class's own forward() consults this field of the config."""
 
     @in_worker("translate.respell")
     def respell(self, headers: Headers, like: Headers) -> Respelling:

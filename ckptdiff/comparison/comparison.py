@@ -97,6 +97,7 @@ class Comparison:
                 shape = min(a.shape, b.shape)
                 found.pairs[name] = Pair(crop(a, shape), crop(b, shape))
                 found.rows[name] = (a.shape[0], b.shape[0])
+        _crop_output_biases(found)
         return found
 
     def labels(self, names: Collection[str]) -> list[str]:
@@ -163,3 +164,13 @@ def _pair_tied_heads(found: Weights) -> None:
                 found.labels[name] = name
                 found.tied |= {} if side else {name: twin}
                 del alone[name]
+
+
+def _crop_output_biases(found: Weights) -> None:
+    """A bias has an entry for each token, and is resized with the tables."""
+    sizes = set(found.rows.values())
+    for name, (a, b) in found.pairs.items() if sizes else ():
+        if not (a.is_matrix or b.is_matrix) and (a.numel, b.numel) in sizes:
+            shape = min(a.shape, b.shape)
+            found.pairs[name] = Pair(crop(a, shape), crop(b, shape))
+            found.rows[name] = (a.numel, b.numel)

@@ -96,8 +96,9 @@ def gaps_of(pairs: dict[str, Pair], workers: Workers) -> dict[str, Gap]:
 
 def went_through_16_bits(copy: Tensor, original: Tensor) -> bool:
     """Whether the copy has the original's values in half precision, whatever its own dtype."""
-    rounded = (Cast(Cast(original, dtype), copy.dtype) for dtype in HALF_PRECISION)
-    return any(equal_values(copy, each) for each in rounded)
+    once = [Cast(original, dtype) for dtype in HALF_PRECISION]
+    twice = [Cast(each, other) for each, other in zip(once, HALF_PRECISION[::-1], strict=True)]
+    return any(equal_values(copy, Cast(each, copy.dtype)) for each in (*once, *twice))
 
 
 def _as_quantized(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:

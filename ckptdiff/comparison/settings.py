@@ -13,9 +13,9 @@ from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.libraries import TRANSFORMERS, kind_of, library_of
 from ckptdiff.core.results import SettingDiff
-from ckptdiff.core.settings import is_harmless
+from ckptdiff.core.settings import is_for_beams, is_for_sampling, is_harmless
 from ckptdiff.loaders.members import MODULES, is_sentence_model
-from ckptdiff.loaders.sentence_settings import sentence_settings
+from ckptdiff.loaders.sentence_settings import score_activation, sentence_settings
 from ckptdiff.loaders.side_files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -41,7 +41,7 @@ _EFFECTS = {
         ("_act$|activation|act_fn", "another activation function is applied"),
         ("eps(ilon)?$", "the norms' outputs shift, most where activations are small"),
         ("window|layer_types", "the attention window has a different size"),
-        ("tie_word", "one loads the head as a copy of the embedding"),
+        ("tie_word", "one ties its head to the embedding, which in a few models scales the output"),
         ("token_(id|index)$", "the model uses a different token in this role"),
         (r"^tokenizer\.", "the two tokenize text differently"),
         ("", "the model computes something else"),
@@ -58,6 +58,7 @@ _EFFECTS = {
     ),
     MODULES: (
         ("similarity", "the same vectors get other scores"),
+        ("activation", "CrossEncoder turns the same logits into other scores"),
         ("max_seq_length", "long texts are truncated at a different length"),
         ("", "the same text gives another vector"),
     ),
@@ -177,7 +178,10 @@ def of_tokenizers(a: Model, b: Model) -> Found:
 def of_processors(a: Model, b: Model) -> Found:
     def differences(a: Model, b: Model) -> Iterator[SettingDiff]:
         # What ties a tokenizer to an image processor, such as the tokens that an image takes.
-        x, y = (_stated(each.json(PROCESSOR_FILES[1]) or {}) for each in (a, b))
+        files = [each.json(PROCESSOR_FILES[1]) or {} for each in (a, b)]
+        named = files[0].get("processor_class") or files[1].get("processor_class")
+        usual = a.environment.processor_defaults(named) if isinstance(named, str) else {}
+        x, y = (_stated(usual | each) for each in files)
         shared = [f for f in x if f in y and "." not in f and f != "processor_class"]
         ours, theirs = ({f: own[f] for f in shared} | e.processor for e, own in ((a, x), (b, y)))
         return between(PROCESSOR_FILES[0], ours, theirs)
@@ -190,6 +194,11 @@ def of_processors(a: Model, b: Model) -> Found:
 
 def of_sentence_models(a: Model, b: Model) -> Found:
     ours, theirs = sentence_settings(a.folder), sentence_settings(b.folder)
+    activations = [score_activation(each.folder) for each in (a, b)]
+    if any(activations):
+        usual = "Sigmoid" if flat_fields(a.config).get("num_labels") == 1 else "Identity"
+        x, y = ({"activation_fn": each or usual} for each in activations)
+        yield from between(MODULES, x, y)
     if bool(ours) != bool(theirs) and (ours or theirs)["modules"] == ["Transformer"]:
         return  # a cross-encoder, which older releases saved without a list
     if bool(ours) != bool(theirs) and not is_sentence_model((plain := b if ours else a).folder):
@@ -236,11 +245,10 @@ def _of_fields(
         a, b = ({f: v for f, v in each.items() if leaf(f) == "model_type"} for each in (a, b))
     if file == GENERATION_CONFIG and not (a and b) and stated != [a, b]:
         return  # only one of them generates
+    # Those of a way of decoding that only one side uses follow from that switch.
+    one_sided = {f for f in a.keys() ^ b.keys() if is_for_sampling(f) or is_for_beams(f)}
     if a.get("do_sample") != b.get("do_sample") or a.get("num_beams") != b.get("num_beams"):
-        a, b = (
-            {f: v for f, v in x.items() if f in y or f == "eos_token_id"}
-            for x, y in ((a, b), (b, a))
-        )
+        a, b = ({f: v for f, v in each.items() if f not in one_sided} for each in (a, b))
     yield from between(file, a, b)
 
 

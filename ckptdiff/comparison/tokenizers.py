@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from ckptdiff.backends import Environment
 from ckptdiff.backends.readings import SAMPLE_TEXTS, Template
+from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.names import count
 from ckptdiff.core.results import SettingDiff
@@ -143,6 +144,10 @@ def tokenizer_differences(a: Model, b: Model) -> Iterator[SettingDiff]:
             if one != other:
                 yield SettingDiff(TOKENIZER, "decoding", one, other, "the same ids give other text")
                 break
+    if ours.marks_segments != theirs.marks_segments and any(map(_embeds_segments, (a, b))):
+        marks = ("returned" if each.marks_segments else "not returned" for each in (ours, theirs))
+        effect = "without them the model cannot tell the two texts of a pair apart"
+        yield SettingDiff(TOKENIZER_CONFIG, "token_type_ids", next(marks), next(marks), effect)
     yield from _of_special_tokens(a, b, ids)
     for field, effect in _OPTIONS.items():
         if ours.options.get(field) != theirs.options.get(field):
@@ -150,6 +155,11 @@ def tokenizer_differences(a: Model, b: Model) -> Iterator[SettingDiff]:
             yield SettingDiff(TOKENIZER_CONFIG, field, *values, effect)
     for name in {**ours.templates, **theirs.templates}:
         yield from _of_templates(name, ours.templates.get(name), theirs.templates.get(name))
+
+
+def _embeds_segments(model: Model) -> bool:
+    sizes = (n for f, n in flat_fields(model.config).items() if leaf(f) == "type_vocab_size")
+    return any(type(size) is int and size > 1 for size in sizes)
 
 
 def _of_special_tokens(a: Model, b: Model, ids: Ids) -> Iterator[SettingDiff]:

@@ -23,26 +23,32 @@ _LEARNED = re.compile(r"(weight|bias|scale|zero|g_idx)[^.]*$|\.weight\.|lora_|::
 def excuse_unneeded(
     rows: list[TensorDiff], a: Model, b: Model, read_values: bool
 ) -> tuple[list[TensorDiff], list[Skipped]]:
-    """Importing transformers takes seconds, so it is asked only about likely names."""
-    excused: dict[tuple[Status, str], Status | None] = {}
+    excused: dict[Status, dict[str, Status]] = {}
     skipped = []
     sides: dict[Status, tuple[Model, Model]] = {"only_a": (a, b), "only_b": (b, a)}
     for status, (holder, other) in sides.items():
-        lone = (row.name for row in rows if row.status == status)
-        names = [name for name in lone if _may_be_computed(name, holder.tensors[name])]
-        config = holder.config or other.config
-        if not (names and config):
-            continue
-        own, theirs = (_Loader(c, holder) for c in (config, other.config or config))
+        lone = [row.name for row in rows if row.status == status]
         try:
-            for name in names:
-                excused[status, name] = _excuse(name, own, theirs, read_values)
+            excused[status] = unneeded(lone, holder, other, read_values)
         except Unavailable as reason:
-            skipped.append(Skipped(f"whether the model needs {brief(names)}", str(reason)))
+            names = brief(name for name in lone if _may_be_computed(name, holder.tensors[name]))
+            skipped.append(Skipped(f"whether the model needs {names}", str(reason)))
     return [
-        replace(row, status=new) if (new := excused.get((row.status, row.name))) else row
+        replace(row, status=new) if (new := excused.get(row.status, {}).get(row.name)) else row
         for row in rows
     ], skipped
+
+
+def unneeded(lone: list[str], holder: Model, other: Model, read_values: bool) -> dict[str, Status]:
+    """Of the tensors that only `holder` has, those that the other does not miss, and why.
+
+    Importing transformers takes seconds, so it is asked only about likely names.
+    """
+    names = [name for name in lone if _may_be_computed(name, holder.tensors[name])]
+    if not (names and (config := holder.config or other.config)):
+        return {}
+    own, theirs = (_Loader(each, holder) for each in (config, other.config or config))
+    return {name: why for name in names if (why := _excuse(name, own, theirs, read_values))}
 
 
 def _may_be_computed(name: str, tensor: Tensor) -> bool:

@@ -12,11 +12,17 @@ Use = Literal[
 ]
 
 # They record how a file came about, or only training reads them, or the tensors say the same.
-_IN_A_CONFIG = (
-    r"^_|drop|dtype|_version$|architectures|cache|init|^output_(att|hidden_states|rout|past|scores)"
-    r"|^return_|loss|^ctc_|^mask_(time|feature|channel)|spec_augment|checkpointing|quantiz|label"
-    r"|pretraining_tp|^prefix$|finetuning_task|jitter|chunk_size_feed|implementation|torchscript"
-    r"|^summary_|^tf_|use_bfloat16|problem_type|tokenizer_class|name_or_path"
+_IN_A_CONFIG = "|".join(
+    (
+        r"^_(?!remove)|dtype|_version$|architectures|name_or_path|tokenizer_class|finetuning_task",
+        r"use_cache|^cache_(dir|config)$|implementation|torchscript|use_bfloat16|pretraining_tp",
+        r"chunk_size_feed|^output_(att|hidden_states|rout|past|scores)|^return_|^prefix$",
+        # ESM and NLLB-MoE also scale by their token dropout at inference.
+        r"(?<!token_)drop(out|att|_?path|_?connect|_\w*rate|_prob|_p$|$)",
+        r"init(?!ial_(prior|query)|_target|_option|_trk)|jitter|checkpointing|spec_augment",
+        r"^mask_(time|channel|feature(?!_size|_channels))|loss|^ctc_",
+        r"quantization(_config)?$|label(?!_length)|problem_type",
+    )
 )
 # For one pass over given ids, whatever generate() or the shapes make of these.
 _IN_A_PASS = (
@@ -44,3 +50,13 @@ _HARMLESS: dict[Use, str] = {
 def is_harmless(field: str, use: Use = "config") -> bool:
     """Whether a field, or the section that holds it, has no effect on what the model puts out."""
     return any(re.search(_HARMLESS[use], n) or is_secret_field(n) for n in field.split("."))
+
+
+def is_for_sampling(field: str) -> bool:
+    """Whether generate() reads it only with do_sample."""
+    return bool(re.fullmatch(r"temperature|(top|min|typical)_[khp]|(epsilon|eta)_cutoff", field))
+
+
+def is_for_beams(field: str) -> bool:
+    """Whether generate() reads it only with more than one beam."""
+    return field in ("length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")

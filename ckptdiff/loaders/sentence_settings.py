@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ckptdiff.core.checkpoint import Config
+from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.files import Folder
 from ckptdiff.loaders.members import SENTENCE_SETTINGS, TRANSFORMER_SETTINGS, modules
 from ckptdiff.loaders.side_files import CONFIG, TOKENIZER_CONFIG, json_object
@@ -59,6 +60,17 @@ def sentence_settings(folder: Folder) -> Config:
             stated = json_object(folder.find(f"{module.path}/{CONFIG}"))
             settings |= {f"{module.kind}.{field}": value for field, value in stated.items()}
     return settings
+
+
+def score_activation(folder: Folder) -> str | None:
+    """The class that CrossEncoder applies to the logits, wherever its release recorded that."""
+    config = flat_fields(json_object(folder.files.get(CONFIG)))
+    stated = (
+        json_object(folder.files.get(SENTENCE_SETTINGS)).get("activation_fn")
+        or config.get("sentence_transformers.activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+    )
+    return leaf(stated) if isinstance(stated, str) else None
 
 
 def _tokenizers_limit(folder: Folder) -> int | None:

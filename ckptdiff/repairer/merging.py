@@ -46,10 +46,12 @@ def merged(adapter: Examination, dtype: DType | None, edits: Config) -> Examinat
     case = adapter.case
     try:
         original = with_base.merged(case.adapter, edits)
+        merge, base = original.conversion, case.adapter.base
+        assert isinstance(merge, Merge)
+        if merge.unwritable:
+            raise Unavailable(merge.unwritable)
     except Unavailable as reason:
         raise CkptdiffError(f"{case.checkpoint.location} cannot be merged: {reason}") from reason
-    merge, base = original.conversion, case.adapter.base
-    assert isinstance(merge, Merge)
     part = Part(merge.tensors if dtype else _as_the_base_is_stored(merge))
     taken = with_base.small_files([*case.adapter.folders, base.folder])
     files = {name: source.read() for name, source in taken.items() if "/" not in name}

@@ -20,6 +20,8 @@ def next_command(node: Node, outcomes: dict[Node, Outcome]) -> list[str]:
     meant = next((by_path[f.evidence["last"]] for f in serious if "last" in f.evidence), None)
     is_merge = bool(node.link and node.link.kind == "merged" and node.parents)
     adapter = meant or (node.parents[-1] if is_merge else None)
+    if evidence_in(serious, "cannot_be_merged"):
+        return []
     if adapter and adapter.base and not (node.is_adapter or errors_in(outcomes[adapter].findings)):
         # An adapter may have been stacked on an earlier merge on purpose.
         is_meant = is_merge and all(finding.rule != OTHER_BASE.name for finding in serious)

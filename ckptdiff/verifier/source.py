@@ -26,6 +26,13 @@ def open_original(
     source: Checkpoint, base: Model | None, options: Options, copy: Checkpoint | None = None
 ) -> Model:
     """`source` is a whole model, or an adapter for `base`, by default for the one that it names."""
+    if source.only_members:
+        if options.part not in source.members:
+            raise CkptdiffError(
+                f"{source.location} holds several models; compare checks them all, or choose "
+                f"with --part among {listing(list(source.members), 8)}"
+            )
+        source = source.members[options.part]()
     translate(source, copy.config if copy else None, is_trusted=False)
     case = open_case(source, base, Options(environment=options.environment))
     part = case.draft.source

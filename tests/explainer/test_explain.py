@@ -263,3 +263,8 @@ def test_a_piece_of_a_path_in_the_source_is_not_the_file(argument, named):
         runpy.run_path("load.py")
     [found] = ckptdiff.explain(caught.value).findings
     assert f"ckptdiff verify {named} " in found.fix.summary
+
+
+def test_an_architecture_that_llama_cpp_does_not_know_is_named_once():
+    text = "llama_model_load: error loading model: unknown model architecture: 'newer'\n"
+    assert problems(ckptdiff.explain(text)) == ["reader-too-old"]

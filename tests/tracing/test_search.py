@@ -67,3 +67,10 @@ def test_verify_on_a_project_lists_its_models():
     base("project/outputs/a"), base("project/my model")
     said = printed(2, "verify", "project")
     assert "ckptdiff trace project" in said and "ckptdiff verify 'project/my model'" in said
+
+
+def test_a_damaged_projector_is_reported_though_it_is_no_whole_model():
+    base("model")
+    Path("export").mkdir()
+    Path("export/mmproj-f16.gguf").write_bytes(b"GGUF\x03\0\0\0" + bytes([1] + [0] * 9))
+    assert faults(ckptdiff.trace(".")) == [("export/mmproj-f16.gguf", "file-truncated")]

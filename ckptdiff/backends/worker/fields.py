@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from ckptdiff.backends import Unavailable
 from ckptdiff.backends.worker import build
 from ckptdiff.backends.worker.libraries import other_library
 from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.libraries import kind_of
-from ckptdiff.core.settings import is_harmless
+from ckptdiff.core.settings import is_for_beams, is_for_sampling, is_harmless
 
 _SHARED_CODE = ("masking_utils.py", "modeling_rope_utils.py", "cache_utils.py")
 _SPECIAL_ID = re.compile(r"(pad|bos|eos|sep|decoder_start)_token_id")
-_OF_SAMPLING = re.compile(r"temperature|(top|min|typical)_[khp]|(epsilon|eta)_cutoff")
-_OF_BEAMS = ("length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")
 
 
 def of_config(config: Config) -> Config:
@@ -29,26 +31,51 @@ def of_config(config: Config) -> Config:
         read = {f: value for f, value in stated if value is not None and not is_harmless(f)}
         return read | {"model_type": kind_of(config), "id2label": config.get("label_names")}
     built = build.make_config(config)
-    fields = _read_fields(built, _generates(config))
+    fields = _read_fields(built, _ids_in_forward(config))
     fields["model_type"] = config.get("model_type")
     # Names that the library made up say only how many there are, and the head's shape shows that.
     names = {str(number): name for number, name in sorted((built.id2label or {}).items())}
     if any(name != f"LABEL_{number}" for number, name in names.items()):
         fields["id2label"] = names
-    if built.problem_type == "multi_label_classification":  # a pipeline then takes the sigmoid
+    # A pipeline then takes the sigmoid of the logits, or leaves them as they are.
+    if built.problem_type in ("multi_label_classification", "regression"):
         fields["problem_type"] = built.problem_type
     return fields
 
 
-def _read_fields(built: transformers.PretrainedConfig, generates: bool) -> Config:
+def pad_affects_positions(config: Config, class_name: str | None) -> bool:
+    return any(
+        "pos" in name.rpartition(".")[2] and getattr(module, "padding_idx", None) is not None
+        for name, module in build.build(config, class_name)[0].named_modules()
+    )
+
+
+def forward_reads(config: Config, class_name: str | None, field: str) -> bool:
+    return f"config.{field}" in inspect.getsource(build.model_class(config, class_name).forward)
+
+
+def _ids_in_forward(config: Config) -> Callable[[str], bool]:
+    """A model that generates takes its special ids from the generation config, as a rule."""
+    if not _generates(config):
+        return lambda _: True
+
+    def shifts_positions(field: str) -> bool:
+        with suppress(Unavailable):
+            return field == "pad_token_id" and pad_affects_positions(config, None)
+        return False
+
+    return shifts_positions
+
+
+def _read_fields(built: transformers.PretrainedConfig, reads_id: Callable[[str], bool]) -> Config:
     in_model, in_config = _words(type(built).__module__)
     of_generation = vars(transformers.GenerationConfig())
     fields: Config = {}
     for name, value in build.with_defaults(built).items():
         if isinstance(section := getattr(built, name, None), transformers.PretrainedConfig):
-            fields |= {f"{name}.{f}": v for f, v in _read_fields(section, generates).items()}
+            fields |= {f"{name}.{f}": v for f, v in _read_fields(section, reads_id).items()}
         elif _SPECIAL_ID.fullmatch(name):
-            fields |= {name: value} if name in in_model and not generates else {}
+            fields |= {name: value} if name in in_model and reads_id(name) else {}
         elif name in in_model | in_config and name not in of_generation and not is_harmless(name):
             fields |= flat_fields({name: value})
     # Rotary settings had their kind under "type", and may now have it under both names.
@@ -90,8 +117,8 @@ def of_generation(config: Config, settings: Config | None) -> Config:
         field: value
         for field, value in fields.items()
         if value is not None and not is_harmless(field, "generation")
-        if fields.get("do_sample") or not _OF_SAMPLING.fullmatch(field)
-        if fields.get("num_beams") != 1 or field not in _OF_BEAMS
+        if fields.get("do_sample") or not is_for_sampling(field)
+        if fields.get("num_beams") != 1 or not is_for_beams(field)
     }
 
 

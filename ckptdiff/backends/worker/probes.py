@@ -114,10 +114,3 @@ def longest_input(config: Config, class_name: str | None, limit: int, name: str)
             model(**inputs_for(model, 1, limit))
             return limit
     return int(limit - padding - 1)
-
-
-def pad_affects_positions(config: Config, class_name: str | None) -> bool:
-    return any(
-        "pos" in name.rpartition(".")[2] and getattr(module, "padding_idx", None) is not None
-        for name, module in build(config, class_name)[0].named_modules()
-    )

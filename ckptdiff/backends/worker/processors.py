@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
 from importlib.util import find_spec
@@ -40,6 +41,21 @@ def fields(folder: str) -> Config:
     }
 
 
+def defaults(class_name: str) -> Config:
+    if class_name not in processing_auto.PROCESSOR_MAPPING_NAMES.values():
+        return {}
+    try:
+        parameters = inspect.signature(getattr(transformers, class_name).__init__).parameters
+    except (ImportError, AttributeError):  # it needs a package that is not installed
+        return {}
+    return {
+        name: each.default
+        for name, each in parameters.items()
+        if isinstance(each.default, (bool, int, float, str, type(None)))
+        if not re.search("tokenizer|processor|extractor|template", name)
+    }
+
+
 def try_loading(folder: str, with_tokenizer: bool) -> str | None:
     """Why it cannot be tried here, if so. That is an answer, so that the cache keeps it."""
     try:
@@ -52,8 +68,8 @@ def try_loading(folder: str, with_tokenizer: bool) -> str | None:
 def _loaded(folder: str) -> list[Any]:
     paths = (Path(folder, f"{name}processor_config.json") for name in ("pre", ""))
     stated = "".join(path.read_text("utf-8") for path in paths if path.exists())
-    kinds = ["AutoImageProcessor"] * bool(_OF_IMAGES.search(stated))
-    kinds += ["AutoFeatureExtractor"] * ("sampling_rate" in stated)
+    kinds = ["AutoImageProcessor"] if _OF_IMAGES.search(stated) else []
+    kinds += ["AutoFeatureExtractor"] if "sampling_rate" in stated else []
     return [_load(kind, folder) for kind in kinds]
 
 

@@ -61,7 +61,15 @@ def read(folder: str, config: Config | None, renders: bool) -> TokenizerReading:
             else templates.parsed(text, marks)
             for name, text in _templates(tokenizer, Path(folder)).items()
         },
+        _marks_segments(tokenizer),
     )
+
+
+def _marks_segments(tokenizer: transformers.PreTrainedTokenizerBase) -> bool:
+    try:
+        return any(tokenizer(*SAMPLE_TEXTS[:2]).get("token_type_ids", ()))
+    except Exception:  # it takes no pairs
+        return False
 
 
 def vocabulary(folder: str, config: Config | None) -> dict[str, int]:

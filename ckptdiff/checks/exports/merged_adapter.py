@@ -129,9 +129,10 @@ def check(case: Case) -> Effects:
         yield NOT_MERGED.found(
             f"The adapter changes {brief([*tied, *tied.values()])} in different ways, but the "
             "checkpoint has one matrix for both.",
-            _merge_again(case),
+            _merge_again(case, merge),
             tensors=tied,
-            merge_again=not case.checkpoint.format.exporter,
+            merge_again=not (case.checkpoint.format.exporter or merge.unwritable),
+            cannot_be_merged=merge.unwritable,
         )
     measured = _measure(case, comparison, merge)
     targets = {name: measured[name] for name in merge.targets if name in measured}
@@ -299,10 +300,10 @@ def _wrong_multiples(
             hint = _why_this_strength(strength, merge.adapter_settings)
         yield (TWICE if twice else STRENGTH).found(
             f"The adapter was merged into {base} at {strength:.1%} strength, in {where}.{hint}",
-            _merge_again(case),
+            _merge_again(case, merge),
             tensors=comparison.labels(scaled),
             strength=strength,
-            merge_again=not merge.named_base,
+            merge_again=not (merge.named_base or merge.unwritable),
         )
     if other := comparison.labels([name for name in rest if name not in scaled]):
         yield OTHER_BASE.found(
@@ -364,14 +365,16 @@ def _not_merged(
         return NOT_MERGED.found(" ".join(said), step, tensors=comparison.labels(absent))
     return NOT_MERGED.found(
         " ".join(said),
-        _merge_again(case),
+        _merge_again(case, merge),
         tensors=comparison.labels(absent),
         strength=total.strength,
-        merge_again=True,
+        merge_again=not merge.unwritable,
     )
 
 
-def _merge_again(case: Case) -> Fix:
+def _merge_again(case: Case, merge: Merge) -> Fix:
+    if merge.unwritable:
+        return advice("serve the adapter unmerged; a merge cannot keep its tied tensors apart")
     exported = case.checkpoint.format.exporter or case.quantization
     then = ", then export that" if exported else ""
     return advice(f"merge the adapter into its base again, with its own adapter_config.json{then}")

@@ -29,12 +29,11 @@ from ckptdiff.model import Model
 
 # A difference is an error, unless it is listed here. Exporters set these as they please, or the
 # weights show the same.
-_NOTES = re.compile(
-    r"(padding|truncation)_side|model_max_length|pad_token|.*vocab_size|.*tie_word_\w+"
-)
-# These matter only for some inputs.
+_NOTES = re.compile(r"(padding|truncation)_side|model_max_length|pad_token|.*vocab_size")
+# These matter only for some inputs. A length among the rotary settings changes every position.
 _WARNINGS = re.compile(
-    r".*(position_embeddings|positions|n_ctx|context_length|max_seq_length|model_type)|decoding"
+    r"(?!.*rope).*(position_embeddings|positions|n_ctx|context_length|max_seq_length|model_type)"
+    r"|decoding"
 )
 _WHOLE_FILES = ("tokenizer", "processor", "config")
 _MOST_FACTS, _MOST_CHARACTERS = 6, 80
@@ -129,6 +128,9 @@ def _severity(case: Case, comparison: Comparison, each: SettingDiff) -> Severity
 
 
 def _is_expected(case: Case, comparison: Comparison, each: SettingDiff) -> bool:
+    if leaf(each.field) == "tie_word_embeddings":  # Switch and UDOP scale their output by it
+        has_class = case.has_model and case.by_transformers
+        return not (has_class and case.view.model.forward_reads(each.field))
     if each.field == "id2label":
         return each.a is None or not (case.has_model and has_classes(case.blueprint))
     if each.field == "eos_token_id" and each.file == GENERATION_CONFIG:

@@ -1,33 +1,32 @@
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Collection
 
-from ckptdiff.backends import Unavailable
 from ckptdiff.comparison import Comparison
 from ckptdiff.comparison.gaps import Gap
 from ckptdiff.comparison.patterns import in_a_sentence
 from ckptdiff.comparison.quantizers import may_be_meant, transformation
-from ckptdiff.comparison.ties import is_vocabulary_matrix, tied_copies
+from ckptdiff.comparison.ties import is_vocabulary_matrix
 from ckptdiff.comparison.value_order import out_of_order
-from ckptdiff.core.names import (
-    SPARE_MODULE,
-    brief,
-    count,
-    is_constant,
-    is_under,
-    listing,
-    parent,
-    unwrapped,
-)
-from ckptdiff.diagnosis import Case, Draft, Effects, Known, Skipped, advice, undecided
+from ckptdiff.convert.lora import Merge
+from ckptdiff.core.names import brief, count, listing
+from ckptdiff.diagnosis import Case, Effects, Known, Skipped, advice, undecided
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
 from ckptdiff.diagnosis.shared_rules import SOURCE_DIFFERS, export_again
+from ckptdiff.diagnosis.unpaired import extra_tensors, lost_tensors, report_extra, report_lost
 from ckptdiff.loaders.members import is_sentence_model
 
 _CALIBRATION_REACH = 3.0  # times the rounding error: GPTQ passes one column's error on to others
 _TRAINING_REACH = 0.5  # in relative L2
 _MOST_FINDINGS = 8
+_TRAINED_BESIDE = undecided(
+    {
+        "those were trained beside the adapter": "keep this model, as the adapter lacks them",
+        "not": "merge the adapter into its base again",
+    }
+)
 
 
 def check_kinship(case: Case) -> Effects:
@@ -59,7 +58,7 @@ def check(case: Case) -> Effects:
         yield Known(undecidable=[f"{brief(comparison.labels(unread))} could not be read"])
     # A NaN has a finding of its own, but still makes the copy another model.
     off = {name: gap for name, gap in gaps.items() if not gap.explained}
-    lost, extra = _lost(case, comparison), _extra(case, comparison)
+    lost, extra = lost_tensors(case, comparison), extra_tensors(case, comparison)
     yield from _of_lost_members(case, comparison)
     if markers := [name for name in lost if not found.only_a[name].numel]:
         lost = [name for name in lost if name not in markers]
@@ -86,51 +85,21 @@ def check(case: Case) -> Effects:
             tensors=[head],
         )
     rest = {name: gap for name, gap in off.items() if name not in moved and name not in found.tied}
+    if statistics_of_norms := _moved_statistics(comparison, rest):
+        rest = {name: gap for name, gap in rest.items() if name not in statistics_of_norms}
+        said = (
+            f"The running statistics of its BatchNorm layers are not the base's "
+            f"({brief(comparison.labels(statistics_of_norms), 2)}). They move in training, and the "
+            "adapter does not hold them, so merging again would lose them"
+        )
+        yield Known(undecidable=[said])
     yield from _changed(case, comparison, rest)
     yield from _misshapen(case, comparison, reshaped)
-    name = comparison.a.name
-    if lost:
-        message = f"It lacks {count(len(lost), 'tensor')} of {name}: {brief(lost)}."
-        if _is_a_head_left_behind(case, comparison, lost):
-            message += f" It was saved as {case.blueprint.class_name}, which has no use for them."
-            yield SOURCE_DIFFERS.found(message, tensors=lost, severity="warning")
-        else:
-            yield SOURCE_DIFFERS.found(message, export_again(case), tensors=lost)
-    if extra:
-        message = f"It has {count(len(extra), 'tensor')} that {name} lacks: {brief(extra)}."
-        # PEFT saves neither a config nor what was frozen, such as the pooler of a new head.
-        if comparison.a.base and all(map(SPARE_MODULE.search, extra)):
-            yield SOURCE_DIFFERS.found(message, tensors=extra, severity="warning")
-        elif comparison.a.base and _is_a_head(case, extra):
-            yield SOURCE_DIFFERS.found(
-                f"Its head ({brief(set(map(parent, extra)))}) comes from neither the base nor the "
-                "adapter.",
-                undecided(
-                    {
-                        "the training script itself merged it": "the head is the one from training",
-                        "it was merged later": "the head is random, and merging again cannot help",
-                    }
-                ),
-                tensors=extra,
-                severity="warning",
-            )
-        else:
-            yield SOURCE_DIFFERS.found(message, export_again(case), tensors=extra)
+    yield from report_lost(case, comparison, lost) if lost else ()
+    yield from report_extra(case, comparison, extra) if extra else ()
     for member, inner in comparison.members.items():
         yield from _of_a_member(case, member, inner)
     yield Known(compared_with_source=True)
-
-
-def _is_a_head(case: Case, names: list[str]) -> bool:
-    """Whether they are parameters of the checkpoint's class that lie outside its body."""
-    if not (case.has_model and case.by_transformers):
-        return False
-    blueprint = case.blueprint
-    return all(
-        name in blueprint.parameters
-        and (not is_under(name, blueprint.base_prefix) or SPARE_MODULE.search(name))
-        for name in names
-    )
 
 
 def _of_lost_members(case: Case, comparison: Comparison) -> Effects:
@@ -199,6 +168,21 @@ def _moved_on_purpose(comparison: Comparison, off: dict[str, Gap]) -> tuple[list
     return near, "A calibrated quantizer moves weights further than rounding does"
 
 
+def _outside_the_adapter(comparison: Comparison, names: Collection[str]) -> bool:
+    merge = comparison.a.conversion
+    return isinstance(merge, Merge) and {*merge.targets, *merge.saved}.isdisjoint(names)
+
+
+def _moved_statistics(comparison: Comparison, off: dict[str, Gap]) -> list[str]:
+    """Those of a model that was merged in the process that trained its adapter."""
+    return [
+        name
+        for name, gap in off.items()
+        if name.endswith((".running_mean", ".running_var", ".num_batches_tracked"))
+        if math.isfinite(gap.distance) and _outside_the_adapter(comparison, [name])
+    ]
+
+
 def _changed(case: Case, comparison: Comparison, off: dict[str, Gap]) -> Effects:
     groups: dict[tuple[str, str], list[str]] = {}
     for name, gap in off.items():
@@ -210,12 +194,15 @@ def _changed(case: Case, comparison: Comparison, off: dict[str, Gap]) -> Effects
         rest = [name for _, names in listed[_MOST_FINDINGS - 1 :] for name in names]
         listed[_MOST_FINDINGS - 1 :] = [(("other", ""), rest)]
     for (kind, _), names in listed:
+        like_training = kind == "other" and all(off[n].distance < _TRAINING_REACH for n in names)
         yield SOURCE_DIFFERS.found(
             _sentence(kind, comparison, {name: off[name] for name in names}),
-            export_again(case),
+            _TRAINED_BESIDE
+            if like_training and _outside_the_adapter(comparison, names)
+            else export_again(case),
             tensors=comparison.labels(names),
             pattern=None if kind in ("rows", "other") else kind,
-            like_training=kind == "other" and all(off[n].distance < _TRAINING_REACH for n in names),
+            like_training=like_training,
         )
 
 
@@ -288,40 +275,3 @@ def _misshapen(case: Case, comparison: Comparison, reshaped: list[str]) -> Effec
         yield Skipped(
             f"the last rows of {brief(comparison.labels(padded))}", "only one side has them"
         )
-
-
-def _lost(case: Case, comparison: Comparison) -> list[str]:
-    """What the source's own model would not load is no loss."""
-    found = comparison.weights
-    copies = tied_copies(found.only_a, *comparison.comparable, read_values=True)
-    lone = [n for n, t in found.only_a.items() if not (is_constant(n, t) or n in copies)]
-    if not lone or not comparison.a.config:
-        return lone
-    tensors = {unwrapped(name): tensor for name, tensor in comparison.a.tensors.items()}
-    try:
-        view = case.view_of(Draft(case.draft.source, tensors, {}, comparison.a.config))
-        needless = view.not_loaded if not view.load.missing else set()
-    except Unavailable:
-        needless = set()
-    return [name for name in lone if unwrapped(name) not in needless]
-
-
-def _is_a_head_left_behind(case: Case, comparison: Comparison, lost: list[str]) -> bool:
-    classes = comparison.a.config.get("architectures")
-    other = (
-        case.has_model and isinstance(classes, list) and case.blueprint.class_name not in classes
-    )
-    return other and not any(name.startswith(case.blueprint.body) for name in lost)
-
-
-def _extra(case: Case, comparison: Comparison) -> list[str]:
-    """Old GPTQ exports add biases of zeros."""
-    found = comparison.weights
-    unused = {*tied_copies(found.only_b, *comparison.comparable[::-1], read_values=True)}
-    unused |= case.view.not_loaded if found.only_b and case.has_model else set()
-    return [
-        name
-        for name, tensor in found.only_b.items()
-        if not (name in unused or is_constant(name, tensor)) and name.endswith(("weight", "bias"))
-        if not (len(tensor.shape) == 1 and not tensor.values().any())
-    ]

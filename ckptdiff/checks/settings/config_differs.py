@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from ckptdiff.backends import Unavailable
 from ckptdiff.comparison.settings import differences_in, of_configs
-from ckptdiff.core.config_edits import flat_fields
+from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.names import listing
 from ckptdiff.core.settings import is_harmless
 from ckptdiff.diagnosis import Case, Effects, undecided
@@ -25,7 +25,7 @@ def check(case: Case) -> Effects:
     settled = flat_fields(case.options.config_edits)
     found = of_configs(Model(name, case.options.environment, config), case.model)
     apart = [each for each in differences_in(found) if each.field not in settled]
-    differing = {e.field: e.a for e in apart if not is_harmless(e.field, "fine-tuning")}
+    differing = {e.field: e.a for e in apart if _changes_the_outputs(case, e.field)}
     ours = {each.field: each.b for each in apart}
     # Shapes speak for themselves, and are the business of other rules.
     if differing and not _same_shapes(case, differing):
@@ -54,6 +54,13 @@ def check(case: Case) -> Effects:
         blocks_repair=doubted,
         edits=differing,
     )
+
+
+def _changes_the_outputs(case: Case, field: str) -> bool:
+    """A script that sets the pad id trains with the positions of the old one, and saves the new."""
+    if leaf(field) == "pad_token_id" and case.by_transformers and case.has_model:
+        return case.view.model.pad_affects_positions()
+    return not is_harmless(field, "fine-tuning")
 
 
 def _same_shapes(case: Case, edits: dict[str, object]) -> bool:

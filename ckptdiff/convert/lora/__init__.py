@@ -30,6 +30,8 @@ class Merge(Conversion):
     targets: list[str]  # those with a low-rank change
     saved: list[str]  # those that the adapter replaces, in whole or in some rows
     untied: bool
+    # Why no config describes it, so that it can be compared but not written.
+    unwritable: str | None = None
     adapter_settings: Config = field(default_factory=dict)
     adapter: str = ""  # its location
     named_base: str | None = None  # the one that the adapter names, if it has other weights
@@ -85,7 +87,10 @@ class _Merger:
         for change in changes:
             self._tensors[change.target] = self._changed(change)
         self._grow_logits_bias()
-        untied = self._drop_tied_copies()
+        parted = self._drop_tied_copies()
+        # The flag parts every tie, such as that of an encoder's and a decoder's embeddings.
+        has_flag = len(self._tied) == 1 and len(self._tied[0]) == 2
+        unwritable = f"it changes the tied {brief(parted)} in different ways"
         # Each stored name, with its tensor and the model's names that it draws on.
         spelled = {
             self._spell(name): (tensor, (name,))
@@ -102,12 +107,13 @@ class _Merger:
                 originals[self._spell(change.target)] = self._adapter[change.stored[0]]
         return Merge(
             tensors,
-            self._config(untied),
+            self._config(untied=bool(parted) and has_flag),
             stored=self._stored,
             before=originals,
             targets=[n for n, (_, of) in spelled.items() if low_rank & {*of} and n in originals],
             saved=[n for n, (_, of) in spelled.items() if (replaced - low_rank) & {*of}],
-            untied=untied,
+            untied=bool(parted),
+            unwritable=unwritable if parted and not has_flag else None,
         )
 
     def _changed(self, change: Change) -> Tensor:
@@ -156,21 +162,16 @@ class _Merger:
             )
         return {name: found[name] for name in wanted}
 
-    def _drop_tied_copies(self) -> bool:
-        """Whether the adapter changed tied tensors in different ways, so that they must part."""
-        groups = self._tied
-        parted = [
-            group
-            for group in groups
-            if not all(_alike(self._tensors[group[0]], self._tensors[n]) for n in group[1:])
-        ]
-        if parted and (len(groups) > 1 or len(parted[0]) > 2):
-            raise Unavailable(f"it changes the tied {brief(parted[0])} in different ways")
-        for group in [] if parted else groups:
-            kept = [name for name in group if name in self._spelling] or group[:1]
-            for name in set(group).difference(kept):
+    def _drop_tied_copies(self) -> list[str]:
+        """Returns the tied tensors that the adapter changed in different ways."""
+        parted = []
+        for group in self._tied:
+            alike = [n for n in group if _alike(self._tensors[group[0]], self._tensors[n])]
+            parted += group if len(alike) < len(group) else []
+            kept = [name for name in alike if name in self._spelling] or alike[:1]
+            for name in set(alike).difference(kept):
                 del self._tensors[name]
-        return bool(parted)
+        return parted
 
     def _config(self, untied: bool) -> Config:
         config = self._model.config | {"architectures": [self._model.blueprint.class_name]}

@@ -1,0 +1,74 @@
+"""Merges that hold more than their adapter, and merges that no config can describe."""
+
+import pytest
+import torch
+import transformers
+
+import ckptdiff
+from fixtures.writers import tiny
+from tests.support import edit_json, finding, logits, only_v5, problems, saved, true_load
+
+peft = pytest.importorskip("peft")
+pytestmark = only_v5
+
+
+def adapted(model, **options):
+    saved(model, "base")
+    model = true_load("base")
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
+
+
+def verified_after_merging(model):
+    model.save_pretrained("adapter")
+    saved(model.merge_and_unload())
+    return ckptdiff.verify("ckpt", source="base", adapter="adapter")
+
+
+def test_batch_norm_statistics_from_training_are_no_reason_to_merge_again():
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    model = adapted(
+        transformers.ResNetForImageClassification(config), target_modules=["convolution"]
+    )
+    model.train()(torch.randn(4, 3, 32, 32))
+    result = verified_after_merging(model)
+    assert result.ok and result.source.faithful is None
+    assert "merging again would lose them" in finding(result, "source-undecided").message
+
+
+def test_norms_that_were_trained_beside_the_adapter_may_be_meant():
+    model = adapted(tiny(), target_modules=["q_proj"])
+    model.base_model.model.model.norm.weight.data += 0.02 * torch.randn(32)
+    result = verified_after_merging(model)
+    assert "keep this model" in finding(result, "source-differs").fix.summary
+
+
+def test_a_trained_head_of_an_encoder_decoder_is_compared_though_it_cannot_be_merged():
+    model = adapted(
+        tiny("T5ForConditionalGeneration"), target_modules=["q"], modules_to_save=["lm_head"]
+    )
+    head = model.base_model.model.lm_head.modules_to_save["default"].weight
+    head.data += 0.05 * torch.randn_like(head)
+    trained = logits(model)
+    result = verified_after_merging(model)
+    assert torch.allclose(logits(true_load("ckpt")), trained, atol=1e-4)
+    assert problems(result) == [] and result.source.faithful
+    with pytest.raises(ckptdiff.CkptdiffError, match="changes the tied"):
+        ckptdiff.repair("adapter", "out", merge_adapter=True)
+
+
+def test_a_merge_that_spoils_the_tied_embedding_gets_no_command_that_would_fail():
+    model = adapted(tiny("BartForConditionalGeneration"), target_modules=["q_proj", "lm_head"])
+    trained = logits(model)
+    result = verified_after_merging(model)
+    assert not torch.allclose(logits(true_load("ckpt")), trained, atol=1e-3)
+    assert "unmerged" in finding(result, "adapter-not-merged").fix.summary
+    assert "--merge-adapter" not in str(result) + str(ckptdiff.trace("."))
+
+
+def test_a_relative_base_that_lies_above_the_adapter_is_pointed_to(monkeypatch, tmp_path):
+    adapted(tiny(), target_modules=["q_proj"]).save_pretrained("adapter")
+    edit_json("adapter/adapter_config.json", base_model_name_or_path="./base")
+    monkeypatch.chdir("adapter")
+    found = finding(ckptdiff.verify("."), "shapes-unchecked")
+    assert f"if that is {tmp_path / 'base'}, give it with --against" in found.message
