@@ -14,6 +14,11 @@ SAMPLE_TEXTS = (
 )
 
 
+def text_around(token: str) -> str:
+    """Tokenizers differ in what they do with the spaces beside an added token."""
+    return f"a {token} b{token}c"
+
+
 @dataclass(frozen=True)
 class Encoding:
     before: list[str]  # the tokens put around every text
@@ -50,6 +55,7 @@ class TokenizerReading:
     as_saved: Encoding | None  # by tokenizer.json alone, with no class of transformers
     file_refusal: str | None  # why the tokenizers library does not read that file
     templates: dict[str, Template]
+    beside_added: dict[str, list[int]]  # the ids of `text_around` some of the added tokens
     marks_segments: bool  # whether token_type_ids tell the second text of a pair from the first
 
     @property

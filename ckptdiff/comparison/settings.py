@@ -58,6 +58,7 @@ _EFFECTS = {
     ),
     MODULES: (
         ("similarity", "the same vectors get other scores"),
+        ("lower_case", "one side no longer lower-cases its texts"),
         ("activation", "CrossEncoder turns the same logits into other scores"),
         ("max_seq_length", "long texts are truncated at a different length"),
         ("", "the same text gives another vector"),
@@ -194,10 +195,8 @@ def of_processors(a: Model, b: Model) -> Found:
 
 def of_sentence_models(a: Model, b: Model) -> Found:
     ours, theirs = sentence_settings(a.folder), sentence_settings(b.folder)
-    activations = [score_activation(each.folder) for each in (a, b)]
-    if any(activations):
-        usual = "Sigmoid" if flat_fields(a.config).get("num_labels") == 1 else "Identity"
-        x, y = ({"activation_fn": each or usual} for each in activations)
+    if any(score_activation(each.folder) for each in (a, b)):
+        x, y = ({"activation_fn": _activation_of(each)} for each in (a, b))
         yield from between(MODULES, x, y)
     if bool(ours) != bool(theirs) and (ours or theirs)["modules"] == ["Transformer"]:
         return  # a cross-encoder, which older releases saved without a list
@@ -208,6 +207,13 @@ def of_sentence_models(a: Model, b: Model) -> Found:
     if bool(ours) != bool(theirs):
         ours, theirs = ({"modules": each.get("modules")} for each in (ours, theirs))
     yield from between(MODULES, ours, theirs)
+
+
+def _activation_of(model: Model) -> str:
+    """Anything but a classifier gets one output from CrossEncoder, and that gets a sigmoid."""
+    is_classifier = "SequenceClassification" in str(model.config.get("architectures"))
+    has_several = is_classifier and flat_fields(model.config).get("num_labels") != 1
+    return score_activation(model.folder) or ("Identity" if has_several else "Sigmoid")
 
 
 def damage_to(side: Model) -> Iterator[Skipped]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from ckptdiff.backends import Environment
-from ckptdiff.backends.readings import SAMPLE_TEXTS, Template
+from ckptdiff.backends.readings import SAMPLE_TEXTS, Template, TokenizerReading, text_around
 from ckptdiff.core.config_edits import flat_fields, leaf
 from ckptdiff.core.findings import Skipped
+from ckptdiff.core.lazy import cached_property
 from ckptdiff.core.names import count
 from ckptdiff.core.results import SettingDiff
 from ckptdiff.loaders.side_files import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
@@ -35,6 +36,14 @@ class Ids:
     only_a: dict[int, str]
     only_b: dict[int, str]
 
+    @cached_property
+    def _not_shared(self) -> set[int]:
+        return {*self.changed, *self.only_a, *self.only_b}
+
+    def are_other_pieces(self, a: list[int], b: list[int]) -> bool:
+        """Whether two encodings differ, though both tokenizers have all their tokens."""
+        return a != b and self._not_shared.isdisjoint([*a, *b])
+
 
 def ids_of(a: Model, b: Model) -> Ids:
     if a.tokenizer.digest == b.tokenizer.digest:
@@ -53,11 +62,15 @@ def _ids_between(a: dict[str, int], b: dict[str, int]) -> Ids:
 
 def split_otherwise(a: Model, b: Model, ids: Ids) -> int | None:
     """The first sample text that they cut into other tokens, though both have those tokens."""
-    one_sided = {*ids.changed, *ids.only_a, *ids.only_b}
+
     pairs = zip(a.tokenizer.encoding.samples, b.tokenizer.encoding.samples, strict=True)
-    return next(
-        (n for n, (x, y) in enumerate(pairs) if x != y and one_sided.isdisjoint([*x, *y])), None
-    )
+    return next((n for n, (x, y) in enumerate(pairs) if ids.are_other_pieces(x, y)), None)
+
+
+def _split_otherwise_beside(a: TokenizerReading, b: TokenizerReading, ids: Ids) -> str | None:
+    """The first added token of both beside which they cut a text differently."""
+    ours, theirs = a.beside_added, b.beside_added
+    return next((t for t in ours if t in theirs and ids.are_other_pieces(ours[t], theirs[t])), None)
 
 
 def written_differences(a: Model, b: Model) -> Iterator[SettingDiff | Skipped]:
@@ -139,6 +152,11 @@ def tokenizer_differences(a: Model, b: Model) -> Iterator[SettingDiff]:
         effect = f"the same text is split into different tokens, such as {SAMPLE_TEXTS[sample]!r}"
         encoded = (each.encoding.samples[sample] for each in (ours, theirs))
         yield SettingDiff(TOKENIZER, "encoding", next(encoded), next(encoded), effect)
+    elif token := _split_otherwise_beside(ours, theirs, ids):
+        effect = f"text beside an added token is split differently, as in {text_around(token)!r}"
+        encoded = (each.beside_added[token] for each in (ours, theirs))
+        field = "encoding_beside_added_tokens"
+        yield SettingDiff(TOKENIZER, field, next(encoded), next(encoded), effect)
     elif not ids.changed and ours.encoding.samples == theirs.encoding.samples:
         for one, other in zip(ours.decoded, theirs.decoded, strict=True):
             if one != other:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -68,6 +69,12 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 def evidence_in(findings: Iterable[Finding], key: str) -> object:
     """The first value under this key that is not empty or false."""
     return next(filter(None, (finding.evidence.get(key) for finding in findings)), None)
+
+
+def settings_to_keep(findings: Iterable[Finding]) -> list[str]:
+    """The arguments by which a new merge gets the settings that only the old one has."""
+    kept = (item for finding in findings for item in finding.evidence.get("keep", {}).items())
+    return [word for field, value in kept for word in ("--set", f"{field}={json.dumps(value)}")]
 
 
 def failures_in(skipped: Iterable[Skipped]) -> list[Skipped]:

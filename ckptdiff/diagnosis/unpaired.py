@@ -77,10 +77,7 @@ def _are_of_no_use(blueprint: Blueprint, source: Model, lost: list[str]) -> bool
 def report_extra(case: Case, comparison: Comparison, extra: list[str]) -> Effects:
     source = comparison.a
     message = f"It has {count(len(extra), 'tensor')} that {source.name} lacks: {brief(extra)}."
-    # Loading adds a pooler that the source's class did without, and PEFT saves no frozen one.
-    if (source.base or case.has_model) and all(map(SPARE_MODULE.search, extra)):
-        yield SOURCE_DIFFERS.found(message, tensors=extra, severity="warning")
-    elif source.base and _is_a_head(case, extra):
+    if source.base and _is_a_head(case, extra):
         head = brief(set(map(parent, extra)))
         possibilities = {
             "the training script itself merged it": "the head is the one from training",
@@ -92,6 +89,9 @@ def report_extra(case: Case, comparison: Comparison, extra: list[str]) -> Effect
             tensors=extra,
             severity="warning",
         )
+    # Loading adds a pooler that the source's class did without.
+    elif (source.base or case.has_model) and all(map(SPARE_MODULE.search, extra)):
+        yield SOURCE_DIFFERS.found(message, tensors=extra, severity="warning")
     else:
         yield SOURCE_DIFFERS.found(message, export_again(case), tensors=extra)
 
@@ -101,7 +101,7 @@ def _is_a_head(case: Case, names: list[str]) -> bool:
     if not (case.has_model and case.by_transformers):
         return False
     blueprint = case.blueprint
-    return all(
+    return blueprint.has_head and all(
         name in blueprint.parameters
         and (not is_under(name, blueprint.base_prefix) or SPARE_MODULE.search(name))
         for name in names

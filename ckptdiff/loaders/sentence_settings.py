@@ -42,6 +42,7 @@ def sentence_settings(folder: Folder) -> Config:
     first = folder.folders.get(listed[0].path, folder) if listed else folder
     of_text = json_object(first.files.get(TRANSFORMER_SETTINGS))
     prompts = general.get("prompts")
+    is_uncased = json_object(first.files.get(TOKENIZER_CONFIG)).get("do_lower_case")
     settings = {
         "modules": [module.kind for module in listed],
         "prompts": {k: v for k, v in prompts.items() if v} if isinstance(prompts, dict) else {},
@@ -49,6 +50,7 @@ def sentence_settings(folder: Folder) -> Config:
         "similarity_fn_name": general.get("similarity_fn_name") or "cosine",
         "truncate_dim": general.get("truncate_dim"),
         "max_seq_length": of_text.get("max_seq_length") or _tokenizers_limit(first),
+        "do_lower_case": bool(of_text.get("do_lower_case") and not is_uncased),
     }
     for module in listed:
         if module.kind == "Pooling" and (

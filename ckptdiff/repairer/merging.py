@@ -89,6 +89,7 @@ def merged(adapter: Examination, dtype: DType | None, edits: Config) -> Examinat
     result.apply(iter([REQUESTED.found(said, fix, fixed=whole.draft, merged=True)]))
     result.apply(_among_several(case))
     result.apply(_of_tokens(case, merge))
+    result.apply(_of_classes(case, merge, edits))
     return result
 
 
@@ -140,6 +141,17 @@ def _of_tokens(case: Case, merge: Merge) -> Effects:
             "beside it. If tokens were added, the merged model lacks them.",
             advice("save the tokenizer that you trained with beside the adapter, and merge again"),
         )
+
+
+def _of_classes(case: Case, merge: Merge, edits: Config) -> Effects:
+    is_classifier = str(merge.config["architectures"][0]).endswith("SequenceClassification")
+    is_known = case.stored.config or "problem_type" in edits or merge.config.get("problem_type")
+    if is_classifier and not is_known:
+        said = (
+            "PEFT does not record problem_type; for a regression or multi-label head, give it with "
+            "--set, or a pipeline turns the logits into the wrong scores"
+        )
+        yield Known(notices=[said])
 
 
 def _as_the_base_is_stored(merge: Merge) -> dict[str, Tensor]:

@@ -8,7 +8,14 @@ from collections.abc import Sequence
 
 from ckptdiff.core import formats
 from ckptdiff.core.files import free_name
-from ckptdiff.core.findings import Finding, errors_in, evidence_in, failures_in, serious_in
+from ckptdiff.core.findings import (
+    Finding,
+    errors_in,
+    evidence_in,
+    failures_in,
+    serious_in,
+    settings_to_keep,
+)
 from ckptdiff.core.names import as_argument, command_line, count, listing, option
 from ckptdiff.core.results import RepairResult, Result, VerifyResult
 from ckptdiff.report.behaviour import on_its_own, run_in_short
@@ -137,7 +144,7 @@ def _next_for_export(result: VerifyResult) -> list[str]:
     checkpoint, base = as_argument(result.checkpoint), option("--against", source.name)
     if source.adapter and evidence_in(result.findings, "merge_again"):
         merge = ["repair", as_argument(source.adapter), *base, "--merge-adapter"]
-        return [command_line(*merge, *_output(result, "fixed"))]
+        return [command_line(*merge, *settings_to_keep(result.findings), *_output(result, "fixed"))]
     if evidence_in(result.findings, "tokenizer_from"):
         return [command_line("repair", checkpoint, *base, *_output(result, "fixed"))]
     if evidence_in(result.findings, "can_run"):

@@ -11,7 +11,15 @@ from ckptdiff.checks.exports.source_behaviour import UNDECIDED
 from ckptdiff.checks.settings.lost_files import NO_GENERATION, NO_TOKENIZER
 from ckptdiff.checks.settings.processor_files import MISSING as NO_PROCESSOR
 from ckptdiff.core.errors import CkptdiffError, DamagedFile, NotACheckpoint
-from ckptdiff.core.findings import Finding, Severity, Skipped, by_severity, evidence_in, serious_in
+from ckptdiff.core.findings import (
+    Finding,
+    Severity,
+    Skipped,
+    by_severity,
+    evidence_in,
+    serious_in,
+    settings_to_keep,
+)
 from ckptdiff.core.names import as_argument, option
 from ckptdiff.core.results import VerifyResult
 from ckptdiff.diagnosis import Options
@@ -38,6 +46,7 @@ class Outcome:
     skipped: list[Skipped] = field(default_factory=list)
     ignored: list[Finding] = field(default_factory=list)
     evidence: list[str] = field(default_factory=list)
+    settings_to_keep: list[str] = field(default_factory=list)  # as arguments of repair
     is_undecided: bool = False
     is_repairable: bool = False  # also for a fault that it inherits
     inherits: bool = False  # a fault that is listed for an earlier model
@@ -129,6 +138,8 @@ def _is_the_trainers(finding: Finding) -> bool:
     """What training changed on purpose, and stored names that only a resume minds."""
     rule = all_rules().get(finding.rule)
     is_a_choice = rule is not None and rule.may_be_trained_so and finding.severity == "warning"
+    if finding.evidence.get("shifts_positions"):  # that one takes effect only after training
+        return False
     return is_a_choice or (finding.rule == PARTIAL.name and bool(finding.tensors))
 
 
@@ -210,6 +221,7 @@ def _reference(node: Node, base: Node | None) -> Model | None:
 def _take(result: VerifyResult, outcome: Outcome) -> None:
     outcome.findings += _serious(result.findings, outcome)
     outcome.is_repairable = any(each.fix and each.fix.witness for each in outcome.findings)
+    outcome.settings_to_keep = settings_to_keep(result.findings)
     outcome.skipped += result.skipped
     outcome.ignored += result.ignored
 

@@ -20,7 +20,9 @@ def next_command(node: Node, outcomes: dict[Node, Outcome]) -> list[str]:
     meant = next((by_path[f.evidence["last"]] for f in serious if "last" in f.evidence), None)
     is_merge = bool(node.link and node.link.kind == "merged" and node.parents)
     adapter = meant or (node.parents[-1] if is_merge else None)
-    if evidence_in(serious, "cannot_be_merged"):
+    # A new merge would have the same settings from training, or lose them.
+    only_settings = all(finding.evidence.get("keep") for finding in serious)
+    if only_settings or evidence_in(serious, "cannot_be_merged"):
         return []
     if adapter and adapter.base and not (node.is_adapter or errors_in(outcomes[adapter].findings)):
         # An adapter may have been stacked on an earlier merge on purpose.
@@ -28,7 +30,7 @@ def next_command(node: Node, outcomes: dict[Node, Outcome]) -> list[str]:
         base = node.parents[0] if is_meant else adapter.base
         wider = ["--dtype", "float32"] if any(f.rule == SWALLOWED.name for f in serious) else []
         name = os.path.splitext(node.path)[0] if node.is_converted else node.path
-        return [*_merge(adapter, base), *wider, *_output(name)]
+        return [*_merge(adapter, base), *wider, *outcome.settings_to_keep, *_output(name)]
     if meant and not (meant.is_adapter or node.is_adapter):
         return _from_the_right_model(node, meant, serious)
     if source := evidence_in(serious, "tokenizer_from"):

@@ -1,12 +1,16 @@
 """Settings that look harmless, each shown by the real library to change what comes out."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
 
 import ckptdiff
-from fixtures.writers import SEQ2SEQ, T5, TINY, tiny
-from tests.support import edit_config, logits, only_v5, problems, saved, true_load
+from fixtures.libraries import write_embedder
+from fixtures.small_files import byte_tokenizer
+from fixtures.writers import SEQ2SEQ, T5, TINY, tiny, tokenizer
+from tests.support import edit_config, edit_json, logits, only_v5, problems, saved, true_load
 
 pytestmark = only_v5
 _WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
@@ -145,3 +149,35 @@ def test_a_reranker_that_is_saved_again_loses_its_activation(activation, listed)
     fields, result = differing()
     assert ("activation_fn" in fields) == listed
     assert result.ok != listed
+
+
+def test_an_added_token_that_no_longer_takes_the_spaces_beside_it():
+    twice(tiny(vocab_size=len(byte_tokenizer()) + 1))
+    tokens = {"source": transformers.AddedToken("<tool>", lstrip=True), "ckpt": "<tool>"}
+    for folder, token in tokens.items():
+        words = byte_tokenizer()
+        words.add_tokens([token])
+        words.save_pretrained(folder)
+    a, b = (transformers.AutoTokenizer.from_pretrained(each)("a <tool>") for each in tokens)
+    assert a != b
+    listed, result = differing()
+    assert listed == {"encoding_beside_added_tokens"} and result.source.faithful is None
+
+
+def test_a_causal_model_that_is_saved_as_a_reranker_has_its_sigmoid_either_way():
+    encoder = pytest.importorskip("sentence_transformers").CrossEncoder
+    words = tokenizer(added=["yes", "no"], pad_token="yes")
+    saved(tiny(vocab_size=len(words)), "source")
+    words.save_pretrained("source")
+    encoder("source").save_pretrained("ckpt")
+    assert "activation_fn" not in differing()[0]
+
+
+@pytest.mark.parametrize("is_uncased", [False, True])
+def test_a_sentence_model_s_lower_casing_counts_unless_the_tokenizer_does_it(is_uncased):
+    pytest.importorskip("sentence_transformers")
+    write_embedder("base", "ckpt")
+    edit_json("ckpt/tokenizer_config.json", do_lower_case=is_uncased)
+    shutil.copytree("ckpt", "source")
+    edit_json("source/sentence_bert_config.json", do_lower_case=True)
+    assert differing()[0] == (set() if is_uncased else {"do_lower_case"})

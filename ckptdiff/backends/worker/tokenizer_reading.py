@@ -12,7 +12,13 @@ import tokenizers
 import transformers
 
 from ckptdiff.backends.answers import Unavailable
-from ckptdiff.backends.readings import SAMPLE_TEXTS, Encoding, Refused, TokenizerReading
+from ckptdiff.backends.readings import (
+    SAMPLE_TEXTS,
+    Encoding,
+    Refused,
+    TokenizerReading,
+    text_around,
+)
 from ckptdiff.backends.worker import templates
 from ckptdiff.backends.worker.tokenize import error_on_every_text, loaded
 from ckptdiff.core.checkpoint import Config
@@ -20,6 +26,7 @@ from ckptdiff.core.errors import one_line
 
 _OPTIONS = ("padding_side", "truncation_side", "model_max_length")
 _NO_LIMIT = 1 << 40
+_TRIED_TOKENS = 128  # at each end of the added ones; some tokenizers reserve thousands
 
 
 def read(folder: str, config: Config | None, renders: bool) -> TokenizerReading:
@@ -61,8 +68,19 @@ def read(folder: str, config: Config | None, renders: bool) -> TokenizerReading:
             else templates.parsed(text, marks)
             for name, text in _templates(tokenizer, Path(folder)).items()
         },
+        _beside_added(tokenizer, list(tokens)),
         _marks_segments(tokenizer),
     )
+
+
+def _beside_added(
+    tokenizer: transformers.PreTrainedTokenizerBase, added: list[str]
+) -> dict[str, list[int]]:
+    tried = dict.fromkeys([*added[:_TRIED_TOKENS], *added[-_TRIED_TOKENS:]])
+    try:
+        return {t: tokenizer(text_around(t), add_special_tokens=False)["input_ids"] for t in tried}
+    except Exception:  # it takes only words that it knows
+        return {}
 
 
 def _marks_segments(tokenizer: transformers.PreTrainedTokenizerBase) -> bool:

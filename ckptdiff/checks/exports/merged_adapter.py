@@ -374,7 +374,7 @@ def _not_merged(
 
 def _merge_again(case: Case, merge: Merge) -> Fix:
     if merge.unwritable:
-        return advice("serve the adapter unmerged; a merge cannot keep its tied tensors apart")
+        return advice("serve the adapter unmerged, or untie those tensors before you merge it")
     exported = case.checkpoint.format.exporter or case.quantization
     then = ", then export that" if exported else ""
     return advice(f"merge the adapter into its base again, with its own adapter_config.json{then}")

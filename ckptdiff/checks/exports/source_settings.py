@@ -8,6 +8,7 @@ from dataclasses import replace
 from ckptdiff.comparison import Comparison
 from ckptdiff.comparison.settings import differences_in, of_tokenizers, settings_between
 from ckptdiff.convert.lora import Merge
+from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import as_ids, label_names, leaf
 from ckptdiff.core.findings import Fix, Severity
 from ckptdiff.core.names import listing
@@ -33,8 +34,9 @@ _NOTES = re.compile(r"(padding|truncation)_side|model_max_length|pad_token|.*voc
 # These matter only for some inputs. A length among the rotary settings changes every position.
 _WARNINGS = re.compile(
     r"(?!.*rope).*(position_embeddings|positions|n_ctx|context_length|max_seq_length|model_type)"
-    r"|decoding"
+    r"|decoding|encoding_beside_added_tokens"
 )
+_SET_BY_A_MERGE = re.compile(r".*vocab_size|tie_word_embeddings|model_type")
 _WHOLE_FILES = ("tokenizer", "processor", "config")
 _MOST_FACTS, _MOST_CHARACTERS = 6, 80
 
@@ -121,8 +123,7 @@ def _severity(case: Case, comparison: Comparison, each: SettingDiff) -> Severity
         return "warning"
     # PEFT saves no config, so the base's may not be the one that was trained with.
     if each.file == CONFIG and source.base and not copy.converter.needs_example:
-        # A decoder's classifier finds the end of each text by this id.
-        reads_pad = leaf(field) == "pad_token_id" and "score.weight" in source.tensors
+        reads_pad = leaf(field) == "pad_token_id" and _computes_with_pad(case, source)
         return "error" if reads_pad and None not in (each.a, each.b) else "warning"
     return "error"
 
@@ -131,6 +132,8 @@ def _is_expected(case: Case, comparison: Comparison, each: SettingDiff) -> bool:
     if leaf(each.field) == "tie_word_embeddings":  # Switch and UDOP scale their output by it
         has_class = case.has_model and case.by_transformers
         return not (has_class and case.view.model.forward_reads(each.field))
+    if each.field == "problem_type":  # a classifier sets it in its first step with labels
+        return each.a is None and comparison.a.base is not None
     if each.field == "id2label":
         return each.a is None or not (case.has_model and has_classes(case.blueprint))
     if each.field == "eos_token_id" and each.file == GENERATION_CONFIG:
@@ -142,6 +145,26 @@ def _is_expected(case: Case, comparison: Comparison, each: SettingDiff) -> bool:
             d.field for d in differences_in(of_tokenizers(base, comparison.b))
         )
     return False
+
+
+def _computes_with_pad(case: Case, source: Model) -> bool:
+    """A decoder's classifier finds the end of each text by it, and some count positions from it."""
+    has_class = case.has_model and case.by_transformers
+    return "score.weight" in source.tensors or (
+        has_class and case.view.model.pad_affects_positions()
+    )
+
+
+def _from_training(comparison: Comparison, group: list[SettingDiff], severity: Severity) -> Config:
+    """The settings of a merge that its adapter does not record, and that a new merge must keep."""
+    if comparison.a.base is None or comparison.b.converter.needs_example or severity == "error":
+        return {}
+    return {
+        each.field: each.b
+        for each in group
+        if each.file == CONFIG and each.b is not None and each.field not in _WHOLE_FILES
+        if not _SET_BY_A_MERGE.fullmatch(leaf(each.field))
+    }
 
 
 def _reported(
@@ -158,6 +181,7 @@ def _reported(
         severity=severity,
         fields=[each.field for each in group],
         edits=edits,
+        keep=_from_training(comparison, group, severity),
         only_additions=all(
             each.a in (None, []) or each.field == "special_tokens" for each in group
         ),
@@ -176,6 +200,8 @@ def _fact(comparison: Comparison, each: SettingDiff) -> tuple[str, str]:
         shown_tokens = f"{', '.join(named[:3])} and more" if named[3:] else listing(named)
         fact = f"its tokenizer {'lacks' if each.a else 'has'} {shown_tokens}"
         return fact, "a prompt with such a token is tokenized differently than in training"
+    if each.field == "encoding_beside_added_tokens":
+        return "its tokenizer has other options", each.effect
     if each.field == "vocab":
         first = next(iter(each.a))
         return f"id {first} is {each.b[first]!r} in place of {each.a[first]!r}", each.effect

@@ -34,14 +34,19 @@ def check(case: Case) -> Effects:
         return
     facts = listing([f"{f} is {shown(ours[f])}, not {shown(v)}" for f, v in differing.items()], 6)
     kept = as_flags({field: ours[field] for field in differing})
-    yield CONFIG_DIFFERS.found(
+    message = (
         f"Unlike in {name}, {facts}. The model loads with either value and computes something "
         "different, and the weights cannot show which is right."
-        + (
-            " As the config also contradicts the weights, it may be another model's."
-            if doubted
-            else ""
-        ),
+    )
+    if doubted:
+        message += " As the config also contradicts the weights, it may be another model's."
+    if shifts_positions := "pad_token_id" in map(leaf, differing):
+        message += (
+            " This model counts positions from the pad id that it was built with. If the script "
+            "or Trainer changed the id after loading, training used the old one."
+        )
+    yield CONFIG_DIFFERS.found(
+        message,
         undecided(
             {
                 f"it was trained as in {name}": f"repair with {as_flags(differing)}",
@@ -53,6 +58,7 @@ def check(case: Case) -> Effects:
         severity="error" if doubted else "warning",
         blocks_repair=doubted,
         edits=differing,
+        shifts_positions=shifts_positions,
     )
 
 

@@ -6,7 +6,20 @@ import transformers
 
 import ckptdiff
 from fixtures.writers import tiny
-from tests.support import edit_json, finding, logits, only_v5, problems, saved, true_load
+from tests.support import (
+    IDS,
+    cli,
+    config_of,
+    edit_json,
+    editing_weights,
+    finding,
+    logits,
+    only_v5,
+    problems,
+    saved,
+    true_load,
+    weights_of,
+)
 
 peft = pytest.importorskip("peft")
 pytestmark = only_v5
@@ -72,3 +85,52 @@ def test_a_relative_base_that_lies_above_the_adapter_is_pointed_to(monkeypatch, 
     monkeypatch.chdir("adapter")
     found = finding(ckptdiff.verify("."), "shapes-unchecked")
     assert f"if that is {tmp_path / 'base'}, give it with --against" in found.message
+
+
+def trained_classifier(**settings):
+    model = adapted(tiny("RobertaForSequenceClassification", num_labels=1), task_type="SEQ_CLS")
+    model(input_ids=IDS, labels=torch.ones(1))
+    model.config.update(settings)
+    return model
+
+
+def test_the_problem_type_that_training_set_is_no_fault_and_repair_asks_for_it():
+    result = verified_after_merging(trained_classifier())
+    assert config_of("ckpt")["problem_type"] == "regression"
+    assert problems(result) == [] and ckptdiff.trace(".").first_broken is None
+    notices = ckptdiff.repair("adapter", "out", merge_adapter=True).notices
+    assert any("problem_type" in notice for notice in notices)
+
+
+def test_a_suggested_merge_keeps_the_settings_from_training():
+    model = trained_classifier(id2label={0: "score"})
+    trained = logits(model)
+    model.save_pretrained("adapter")
+    saved(model.merge_and_unload())
+    assert ckptdiff.trace(".").next == []  # a new merge would be no better
+
+    with editing_weights() as weights:
+        weights |= {name: each for name, each in weights_of("base").items() if "query" in name}
+    command = ckptdiff.trace(".").next
+    assert "--merge-adapter" in command and cli(*command)[0] == 0
+    merged = true_load(command[-1])
+    assert (merged.config.problem_type, merged.config.id2label) == ("regression", {0: "score"})
+    assert torch.allclose(logits(merged), trained, atol=1e-5)
+
+
+def test_a_pad_id_that_shifts_the_positions_of_a_merge_is_an_error():
+    model = trained_classifier(pad_token_id=2)
+    trained = logits(model)
+    result = verified_after_merging(model)
+    assert not torch.allclose(logits(true_load("ckpt")), trained, atol=1e-5)
+    assert not result.ok and "--set pad_token_id=1" in str(result)
+
+
+def test_trace_warns_of_such_a_pad_id_after_a_full_fine_tune():
+    saved(tiny("RobertaForMaskedLM"), "base")
+    model = true_load("base")
+    model.config.pad_token_id = 2
+    for parameter in model.parameters():
+        parameter.data += 1e-3 * torch.randn_like(parameter)
+    saved(model)
+    assert finding(ckptdiff.trace("."), "config-differs").path == "ckpt"
