@@ -26,8 +26,9 @@ test-v4: .venv-v4/ready
 	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 $(CORE)
 
 # The oldest Python, and every dependency at its lower bound. It needs micromamba, and CI skips it.
+# The tests of ranks write their checkpoints with FSDP2, which that torch lacks.
 test-lowest: .venv-lowest/ready
-	.venv-lowest/bin/python -m pytest -q $(CORE) $(PYTEST)
+	.venv-lowest/bin/python -m pytest -q $(CORE) --ignore tests/checks/ranks/test_ranks.py $(PYTEST)
 
 # timm needs a torchvision that was built with its torch, so both come from conda-forge.
 test-timm:
@@ -92,7 +93,8 @@ servers:
 	rm -rf .venv-lowest
 	micromamba create -y -q -p $(CURDIR)/.venv-lowest -c conda-forge python=3.10 pip \
 		'py$(filter torch==%,$(LOWEST))=cpu*'
-	.venv-lowest/bin/pip install -q --no-compile $(filter-out torch==%,$(LOWEST)) -e . pyarrow==15.0.0 tensorboard==2.16.2 pytest hypothesis
+	.venv-lowest/bin/pip install -q --no-compile $(filter-out torch==%,$(LOWEST)) -e . pyarrow==15.0.0 tensorboard==2.16.2 \
+		pytest hypothesis pillow markdown-it-py
 	touch $@
 
 .venv-timm/ready: pyproject.toml requirements-dev.txt

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +19,8 @@ from ckptdiff.core.tensors import Tensor, crop
 from ckptdiff.loaders.members import is_sentence_model
 from ckptdiff.model import Model
 from ckptdiff.stats import Workers
+
+_OF_NO_TOKENS = re.compile("pos|token_type|segment")  # embeddings that no head is tied to
 
 
 @dataclass
@@ -153,7 +156,9 @@ def _pair_tied_heads(found: Weights) -> None:
     for side, alone in enumerate((found.only_a, found.only_b)):
         for name, tensor in list(alone.items()):
             twins = (
-                n for n, p in tables.items() if p[side].shape == tensor.shape and "pos" not in n
+                n
+                for n, p in tables.items()
+                if p[side].shape == tensor.shape and not _OF_NO_TOKENS.search(n)
             )
             is_end = is_vocabulary_matrix(name, tensor) and (
                 is_head(name) or "embed_tokens" in name

@@ -66,7 +66,7 @@ class Gap:
 def gaps_of(pairs: dict[str, Pair], workers: Workers) -> dict[str, Gap]:
     pairs = {name: each for name, each in pairs.items() if each.is_measurable}
     quantized = {
-        n: _as_quantized(p.b, p.a) for n, p in pairs.items() if p.is_quantized and p.a.numel
+        n: as_quantized(p.b, p.a) for n, p in pairs.items() if p.is_quantized and p.a.numel
     }
     gaps = {}
     for name, sums in zip(quantized, row_errors(list(quantized.values()), workers), strict=True):
@@ -101,7 +101,7 @@ def went_through_16_bits(copy: Tensor, original: Tensor) -> bool:
     return any(equal_values(copy, Cast(each, copy.dtype)) for each in (*once, *twice))
 
 
-def _as_quantized(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+def as_quantized(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Scales are shared along the stored rows, which for a Conv1D layer are the model's columns."""
     if (
         isinstance(ours, Strided)

@@ -93,6 +93,8 @@ class Frame:
         if not found.alike or 2 * found.alike < smaller:
             return None
         tensors = {name: pair.b for name, pair in found.pairs.items()} | found.only_b
+        if any(tensor.is_matrix for tensor in found.only_b.values()):  # a head for another task
+            tensors = {name: each for name, each in tensors.items() if name not in found.tied}
         chosen = {
             self._row_of(name, tensor): name
             for name, tensor in tensors.items()
@@ -195,6 +197,10 @@ def likeliest_sources(copy: Sample, sources: Mapping[_Key, Sample]) -> list[_Key
     the true one wins even where that difference is far smaller than one step.
     """
     rows = shared_rows(copy, *sources.values())
+    # Two quantizations of one model often have a tensor in one format, which is then equal.
+    in_common = np.any([each.error[rows] == copy.error[rows] for each in sources.values()], 0)
+    telling = ~in_common | (copy.error[rows] == 0)
+    rows = rows[telling] if (copy.error[rows][telling] > 0).any() else rows
     ours, quantized = copy.values[rows], copy.error[rows] > 0
     # Where a source fits exactly, one stray value must not outweigh all the other rows.
     floor = copy.noise[rows] * np.where(quantized, 1e-6, 0.02) + 1e-30

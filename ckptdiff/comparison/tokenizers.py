@@ -8,12 +8,17 @@ from itertools import takewhile
 
 from ckptdiff.backends import Environment
 from ckptdiff.backends.readings import SAMPLE_TEXTS, Template, TokenizerReading, text_around
-from ckptdiff.core.config_edits import flat_fields, leaf
+from ckptdiff.core.config_edits import as_ids, flat_fields, leaf
 from ckptdiff.core.findings import Skipped
 from ckptdiff.core.lazy import cached_property
 from ckptdiff.core.names import count
 from ckptdiff.core.results import SettingDiff
-from ckptdiff.loaders.side_files import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from ckptdiff.loaders.side_files import (
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from ckptdiff.loaders.tokenizer import Vocabulary
 from ckptdiff.model import Model
 
@@ -93,16 +98,37 @@ def written_differences(a: Model, b: Model) -> Iterator[SettingDiff | Skipped]:
         x, y = ours.special.get(role), theirs.special.get(role)
         if x and y and x != y and ours.id_of(role) != theirs.id_of(role):
             yield SettingDiff(TOKENIZER_CONFIG, role, x, y, _ROLES[role])
-    if {ours.adds_start, theirs.adds_start} == {True, False}:
-        starts = ours.adds_start, theirs.adds_start
-        yield SettingDiff(
-            TOKENIZER, "add_bos_token", *starts, "every text starts with other tokens"
-        )
+    for field, where, *adds in (
+        ("add_bos_token", "starts", ours.adds_start, theirs.adds_start),
+        ("add_eos_token", "ends", ours.adds_end, theirs.adds_end),
+    ):
+        if set(adds) == {True, False}:
+            effect = f"every text {where} with other tokens"
+            yield SettingDiff(TOKENIZER, field, adds[0], adds[1], effect)
+    if ours.stops is None and theirs.stops is not None:
+        yield from _of_stops(a, ours, theirs.stops, is_first=True)
+    elif theirs.stops is None and ours.stops is not None:
+        yield from _of_stops(b, theirs, ours.stops, is_first=False)
     if ours.merges and theirs.merges and _merges(ours) != _merges(theirs):
         x, y = (count(len(each), "merge") for each in (ours.merges, theirs.merges))
         y += " in another order" if x == y else ""
         yield SettingDiff(TOKENIZER, "merges", x, y, "the two tokenize text differently")
     yield from written_template_differences(a.environment, ours.template, theirs.template)
+
+
+def _of_stops(
+    model: Model, vocabulary: Vocabulary, others: frozenset[int], is_first: bool
+) -> Iterator[SettingDiff]:
+    """The model's stop tokens beside another format's. Its end token is compared as a role."""
+    stated = as_ids((model.json(GENERATION_CONFIG) or {}).get("eos_token_id"))
+    tokens = {n: token for token in vocabulary.added if (n := vocabulary.ids[token]) in stated}
+    # Some also list the token that opens the next turn, which an answer never reaches.
+    in_turns = {n for n, token in tokens.items() if token in str(vocabulary.template)}
+    lost = (in_turns or set(tokens)) - others - {vocabulary.id_of("eos_token")}
+    if lost and in_turns.isdisjoint(others):
+        kept = [n for n in stated if n not in lost]
+        x, y = (stated, kept) if is_first else (kept, stated)
+        yield SettingDiff(GENERATION_CONFIG, "eos_token_id", x, y, "one side may never stop")
 
 
 def written_template_differences(environment: Environment, *texts: object) -> Iterator[SettingDiff]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckptdiff.comparison.gaps import Pair
+from ckptdiff.comparison.gaps import Pair, as_quantized
 from ckptdiff.convert.quantized.grid import Scaled
 from ckptdiff.core.tensors import Computed, Tensor
 
@@ -21,9 +21,22 @@ _FROM_A_TABLE = ("IQ1", "IQ2", "IQ3")
 
 def out_of_order(pairs: dict[str, Pair]) -> list[str]:
     """Among a sample of the quantized tensors, those that plain rounding cannot have made."""
-    names = [n for n, (a, b) in pairs.items() if _shares_scales(b) and not a.rounding]
-    sample = names[:: len(names) // _MOST_TENSORS + 1]
-    return [name for name in sample if _reverses_order(*pairs[name])]
+    testable = {}
+    for name, (source, copy) in pairs.items():
+        # A quantized source may be a sibling, so it too must have kept the original's order.
+        if source.rounding and not (_shares_scales(source) and _shares_scales(copy)):
+            continue
+        ours, theirs = as_quantized(copy, source) if copy.shape == source.shape else (copy, source)
+        if _shares_scales(ours):
+            testable[name] = theirs, ours
+    sample = list(testable)[:: len(testable) // _MOST_TENSORS + 1]
+    return [name for name in sample if _reverses_order(*testable[name])]
+
+
+def formats_without_order(pairs: dict[str, Pair]) -> list[str]:
+    """Those of the copy that the test does not apply to, whatever their layout."""
+    names = {b.rounding.name for a, b in pairs.values() if b.rounding and b.rounding != a.rounding}
+    return sorted(name for name in names if name.startswith(_FROM_A_TABLE))
 
 
 def _shares_scales(tensor: Tensor) -> bool:

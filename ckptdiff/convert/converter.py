@@ -29,6 +29,7 @@ class Conversion:
     # Settings in which a difference is no fault of the export, such as those it cannot store.
     excused: Collection[str] = ()
     notices: Collection[str] = ()
+    losses: Collection[str] = ()  # what the writer drops though the model needs it, in sentences
 
 
 class Example(Protocol):

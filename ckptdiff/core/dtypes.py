@@ -173,7 +173,8 @@ BY_TORCH_STORAGE = {dtype.torch_storage: dtype for dtype in _ALL if dtype.torch_
 FLOAT32 = BY_NAME["float32"]
 UINT8 = BY_NAME["uint8"]
 BFLOAT16 = BY_NAME["bfloat16"]
-HALF_PRECISION = (BFLOAT16, BY_NAME["float16"])
+FLOAT16 = BY_NAME["float16"]
+HALF_PRECISION = (BFLOAT16, FLOAT16)
 
 
 def narrowest_dtype(values: Array) -> DType:

@@ -34,7 +34,8 @@ _PEFT_LAYER = re.compile(r"(?:^|\.)(?:base_layer|token_adapter|modules_to_save\.
 # Constants that older releases of transformers and torch saved among the weights.
 OLD_BUFFER = re.compile(
     r"(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|(cos|sin)_cached|_float_tensor"
-    r"|relative_position_index|num_batches_tracked|(en|de)coder\.version)$"
+    r"|relative_position_index|num_batches_tracked|(en|de)coder\.version"
+    r"|EncDecAttention\.relative_attention_bias\.weight)$"
 )
 # Parts of a pre-trained model that most task classes do without.
 SPARE_MODULE = re.compile(

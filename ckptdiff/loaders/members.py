@@ -19,6 +19,7 @@ PIPELINE_INDEX = "model_index.json"
 MODULES = "modules.json"
 SENTENCE_SETTINGS = "config_sentence_transformers.json"
 TRANSFORMER_SETTINGS = "sentence_bert_config.json"
+SENTENCE_FILES = f"{MODULES}, {TRANSFORMER_SETTINGS}, {SENTENCE_SETTINGS} and the modules' folders"
 _HAVE_WEIGHTS = ("LayerNorm", "SparseAutoEncoder", "LSTM", "CNN", "WeightedLayerPooling")
 _MOST_BYTES = 1 << 20
 

@@ -30,7 +30,9 @@ class Vocabulary:
     # Each is None where the files do not say.
     merges: list[Any] | None = None  # of BPE: pairs, or both halves with a space between
     adds_start: bool | None = None  # whether a start token is put before every text
+    adds_end: bool | None = None
     template: object = None
+    stops: frozenset[int] | None = None  # where the format itself says what ends an answer
 
     @property
     def size(self) -> int:
@@ -83,24 +85,32 @@ def read_vocabulary(folder: Folder) -> Vocabulary | None:
     if not ids:
         return None
     merges = _as(list, _as(dict, fast.get("model")).get("merges")) or None
-    # Which of the two counts depends on the tokenizer's class.
-    starts = (
-        {settings.get("add_bos_token") in (True, None)} if "add_bos_token" in settings else set()
+    return Vocabulary(
+        ids,
+        complete,
+        special,
+        frozenset(additions),
+        merges,
+        adds_start=_adds(settings, "add_bos_token", fast, 0),
+        adds_end=_adds(settings, "add_eos_token", fast, -1),
+        template=chat_template(folder),
     )
-    starts |= {_adds_start(fast.get("post_processor"))} if fast else set()
-    adds_start = starts.pop() if len(starts) == 1 else None
-    template = chat_template(folder)
-    return Vocabulary(ids, complete, special, frozenset(additions), merges, adds_start, template)
 
 
 def first_vocabulary(folders: Iterable[Folder]) -> Vocabulary | None:
     return next(filter(None, map(read_vocabulary, folders)), None)
 
 
-def _adds_start(processor: object) -> bool:
+def _adds(settings: Config, flag: str, fast: Config, place: int) -> bool | None:
+    """None if the two files disagree: which of them counts depends on the tokenizer's class."""
+    processor = fast.get("post_processor")
     steps = _dicts(_as(dict, processor).get("processors")) or _dicts([processor])
-    firsts = (first for step in steps for first in _dicts(step.get("single"))[:1])
-    return any("cls" in step for step in steps) or any("SpecialToken" in each for each in firsts)
+    outer = (pieces[place] for step in steps if (pieces := _dicts(step.get("single"))))
+    adds = any("cls" in step for step in steps) or any("SpecialToken" in each for each in outer)
+    answers = {adds} if fast else set()
+    if flag in settings:
+        answers.add(settings[flag] is True or (settings[flag] is None and place == 0))
+    return answers.pop() if len(answers) == 1 else None
 
 
 def _numbered(vocabulary: object) -> dict[str, int]:

@@ -190,6 +190,7 @@ def _check_as_copy(
     doubts = [f for f in result.findings if f.rule == UNDECIDED.name]
     findings = [f for f in result.findings if f not in doubts and not _is_expected(f, source)]
     _take(replace(result, findings=_with_one_cause(findings)), outcome)
+    outcome.settings_to_keep = settings_to_keep(result.findings)
     outcome.evidence += [each.message for each in doubts]
     outcome.is_undecided |= bool(doubts)
     if doubts and not runner and all(each.evidence.get("can_run") for each in doubts):
@@ -221,7 +222,6 @@ def _reference(node: Node, base: Node | None) -> Model | None:
 def _take(result: VerifyResult, outcome: Outcome) -> None:
     outcome.findings += _serious(result.findings, outcome)
     outcome.is_repairable = any(each.fix and each.fix.witness for each in outcome.findings)
-    outcome.settings_to_keep = settings_to_keep(result.findings)
     outcome.skipped += result.skipped
     outcome.ignored += result.ignored
 

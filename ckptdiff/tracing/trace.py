@@ -16,6 +16,7 @@ from ckptdiff.core.findings import (
     by_severity,
     errors_in,
     passes,
+    serious_in,
 )
 from ckptdiff.core.names import count, listing
 from ckptdiff.core.progress import Progress
@@ -86,7 +87,7 @@ def trace(
         answers = side_by_side(nodes, outcomes, prompts, options)
     else:
         skipped.append(
-            Skipped(BEHAVIOUR_CHECK, "no model was run; add --run to see each model's answers")
+            Skipped(BEHAVIOUR_CHECK, "no model was run; --run shows a language model's answers")
         )
     if options.server:
         served, outcomes[served] = served_step(nodes, options.server)
@@ -160,7 +161,7 @@ def _list_once(node: Node, outcomes: Outcomes, listed: set[object], options: Opt
     pairs = zip(new, keys, strict=True)
     outcome.findings = [f for f, key in pairs if not (is_a_copy and key in listed)]
     listed.update(keys if is_a_copy else ())
-    outcome.inherits |= len(outcome.findings) < len(own)
+    outcome.inherits |= len(serious_in(outcome.findings)) < len(serious_in(own))
     if node.link and node.link.kind != "trained":
         # What is wrong with a checkpoint may lie in its optimizer, which no copy takes along.
         sources = (outcomes[each] for each in node.parents if not each.run)

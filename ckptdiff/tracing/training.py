@@ -60,8 +60,17 @@ class Training:
         if ours.vocabulary > theirs.vocabulary and not len(unequal_rows(ours, theirs)):
             evidence = f"It has the values of {parent.path}, and a larger vocabulary."
             return Link("trained", [parent], "resized", evidence, same_weights=True)
+        if self._has_a_new_head(node, parent):
+            evidence = f"It has the values of {parent.path}, and a head of its own."
+            return Link("trained", [parent], "new head", evidence, same_weights=True)
         apart = f"It is {self._distance(node, parent):.2g} from {parent.path} in relative L2"
         return Link("trained", [parent], "trained", f"{apart}, and {why}.")
+
+    def _has_a_new_head(self, node: Node, other: Node) -> bool:
+        """And nothing else of its own: no other value differs, and no trainer saved it."""
+        ours, theirs = self._samples[node], self._samples[other]
+        has_more = ours.is_matrix.sum() > len(shared_rows(ours, theirs, matrices=True))
+        return has_more and not (node.run or node.was_trained or len(unequal_rows(ours, theirs)))
 
     def _after_a_run(self, node: Node) -> Link | None:
         """A model that was saved some steps after the last checkpoint."""
@@ -100,7 +109,8 @@ class Training:
             return "names it as its base"
         if other.parents or other.is_quantized:
             return None
-        if not other.found:
+        is_a_base = any(each.base is other for each in self._family.nodes)
+        if not other.found or (is_a_base and self._has_a_new_head(node, other)):
             return "that is the base which other models here name"
         if _sign_in_the_values(theirs, ours):
             return None

@@ -9,7 +9,7 @@ from ckptdiff.backends import Unavailable
 from ckptdiff.checks import source_rules
 from ckptdiff.checks.files.foreign_format import why_not_translated
 from ckptdiff.comparison import Comparison
-from ckptdiff.comparison.settings import damage_to
+from ckptdiff.comparison.settings import damage_to, differences_in, of_generation
 from ckptdiff.convert.lora import Merge
 from ckptdiff.convert.trainers import translate
 from ckptdiff.core.checkpoint import Checkpoint
@@ -18,6 +18,7 @@ from ckptdiff.core.findings import Finding, errors_in, failures_in
 from ckptdiff.core.names import listing
 from ckptdiff.core.results import BehaviourBesideSource, SourceCheck
 from ckptdiff.diagnosis import Case, Options
+from ckptdiff.loaders.side_files import GENERATION_CONFIG
 from ckptdiff.model import Model
 from ckptdiff.verifier.examination import open_case
 
@@ -88,7 +89,10 @@ def _verdict(case: Case, name: str, findings: list[Finding]) -> tuple[bool | Non
         doubts.append("its outputs cannot be compared")
     if errors_in(findings):
         doubts.append("it has an error of its own")
-    if any(f.severity == "warning" and f.rule in source_rules() for f in findings):
+    # The comparison saw the generation config as a fix would leave it.
+    is_fixed = GENERATION_CONFIG in case.draft.side_files
+    hidden = is_fixed and differences_in(of_generation(case.with_source.a, case.stored))
+    if hidden or any(f.severity == "warning" and f.rule in source_rules() for f in findings):
         doubts.append("it differs as the warnings say")
     if doubts:
         return None, f"not shown to be faithful to {name}: {'; '.join(doubts)}"

@@ -1,7 +1,9 @@
 """Files from llama.cpp's converter and quantizer, as they are and edited with the gguf package."""
 
+import json
 import shutil
 import struct
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -27,6 +29,8 @@ def rewritten(name="llama", tensors=lambda found: None, architecture=None, **set
         if value is not None and not key.startswith(("GGUF.", "general.architecture")):
             renamed = key.replace(f"{old}.", f"{architecture or old}.")
             writer.add_key_value(renamed, value, *field.types)
+    if "add_eos_token" in settings:
+        writer.add_add_eos_token(settings["add_eos_token"])
     found = {t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}
     tensors(found)
     for tensor, (data, kind) in found.items():
@@ -103,6 +107,8 @@ def test_one_added_to_the_norms_twice():
         ({"layer_norm_rms_epsilon": 1e-3}, "error", "rms_norm_eps"),
         ({"eos_token_id": 5}, "error", "never stop"),
         ({"tokens": [f"t{n}" for n in range(96)]}, "error", "'t0' in place of '<unk>'"),
+        ({"add_eos_token": True}, "error", "every text ends with other tokens"),
+        ({"add_bos_token": False}, "error", "every text starts with other tokens"),
         ({"context_length": 64}, "warning", "context_length"),
         ({"chat_template": None}, "warning", "no chat template"),
     ],
@@ -259,3 +265,72 @@ def test_norms_plus_one_from_a_finer_copy_than_the_source():
 
     name = next(name for name in NAMES if name.startswith("gemma"))
     assert ckptdiff.verify(rewritten(name, finer), source=GGUF / name / "source").source.faithful
+
+
+def test_the_start_token_that_llama_cpp_adds_where_the_file_is_silent():
+    shutil.copytree(SOURCE, "source")
+    edit_json("source/tokenizer.json", post_processor=None)
+    silent = rewritten(add_bos_token=None)
+    assert ckptdiff.verify(silent, source=SOURCE).source.faithful
+    found = finding(ckptdiff.verify(silent, source="source"), "source-settings-differ")
+    assert (found.severity, found.evidence["fields"]) == ("warning", ["add_bos_token"])
+
+
+@pytest.mark.parametrize(("end", "is_lost"), [("<|done|>", True), ("<|im_end|>", False)])
+def test_a_stop_token_that_only_the_generation_config_lists(end, is_lost):
+    shutil.copytree(SOURCE, "source")
+    edit_json("source/generation_config.json", eos_token_id=[2, 95])
+    fast = json.loads(Path("source/tokenizer.json").read_text())
+    ids = {end if n == 95 else token: n for token, n in fast["model"]["vocab"].items()}
+    added = [*fast["added_tokens"], {**fast["added_tokens"][0], "id": 95, "content": end}]
+    edit_json("source/tokenizer.json", model=fast["model"] | {"vocab": ids}, added_tokens=added)
+    template = "{{ messages }}" + end
+    Path("source/chat_template.jinja").write_text(template)
+    export = rewritten(tokens=sorted(ids, key=ids.get), chat_template=template)
+    listed = [(each.field, each.a, each.b) for each in ckptdiff.compare("source", export).settings]
+    assert listed == [("eos_token_id", [2, 95], [2])] * is_lost
+    assert (
+        "never stop" in str(ckptdiff.verify(export, source="source")).replace("\n ", "")
+    ) is is_lost
+
+
+def test_rope_scaling_that_was_added_beside_rope_parameters_counts():
+    shutil.copytree(SOURCE, "source")
+    edit_config("source", rope_scaling={"rope_type": "linear", "factor": 2.0})
+    result = ckptdiff.verify(GGUF / "llama/model.gguf", source="source")
+    assert "linear" in finding(result, "source-settings-differ").message
+
+
+def test_an_attention_scale_that_llama_cpp_builds_in():
+    shutil.copytree(GGUF / "gemma2/source", "source")
+    edit_config("source", query_pre_attn_scalar=256)
+    result = ckptdiff.verify(GGUF / "gemma2/model.gguf", source="source")
+    found = finding(result, "source-settings-differ")
+    assert (found.severity, found.evidence["fields"]) == ("warning", ["query_pre_attn_scalar"])
+
+
+def quantized(source, target, kind):
+    subprocess.run(["llama-quantize", "--allow-requantize", source, target, kind], check=True)
+    return target
+
+
+def test_a_quantized_source_still_tells_a_light_fine_tune_from_its_base(llama_cpp_on_path):
+    def tune(tensors):
+        data, kind = tensors["blk.0.attn_v.weight"]
+        values = gguf.dequantize(data, kind)
+        values *= 1 + 0.02 * np.random.default_rng(0).standard_normal(values.shape, np.float32)
+        tensors["blk.0.attn_v.weight"] = gguf.quantize(values, kind), kind
+
+    export = quantized(GGUF / "llama/model.gguf", "export.gguf", "Q4_0")
+    assert ckptdiff.verify(export, source=GGUF / "llama/model.gguf").source.faithful
+    result = ckptdiff.verify(export, source=rewritten(tensors=tune))
+    assert "blk.0.attn_v.weight" in finding(result, "source-undecided").message
+
+
+def test_quantizations_that_share_a_tensors_format_are_siblings(llama_cpp_on_path):
+    first = min((GGUF / "split").glob("*.gguf"))
+    quantized(first, "f32.gguf", "F32")
+    for kind in ("Q5_K_M", "Q3_K_S", "IQ3_S"):
+        quantized("f32.gguf", f"{kind}.gguf", kind)
+    assert {tuple(step.from_) for step in ckptdiff.trace(".").steps} == {("f32.gguf",)}
+    assert ckptdiff.verify("IQ3_S.gguf", source="f32.gguf").source.faithful is None

@@ -296,3 +296,11 @@ def test_packed_integers_that_are_empty_or_one_step_off(number, point, form, wro
     section = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": form}
     edit_config(quantization_config=section)
     assert problems(ckptdiff.verify("ckpt")) == ["packing-wrong"] * wrong
+
+
+@pytest.mark.parametrize(("scale", "is_sound"), [(0.02, True), (0.0, False), (-1e-37, False)])
+def test_scales_for_activations_must_have_been_calibrated(scale, is_sound):
+    copied("fp8-tensor")
+    with editing_weights() as weights:
+        weights[f"{DOWN}.input_scale"] = torch.tensor([scale])
+    assert problems(ckptdiff.verify("ckpt")) == ([] if is_sound else ["quantization-mismatch"])

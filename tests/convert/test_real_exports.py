@@ -23,7 +23,7 @@ def verified(name, export=None):
     [
         "gguf_fuse_qkv",
         "gguf_qwen3_reranker",
-        "gguf_bert_classifier",
+        "gguf_xlm_roberta",
         "gguf_granite_shared",
         "torchao_intx",
         "auto_round_zero_points",
@@ -65,6 +65,15 @@ def test_a_setting_that_a_gguf_cannot_carry_is_a_warning(name, field):
     assert result.source.faithful is None
 
 
+def test_a_bert_classifier_without_its_pooler_gives_other_scores():
+    result = verified("gguf_bert_classifier")
+    found = finding(result, "source-differs")
+    assert found.severity == "warning" and "pooler" in found.message
+    assert result.ok and result.source.faithful is None
+    source = FIXTURES / "exports/gguf_bert_classifier/source"
+    assert not any("pooler" in row.name for row in ckptdiff.compare(source, source.parent).tensors)
+
+
 def test_rounded_norms_do_not_excuse_a_foreign_matrix():
     result = verified("llmcompressor_gemma_norms", "export_with_foreign_matrix")
     assert finding(result, "source-differs").tensors == ("model.layers.0.mlp.up_proj.weight",)
@@ -88,6 +97,13 @@ def test_a_gguf_without_the_dense_modules_of_its_source():
     listed = [{"path": p, "type": f"sentence_transformers.models.{kind}"} for p, kind in modules]
     (source / "modules.json").write_text(json.dumps(listed))
     (source / "2_Dense").mkdir()
-    pytest.importorskip("sentence_transformers").models.Dense(64, 8).save(str(source / "2_Dense"))
+    pytest.importorskip("sentence_transformers.models").Dense(64, 8).save(str(source / "2_Dense"))
     result = ckptdiff.verify(FIXTURES / "gguf/llama", source=source)
     assert "lacks 2_Dense" in finding(result, "source-differs").message
+
+
+def test_torchao_in_a_pickle_is_decoded():
+    pickle = FIXTURES / "exports/torchao_pickle/model.pt"
+    result = ckptdiff.compare(FIXTURES / "quantized/source", pickle)
+    assert set(result.counts) == {"changed", "identical"}
+    assert {row.pattern.kind for row in result.tensors if row.status == "changed"} == {"rounding"}

@@ -249,3 +249,14 @@ def test_names_stay_text_in_the_tree():
     page = Path("page.html").read_text()
     assert "&lt;b&gt;" in page and page.count("<details") == 2 and "A sample of every" in page
     assert "└─ copy" in printed(0, "trace", ".", "--markdown")
+
+
+def test_a_new_head_does_not_hide_that_a_merge_has_none_of_the_training():
+    base()
+    kind = transformers.AutoModelForSequenceClassification
+    lora = peft.LoraConfig(r=4, task_type="SEQ_CLS", init_lora_weights=False)
+    peft.get_peft_model(kind.from_pretrained("base"), lora).save_pretrained("adapter")
+    save(kind.from_pretrained("base"), "merged")
+    result = ckptdiff.trace(".")
+    assert [(f.path, f.rule) for f in result.findings] == [("merged", "export-of-base")]
+    assert "--merge-adapter" in result.next

@@ -44,7 +44,7 @@ class _Watcher:
 def answer(side: RunRequest, prompts: list[Prompt], chatting: Chatting) -> list[Answered]:
     tokenizer, model = tokenizer_of(side), load(side)
     if tokenizer is None or not bare(model).can_generate() or model.main_input_name != "input_ids":
-        raise Unavailable("it does not write text" if tokenizer else "it has no tokenizer")
+        raise Unavailable("it answers no text prompt" if tokenizer else "it has no tokenizer")
     fields = by_last_name(bare(model))
     ends = ends_of(tokenizer, chatting, fields.get("vocab_size") or len(tokenizer))
     limit = min(

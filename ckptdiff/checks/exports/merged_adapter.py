@@ -62,6 +62,7 @@ SWALLOWED = Rule(
 
 _TOLERANCE = 0.15  # quantizers shrink weights a little, and DoRA's change is not linear
 _TRACE = 0.02  # of the change; less counts as none
+_FULL_STRENGTH = 0.005  # how far from 1 a strength may be, to count as that
 _STANDARD_ERRORS = 4
 _SAMPLED_VALUES = 1 << 16
 
@@ -298,19 +299,36 @@ def _wrong_multiples(
             hint = " That is twice what one merge leaves after rounding." if strength < 1.7 else ""
         else:
             hint = _why_this_strength(strength, merge.adapter_settings)
-        yield (TWICE if twice else STRENGTH).found(
-            f"The adapter was merged into {base} at {strength:.1%} strength, in {where}.{hint}",
-            _merge_again(case, merge),
-            tensors=comparison.labels(scaled),
-            strength=strength,
-            merge_again=not (merge.named_base or merge.unwritable),
-        )
+        if abs(strength - 1) < _FULL_STRENGTH and not twice:
+            yield _on_a_rounded_base(comparison, scaled, found)
+        else:
+            yield (TWICE if twice else STRENGTH).found(
+                f"The adapter was merged into {base} at {strength:.1%} strength, in {where}.{hint}",
+                _merge_again(case, merge),
+                tensors=comparison.labels(scaled),
+                strength=strength,
+                merge_again=not (merge.named_base or merge.unwritable),
+            )
     if other := comparison.labels([name for name in rest if name not in scaled]):
         yield OTHER_BASE.found(
             f"The checkpoint is not {base} plus this adapter, at any strength: {brief(other)}.",
             advice("check that this is the adapter, and the step, that was merged"),
             tensors=other,
         )
+
+
+def _on_a_rounded_base(comparison: Comparison, names: list[str], found: Projection) -> Diagnosis:
+    distance = found.residual / math.sqrt(found.norm)
+    return OTHER_BASE.found(
+        f"The adapter is in it at full strength, but it is {distance:.2g} away from "
+        f"{_base_name(comparison)} plus the adapter, in relative L2: "
+        f"{brief(comparison.labels(names))}. It was probably merged into a quantized copy of that "
+        "base.",
+        advice("for an exact merge, start from the base before it is quantized"),
+        severity="warning",
+        tensors=comparison.labels(names),
+        strength=found.strength,
+    )
 
 
 def _why_this_strength(strength: float, settings: Config) -> str:

@@ -13,6 +13,8 @@ from ckptdiff.diagnosis.needs import EVERY_NAME, TRANSFORMERS, needs
 from ckptdiff.diagnosis.shared_rules import QUANTIZATION, export_again
 
 _MATCH_SECONDS = 1.0
+_SAMPLED_SCALES = 256
+_LEAST_SCALE = 1e-20
 
 
 @needs(TRANSFORMERS, EVERY_NAME, superseded_by=QUANTIZATION)
@@ -35,9 +37,23 @@ def check(case: Case) -> Effects:
             export_again(case),
             tensors=misnamed,
         )
+    yield from _activation_scales(case)
     if method == METHOD:
         yield from _zero_points(case, section, list(packed.values()))
         yield from _ignore_list(case, section, packed)
+
+
+def _activation_scales(case: Case) -> Effects:
+    tensors = case.draft.tensors
+    names = [n for n in tensors if n.endswith(".input_scale") and case.values.readable(n)]
+    sample = names[:: len(names) // _SAMPLED_SCALES + 1]
+    if unset := [n for n in sample if not (tensors[n].values(0, 256) > _LEAST_SCALE).all()]:
+        yield QUANTIZATION.found(
+            f"The scales for its activations were never calibrated: they are zero, negative or "
+            f"tiny in {brief(unset)}. Those layers then lose their inputs.",
+            advice("quantize it again with calibration data, or with a dynamic scheme"),
+            tensors=unset,
+        )
 
 
 def _zero_points(case: Case, section: Config, layers: list[Packed]) -> Effects:

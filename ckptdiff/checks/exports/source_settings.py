@@ -19,6 +19,7 @@ from ckptdiff.diagnosis.labels import has_classes, reordered
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
 from ckptdiff.diagnosis.shared_rules import SOURCE_SETTINGS, export_again
 from ckptdiff.diagnosis.tokens import renumbered, token_table
+from ckptdiff.loaders.members import MODULES, SENTENCE_FILES
 from ckptdiff.loaders.side_files import (
     CHAT_TEMPLATE,
     CONFIG,
@@ -241,6 +242,7 @@ def _remedy(
 
 def _copy_files(file: str, source: Model) -> str:
     files = "the tokenizer's files" if file in (TOKENIZER, TOKENIZER_CONFIG) else file
+    files = SENTENCE_FILES if file == MODULES else files
     merge = source.conversion
     place = f"{merge.adapter} or its base" if isinstance(merge, Merge) else source.name
     return f"copy {files} from {place}"

@@ -9,8 +9,9 @@ from ckptdiff.comparison.gaps import Gap
 from ckptdiff.comparison.patterns import in_a_sentence
 from ckptdiff.comparison.quantizers import may_be_meant, transformation
 from ckptdiff.comparison.ties import is_vocabulary_matrix
-from ckptdiff.comparison.value_order import out_of_order
+from ckptdiff.comparison.value_order import formats_without_order, out_of_order
 from ckptdiff.convert.lora import Merge
+from ckptdiff.core.dtypes import FLOAT16
 from ckptdiff.core.names import brief, count, listing
 from ckptdiff.diagnosis import Case, Effects, Known, Skipped, advice, undecided
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
@@ -50,6 +51,9 @@ def check(case: Case) -> Effects:
     found = comparison.weights
     yield from comparison.left_out
     yield Known(notices=comparison.b.conversion.notices)
+    for loss in comparison.b.conversion.losses:
+        step = advice("compare the two models' scores before you serve this one")
+        yield SOURCE_DIFFERS.found(f"{loss}.", step, severity="warning")
     names = [name for name in found.pairs if name not in case.known.differences_explained]
     gaps, every = comparison.gaps(names), comparison.gaps(found.pairs)
     case.values.take_over({found.pairs[n].b: gap.scan for n, gap in every.items() if gap.scan})
@@ -134,7 +138,11 @@ def _of_a_member(case: Case, member: str, comparison: Comparison) -> Effects:
 
 def _of_value_order(case: Case, comparison: Comparison, names: Collection[str]) -> Effects:
     """Quantization can be coarser than a fine-tune, so that no distance tells it from its base."""
-    if not (unordered := out_of_order({name: comparison.weights.pairs[name] for name in names})):
+    pairs = {name: comparison.weights.pairs[name] for name in names}
+    if not (unordered := out_of_order(pairs)):
+        if formats := formats_without_order(pairs):
+            why = f"in {listing(formats)}, the export of a light fine-tune looks like its base's"
+            yield Skipped("small changes to the weights", why)
         return
     fact = (
         f"The weights are close to those of {comparison.a.name}, but rounding them does not "
@@ -157,6 +165,11 @@ def _moved_on_purpose(comparison: Comparison, off: dict[str, Gap]) -> tuple[list
     if transformed:
         layers = [name for name in meant if not is_vocabulary_matrix(name, pairs[name].a)]
         return layers, "Its norms differ, as when AWQ or SmoothQuant rescales channels"
+    is_float16 = all(pairs[name].b.dtype is FLOAT16 for name in off)
+    is_tiny = all(gap.distance < FLOAT16.half_step for gap in off.values())
+    if comparison.b.converter.needs_example and is_float16 and is_tiny:
+        why = "It is within a step of float16, as when an adapter is merged into a rounded base"
+        return list(off), why
     near = [
         name
         for name, gap in off.items()

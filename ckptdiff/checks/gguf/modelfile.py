@@ -144,12 +144,8 @@ def _layout_of(source: Model, metadata: Metadata) -> _Layout | None:
 
 def _added_start(metadata: Metadata) -> str:
     """The start token, if the runtime puts it first by itself."""
-    by_default = (
-        metadata.get("tokenizer.ggml.model") == "llama"
-        or metadata.get("tokenizer.ggml.pre") == "llama-bpe"
-    )
     number = metadata.get("tokenizer.ggml.bos_token_id")
-    is_added = metadata.get("tokenizer.ggml.add_bos_token", by_default) and type(number) is int
+    is_added = metadata.adds_start and type(number) is int
     return "".join(metadata.tokens[number:][:1]) if is_added else ""
 
 

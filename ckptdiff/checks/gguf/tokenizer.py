@@ -71,7 +71,8 @@ def check(case: Case) -> Effects:
             severity="warning",
         )
     yield from _of_template(metadata.get("tokenizer.chat_template"))
-    yield from _of_spare_rows(tokens)
+    # XLM-R's last row is that of its mask token, which the converter leaves unnamed.
+    yield from _of_spare_rows(tokens, unnamed=int(metadata.architecture == "bert"))
     yield from _of_markers(case, metadata, tokens)
     yield from _of_bytes(case, metadata, tokens)
 
@@ -93,9 +94,9 @@ def _of_template(template: object) -> Effects:
         )
 
 
-def _of_spare_rows(tokens: list[str]) -> Effects:
+def _of_spare_rows(tokens: list[str], unnamed: int) -> Effects:
     rows, spare = len(tokens), sum(1 for _ in takewhile(FILLER.fullmatch, reversed(tokens)))
-    if spare and not is_padded(rows):
+    if spare > unnamed and not is_padded(rows):
         yield FOREIGN_TOKENIZER.found(
             f"It has {rows - spare:,} tokens for {rows:,} rows, which does not look like padding. "
             "The model was probably converted with the base's tokenizer, from before tokens were "

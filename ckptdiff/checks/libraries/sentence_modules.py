@@ -25,6 +25,7 @@ from ckptdiff.diagnosis.rule import unless_trained_so
 from ckptdiff.diagnosis.shared_rules import PARTS_MISMATCH
 from ckptdiff.loaders.members import (
     MODULES,
+    SENTENCE_FILES,
     SENTENCE_SETTINGS,
     TRANSFORMER_SETTINGS,
     Module,
@@ -128,7 +129,7 @@ def _lost(case: Case, own: Folder, model: Folder | None) -> Diagnosis:
 
 
 def _list_of_model(case: Case, own: Folder, model: Folder | None) -> tuple[Fix, Draft | None]:
-    otherwise = advice(f"copy {MODULES} from where the model was saved")
+    otherwise = advice(f"copy {SENTENCE_FILES} from where the model was saved")
     if not (model and (listed := modules(model))):
         return otherwise, None
     # A module that is not there may never have been, so the folders must be just MODEL's.

@@ -12,7 +12,7 @@ from ckptdiff.core.checkpoint import Config
 from ckptdiff.core.config_edits import flat_fields
 from ckptdiff.core.tensors import Tensor
 
-_ROPE = ("rope_parameters.full_attention.{}", "rope_parameters.{}", "rope_scaling.{}", "{}")
+_ROPE = ("rope_scaling.{}", "rope_parameters.full_attention.{}", "rope_parameters.{}", "{}")
 # Each key, and the fields that it may come from; the first that the config has counts.
 _FIELDS = {
     "block_count": ("num_hidden_layers", "n_layer"),
@@ -55,12 +55,15 @@ _IN_THE_VOCABULARY = (
     ".chat_template",
 )
 _MOST_LISTED = 256
+_LENGTH = "max_position_embeddings"
+_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 _AS_TENSORS = {"llama3": "rope_freqs.weight", "longrope": "rope_factors_long.weight"}
 # transformers rescales a dynamic one only beyond the trained length.
 _SAME_ROPE = {"dynamic": "default", "su": "longrope", "mrope": "default", "None": "default"}
 # What llama.cpp builds into an architecture, whatever the config said.
 _NORMALISES_TOP_EXPERTS = {"qwen3moe": True, "qwen2moe": False, "olmoe": False}
 _FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6}
+_LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # that size scales its attention differently
 _ACTIVATIONS = dict.fromkeys(("gemma", "gemma2", "gemma3", "gpt2", "phi2", "starcoder2"), "gelu")
 _ACTIVATIONS |= {"bert": "gelu", "arcee": "relu2"}
 
@@ -97,8 +100,21 @@ def differing(metadata: Metadata, tensors: dict[str, Tensor], config: Config) ->
     section = "text_config." if isinstance(config.get("text_config"), dict) else ""
     fields = flat_fields(config)
     fields |= {name.removeprefix(section): value for name, value in fields.items()}
+    if any(name.startswith("rope_scaling.") for name in fields):  # which then replaces them
+        fields = {f: v for f, v in fields.items() if f.rpartition(".")[0] != "rope_parameters"}
+    if skipped := skipped_positions(metadata, config):
+        fields[_LENGTH] -= skipped
     found = [*_stored(metadata, tensors, fields), *_built_in(metadata, fields)]
     return [replace(each, field=section + each.field) for each in found]
+
+
+def skipped_positions(metadata: Metadata, config: Config) -> int:
+    """RoBERTa counts positions from after its pad id, and the converter cuts the rows before."""
+    pad, length = config.get("pad_token_id"), config.get(_LENGTH)
+    is_cut = metadata.architecture == "bert" and config.get("model_type") in _ROBERTAS
+    return (
+        pad + 1 if is_cut and type(pad) is int and type(length) is int and 0 <= pad < length else 0
+    )
 
 
 def _stored(metadata: Metadata, tensors: dict[str, Tensor], fields: Config) -> Iterator[Setting]:
@@ -144,7 +160,11 @@ def _built_in(metadata: Metadata, fields: Config) -> Iterator[Setting]:
         kinds = ["sliding_attention"] * (_FULL_ATTENTION_EVERY[architecture] - 1)
         kinds.append("full_attention")
         built["layer_types"] = [kinds[n % len(kinds)] for n in range(len(layers))]
-    window, length = fields.get("sliding_window"), fields.get("max_position_embeddings")
+    if architecture in _LAYERS_OF_27B:
+        built["query_pre_attn_scalar"] = _attention_scalar(metadata)
+    if architecture == "smollm3" and isinstance(rotates := fields.get("no_rope_layers"), list):
+        built["no_rope_layers"] = [int((n + 1) % 4 > 0) for n in range(len(rotates))]
+    window, length = fields.get("sliding_window"), fields.get(_LENGTH)
     slides = fields.get("use_sliding_window") is not False and (
         not isinstance(layers, list) or "sliding_attention" in layers
     )
@@ -154,6 +174,13 @@ def _built_in(metadata: Metadata, fields: Config) -> Iterator[Setting]:
     for field, value in built.items():
         if value is not None and fields.get(field) not in (None, value):
             yield Setting(field, value, f"llama.cpp's {field} for {architecture}", carried=False)
+
+
+def _attention_scalar(metadata: Metadata) -> object:
+    if metadata.stated("block_count") != _LAYERS_OF_27B[metadata.architecture]:
+        return metadata.stated("attention.key_length")
+    width, heads = map(metadata.stated, ("embedding_length", "attention.head_count"))
+    return width // heads if type(width) is type(heads) is int and heads else None
 
 
 def _equal(value: float | str, wanted: object) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from ckptdiff.containers.recipes import Unread
 from ckptdiff.convert.converter import Conversion, Example
 from ckptdiff.convert.gguf.metadata import EMBEDDING, HEAD, NORMS_PLUS_ONE, ROTARY_ORDER, Metadata
+from ckptdiff.convert.gguf.settings import skipped_positions
 from ckptdiff.core.dtypes import FLOAT32, Array
 from ckptdiff.core.names import brief, is_constant, plain_name
 from ckptdiff.core.rounding import Rounding
@@ -18,13 +19,14 @@ from ckptdiff.core.tensors import Cast, Computed, Joined, Tensor, crop, transpos
 
 _MOST_LAYERS = 1024
 _CLASSIFIER = "cls.output"
+_POSITIONS = "position_embd.weight"
 _COARSEST_ERROR = 0.5  # of any quantized type, in relative L2
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})(\..*)")
 _FUSED = re.compile(
     r".*?(\d+)\.(\w+\.experts\.gate_up_proj|block_sparse_moe\.input_linear\.weight)"
 )
 _SHARED_EXPERT = re.compile(r".*?(\d+)\.shared_mlp\.input_linear\.weight")
-_TEXT_MODEL = re.compile(r"(language|text)_model\.|^(ro)?berta?\.")
+_TEXT_MODEL = re.compile(r"(language|text)_model\.|^(ro|distil)?berta?\.")
 
 
 class LessOne(Computed):
@@ -58,6 +60,8 @@ def restore(stored: dict[str, Tensor], metadata: Metadata, like: Example) -> Con
             left_out[name] = "a GGUF of this kind does not store them"
         elif places and (tensor := _assembled(pieces, expert)) is not None:
             tensor = _undone(tensor, places[0], metadata)
+            if places == [_POSITIONS] and (skipped := skipped_positions(metadata, like.config)):
+                tensor = _with_first_rows(tensor, wanted, skipped)
             if tensor.numel == wanted.numel and _sizes(tensor) == _sizes(wanted):
                 tensor = tensor if tensor.shape == wanted.shape else view(tensor, wanted.shape)
             tensors[name] = tensor
@@ -70,6 +74,15 @@ def restore(stored: dict[str, Tensor], metadata: Metadata, like: Example) -> Con
     stand_ins = {name: like.tensors[name] for name in left_out if not homes[name][0]}
     if "lm_head.weight" in like.tensors.keys() - tensors.keys() and EMBEDDING in stored:
         stand_ins["lm_head.weight"] = stored[EMBEDDING]  # as llama.cpp does
+    losses = []
+    if dropped and "classifier.weight" in tensors:
+        losses.append(
+            f"llama.cpp's converter leaves out {brief(dropped)}, which the classifier reads, so "
+            "the GGUF gives other scores than its source"
+        )
+        left_out |= dict.fromkeys(dropped, "llama.cpp's converter leaves them out")
+        stand_ins |= {name: like.tensors[name] for name in dropped}
+        dropped = []
     unknown = f"ckptdiff does not know what llama.cpp's converter does to {metadata.architecture}"
     return Conversion(
         tensors | {name: like.tensors[name] for name in dropped},
@@ -81,6 +94,7 @@ def restore(stored: dict[str, Tensor], metadata: Metadata, like: Example) -> Con
         notices=[f"llama.cpp has no use for {brief(dropped)}, so no GGUF holds it"]
         if dropped
         else [],
+        losses=losses,
     )
 
 
@@ -101,6 +115,13 @@ def _with_qkv_apart(
             for n, part in enumerate(parts):
                 tensors[part] = crop(fused, (heights[n], *fused.shape[1:]), (sum(heights[:n]),))
     return tensors
+
+
+def _with_first_rows(tensor: Tensor, whole: Tensor, rows: int) -> Tensor:
+    """No token of a text has those positions, so the source's own rows fill the gap."""
+    if len(whole.shape) != 2 or tensor.shape != (whole.shape[0] - rows, whole.shape[1]):
+        return tensor
+    return Joined([Cast(crop(whole, (rows, whole.shape[1])), tensor.dtype), tensor])
 
 
 def _is_cut_from_the_head(stored: dict[str, Tensor], metadata: Metadata) -> bool:

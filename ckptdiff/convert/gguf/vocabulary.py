@@ -16,7 +16,7 @@ _SENTENCEPIECE = {"bos_token_id": 1, "eos_token_id": 2}
 
 
 def vocabulary_of(metadata: Metadata, like: Example | None) -> tuple[Vocabulary, list[str]]:
-    """Also the roles whose token the example's config lists too, though its tokenizer does not."""
+    """Also the settings to excuse: llama.cpp's defaults, and what the example's config says."""
     prefix, listed = "tokenizer.ggml.", metadata.tokens
     stated = dict(_SENTENCEPIECE if metadata.get(f"{prefix}model") == "llama" else {})
     given = {key.removeprefix(prefix): value for key, value in metadata.items()}
@@ -24,13 +24,22 @@ def vocabulary_of(metadata: Metadata, like: Example | None) -> tuple[Vocabulary,
     tokens = {n: token for n, token in enumerate(listed) if not FILLER.fullmatch(token)}
     config, theirs = (like.config, like.vocabulary) if like else ({}, None)
     rows = max(len(listed), *as_ids(config.get("vocab_size")), 0)
+    # The converter has no place for XLM-R's mask token, which only pre-training uses.
+    unused = (
+        theirs.special.get("mask_token") if theirs and metadata.architecture == "bert" else None
+    )
     for number, token in (theirs.tokens_from(0) if theirs else {}).items():
         # A token that has no row in the model cannot be exported.
-        if number >= rows or _plain(tokens.get(number)) == _plain(token):
+        is_lost = number >= rows or (token == unused and number not in tokens)
+        if is_lost or _plain(tokens.get(number)) == _plain(token):
             tokens[number] = token
     ids = {key.removesuffix("_id"): n for key, n in given.items() if key.endswith("_token_id")}
-    kinds, merges, adds_start = map(given.get, ("token_type", "merges", "add_bos_token"))
-    if adds_start and not metadata.is_known:  # for some, the converter sets it on purpose
+    kinds, merges = map(given.get, ("token_type", "merges"))
+    adds_start, adds_end = metadata.adds_start, given.get("add_eos_token") is True
+    is_assumed = "add_bos_token" not in given
+    # For some architectures the converter sets these on purpose.
+    is_plain = metadata.is_known and metadata.architecture != "bert"
+    if adds_start and (not metadata.is_known or (is_assumed and _template_starts(theirs))):
         adds_start = None
     numbered = enumerate(kinds if isinstance(kinds, list) else ())
     vocabulary = Vocabulary(
@@ -39,10 +48,20 @@ def vocabulary_of(metadata: Metadata, like: Example | None) -> tuple[Vocabulary,
         special={role: tokens.get(n, f"id {n}") for role, n in ids.items() if type(n) is int},
         added=frozenset(tokens[n] for n, kind in numbered if kind in _NOT_TEXT and n in tokens),
         merges=merges if isinstance(merges, list) else None,
-        adds_start=adds_start if isinstance(adds_start, bool) else None,
+        adds_start=adds_start,
+        adds_end=adds_end if is_plain else None,
         template=metadata.get("tokenizer.chat_template"),
+        stops=metadata.stops,
     )
-    return vocabulary, [role for role, n in ids.items() if n in as_ids(config.get(f"{role}_id"))]
+    excused = [role for role, n in ids.items() if n in as_ids(config.get(f"{role}_id"))]
+    return vocabulary, [*excused, *(["add_bos_token"] if is_assumed else [])]
+
+
+def _template_starts(vocabulary: Vocabulary | None) -> bool:
+    """Whether its chats begin with the start token. llama.cpp then adds no second one."""
+    if not (vocabulary and isinstance(template := vocabulary.template, str)):
+        return False
+    return "bos_token" in template or vocabulary.special.get("bos_token", "bos_token") in template
 
 
 def _plain(token: str | None) -> str | None:

@@ -1,4 +1,4 @@
-"""torchao's tensors, as it flattens them for safetensors. Only 8-bit ones are decoded."""
+"""torchao's tensors, from safetensors or a pickle. Only 8-bit ones are decoded."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import re
 from ckptdiff.convert.quantized.grid import with_scales
 from ckptdiff.convert.quantized.transform import Packed, Stored
 
+_NUMBERS = re.compile(r"(.+)\.(?:_(\w+)_qdata|qdata)")
 _PIECES = ("scale", "zero_point", "scale_and_zero", "act_pre_scale", "act_quant_scale")
 
 
 def find(name: str, stored: Stored) -> Packed | None:
-    module, _, leaf = name.rpartition(".")
-    if not (leaf.startswith("_") and leaf.endswith("_qdata")):
+    if not (match := _NUMBERS.fullmatch(name)):
         return None
-    numbers, weight = stored.tensors[name], f"{module}.{leaf[1:].removesuffix('_qdata')}"
+    numbers, weight = stored.tensors[name], ".".join(filter(None, match.groups()))
     pieces = [name.removesuffix("qdata") + piece for piece in _PIECES]
     scales, zeros, joint, before, _ = map(stored.tensors.get, pieces)
     if numbers.dtype.bits != 8 or numbers.dtype.name == "uint8" or joint or before:

@@ -110,7 +110,8 @@ def test_a_suggested_merge_keeps_the_settings_from_training():
     assert ckptdiff.trace(".").next == []  # a new merge would be no better
 
     with editing_weights() as weights:
-        weights |= {name: each for name, each in weights_of("base").items() if "query" in name}
+        for name, start in weights_of("base").items():
+            weights[name] = (weights[name] + start) / 2 if "encoder" in name else weights[name]
     command = ckptdiff.trace(".").next
     assert "--merge-adapter" in command and cli(*command)[0] == 0
     merged = true_load(command[-1])
@@ -134,3 +135,23 @@ def test_trace_warns_of_such_a_pad_id_after_a_full_fine_tune():
         parameter.data += 1e-3 * torch.randn_like(parameter)
     saved(model)
     assert finding(ckptdiff.trace("."), "config-differs").path == "ckpt"
+
+
+def test_a_head_with_one_label_is_not_tied_to_the_one_token_type():
+    saved(tiny("RobertaModel", type_vocab_size=1), "base")
+    model = transformers.RobertaForSequenceClassification.from_pretrained("base", num_labels=1)
+    lora = peft.LoraConfig(r=2, init_lora_weights=False)
+    result = verified_after_merging(peft.get_peft_model(model, lora))
+    assert result.ok and "classifier.out_proj.weight" in str(result.findings)
+
+
+def test_a_merge_into_a_base_of_eight_bits_has_the_right_strength():
+    model = adapted(tiny(), target_modules=["q_proj"])
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data *= 0.02
+        elif "base_layer" in name:
+            step = weight.abs().max() / 127
+            weight.data = (weight / step).round() * step
+    result = verified_after_merging(model)
+    assert result.ok and "at full strength" in finding(result, "adapter-other-base").message
