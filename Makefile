@@ -4,6 +4,9 @@ BIN_V4 := .venv-v4/bin
 # The files that are left out import packages which only the full environment has.
 CORE := -m core --ignore tests/adapters --ignore tests/storage/test_remote.py \
 	--ignore-glob 'tests/test_*trials.py' --ignore tests/tracing --ignore tests/test_api.py --ignore tests/checks/training/test_training.py
+# These import writers that use FSDP2, which the oldest torch lacks.
+NEED_FSDP2 := checks/ranks/test_ranks checks/exports/test_verdicts convert/test_trainers \
+	verifier/test_examination verifier/test_unproven_fixes watching/test_command
 # As exact pins: a resolver that merely prefers low versions passes over a bound that cannot be met.
 LOWEST = $(shell sed -nE '/^dependencies/,/^]/s/^ *"([a-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 
@@ -26,9 +29,8 @@ test-v4: .venv-v4/ready
 	$(BIN_V4)/python -m pytest -q -n auto --maxprocesses 4 $(CORE)
 
 # The oldest Python, and every dependency at its lower bound. It needs micromamba, and CI skips it.
-# The tests of ranks write their checkpoints with FSDP2, which that torch lacks.
 test-lowest: .venv-lowest/ready
-	.venv-lowest/bin/python -m pytest -q $(CORE) --ignore tests/checks/ranks/test_ranks.py $(PYTEST)
+	.venv-lowest/bin/python -m pytest -q $(CORE) $(NEED_FSDP2:%=--ignore tests/%.py) $(PYTEST)
 
 # timm needs a torchvision that was built with its torch, so both come from conda-forge.
 test-timm:

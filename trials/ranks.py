@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from fixtures.write_partitions import run_rank
 from trials.training import Job
 
 RANKS = 2
@@ -30,8 +31,6 @@ def _train(train: Train, job: Job) -> None:
 def on_ranks(train: Train, job: Job) -> Any:
     """`train` returns the weights as its own library gathers them."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    from fixtures.write_partitions import run_rank  # it needs a torch with FSDP2
-
     # Forked from one server, the ranks of every run share a single import of the libraries.
     multiprocessing.set_forkserver_preload(["trials.saves", "torch._dynamo", "deepspeed"])
     job.folder.mkdir(parents=True, exist_ok=True)

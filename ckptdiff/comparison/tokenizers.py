@@ -123,8 +123,13 @@ def _of_stops(
     stated = as_ids((model.json(GENERATION_CONFIG) or {}).get("eos_token_id"))
     tokens = {n: token for token in vocabulary.added if (n := vocabulary.ids[token]) in stated}
     # Some also list the token that opens the next turn, which an answer never reaches.
-    in_turns = {n for n, token in tokens.items() if token in str(vocabulary.template)}
-    lost = (in_turns or set(tokens)) - others - {vocabulary.id_of("eos_token")}
+    template, end = str(vocabulary.template), vocabulary.id_of("eos_token")
+    in_turns = {
+        n
+        for n, token in tokens.items()
+        if token in template or (n == end and "eos_token" in template)
+    }
+    lost = (in_turns or set(tokens)) - others - {end}
     if lost and in_turns.isdisjoint(others):
         kept = [n for n in stated if n not in lost]
         x, y = (stated, kept) if is_first else (kept, stated)

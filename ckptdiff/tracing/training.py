@@ -21,6 +21,7 @@ from ckptdiff.tracing.family import Family
 from ckptdiff.tracing.graph import Link, Node, by_run
 
 _A_BASE = re.compile("base|pretrain|orig|init", re.IGNORECASE)
+_TASK_HEAD = re.compile(r"(classifier|score|qa_outputs|classification_head)\.")
 
 
 class Training:
@@ -61,16 +62,21 @@ class Training:
             evidence = f"It has the values of {parent.path}, and a larger vocabulary."
             return Link("trained", [parent], "resized", evidence, same_weights=True)
         if self._has_a_new_head(node, parent):
-            evidence = f"It has the values of {parent.path}, and a head of its own."
+            evidence = f"It has the values of {parent.path}, and an untrained head."
             return Link("trained", [parent], "new head", evidence, same_weights=True)
         apart = f"It is {self._distance(node, parent):.2g} from {parent.path} in relative L2"
         return Link("trained", [parent], "trained", f"{apart}, and {why}.")
 
     def _has_a_new_head(self, node: Node, other: Node) -> bool:
-        """And nothing else of its own: no other value differs, and no trainer saved it."""
+        """An untrained one on the other's values, such as an adapter for that one holds."""
         ours, theirs = self._samples[node], self._samples[other]
-        has_more = ours.is_matrix.sum() > len(shared_rows(ours, theirs, matrices=True))
-        return has_more and not (node.run or node.was_trained or len(unequal_rows(ours, theirs)))
+        if node.run or node.was_trained or len(unequal_rows(ours, theirs)) or _task_head(theirs):
+            return False
+        head = _task_head(ours)
+        adapters = [self._samples[each] for each in self._family.nodes if each.base is other]
+        biases = (row for row in head.values() if not ours.is_matrix[row])
+        is_untrained = not any(ours.values[row].any() for row in biases)
+        return is_untrained and any(head.keys() & _task_head(each).keys() for each in adapters)
 
     def _after_a_run(self, node: Node) -> Link | None:
         """A model that was saved some steps after the last checkpoint."""
@@ -109,8 +115,7 @@ class Training:
             return "names it as its base"
         if other.parents or other.is_quantized:
             return None
-        is_a_base = any(each.base is other for each in self._family.nodes)
-        if not other.found or (is_a_base and self._has_a_new_head(node, other)):
+        if not other.found or self._has_a_new_head(node, other):
             return "that is the base which other models here name"
         if _sign_in_the_values(theirs, ours):
             return None
@@ -178,6 +183,12 @@ def link_related_roots(family: Family) -> None:
                 "relative L2. Nothing shows whether one came from the other, or both from a third."
             )
             node.link = Link("trained", [], f"related to {nearest.path}", evidence, among=[nearest])
+
+
+def _task_head(sample: Sample) -> dict[str, int]:
+    """The rows of a head that pre-training does not have, by name."""
+    names = enumerate(sample.stored_names)
+    return {name: row for row, name in names if _TASK_HEAD.match(name) and sample.sizes[row]}
 
 
 def _sign_in_the_values(ours: Sample, theirs: Sample) -> str | None:

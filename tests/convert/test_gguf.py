@@ -9,19 +9,29 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import torch
 
 import ckptdiff
 from ckptdiff.loaders import open_checkpoint
-from tests.support import FIXTURES, cli, edit_config, edit_json, editing_weights, finding, problems
+from tests.support import (
+    FIXTURES,
+    cli,
+    edit_config,
+    edit_json,
+    editing_weights,
+    finding,
+    problems,
+    true_load,
+)
 
 GGUF = FIXTURES / "gguf"
 NAMES = sorted(folder.name for folder in GGUF.iterdir())
 SOURCE = GGUF / "llama/source"
 
 
-def rewritten(name="llama", tensors=lambda found: None, architecture=None, **settings):
+def rewritten(name="llama", tensors=lambda found: None, architecture=None, path=None, **settings):
     """A copy as model.gguf, with these tensors and settings changed; None drops a setting."""
-    reader = gguf.GGUFReader(GGUF / name / "model.gguf")
+    reader = gguf.GGUFReader(path or GGUF / name / "model.gguf")
     old = reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter("model.gguf", architecture or old)
     for key, field in reader.fields.items():
@@ -334,3 +344,39 @@ def test_quantizations_that_share_a_tensors_format_are_siblings(llama_cpp_on_pat
         quantized("f32.gguf", f"{kind}.gguf", kind)
     assert {tuple(step.from_) for step in ckptdiff.trace(".").steps} == {("f32.gguf",)}
     assert ckptdiff.verify("IQ3_S.gguf", source="f32.gguf").source.faithful is None
+
+
+def test_a_merge_into_the_quantized_base_is_a_warning():
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(true_load(SOURCE).float(), lora)
+    layers = [layer.self_attn.v_proj for layer in model.base_model.model.model.layers]
+    for layer in layers:
+        layer.lora_B["default"].weight.data *= 0.05
+    model.save_pretrained("adapter")
+
+    def merge(tensors):
+        for n, layer in enumerate(layers):
+            values = gguf.dequantize(*tensors[f"blk.{n}.attn_v.weight"])
+            values += layer.get_delta_weight("default").detach().numpy()
+            tensors[f"blk.{n}.attn_v.weight"] = values.astype(np.float16), None
+
+    result = ckptdiff.verify(rewritten(tensors=merge), source=SOURCE, adapter="adapter")
+    assert result.ok and "quantized copy" in finding(result, "adapter-other-base").message
+
+
+@pytest.mark.parametrize(("dtype", "is_undecided"), [("float32", True), ("bfloat16", False)])
+def test_a_float16_export_that_is_a_little_off(dtype, is_undecided):
+    source, name = FIXTURES / "served/tuned", "model.layers.0.mlp.up_proj.weight"
+    shutil.copytree(source, "source")
+    with editing_weights("source") as weights:
+        weights[name] = weights[name].to(getattr(torch, dtype))
+        start = weights[name].clone()
+        weights[name][0, 0] *= 1.005
+
+    def replace(tensors):
+        tensors["blk.0.ffn_up.weight"] = start.half().numpy(), None
+
+    export = rewritten(tensors=replace, path=source.with_suffix(".gguf"))
+    result = ckptdiff.verify(export, source="source")
+    assert problems(result) == ["source-undecided" if is_undecided else "source-differs"]

@@ -260,3 +260,14 @@ def test_a_new_head_does_not_hide_that_a_merge_has_none_of_the_training():
     result = ckptdiff.trace(".")
     assert [(f.path, f.rule) for f in result.findings] == [("merged", "export-of-base")]
     assert "--merge-adapter" in result.next
+
+
+@pytest.mark.parametrize("adapted", ["base", "classifier"])
+def test_a_classifier_beside_an_adapter_of_another_kind_is_no_export_of_the_base(adapted):
+    base()
+    kind = transformers.AutoModelForSequenceClassification
+    save(kind.from_pretrained("base"), "classifier")
+    model = loaded("base") if adapted == "base" else kind.from_pretrained("classifier")
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, lora).save_pretrained("adapter")
+    assert not any(each.rule == "export-of-base" for each in ckptdiff.trace(".").findings)

@@ -300,7 +300,7 @@ def _wrong_multiples(
         else:
             hint = _why_this_strength(strength, merge.adapter_settings)
         if abs(strength - 1) < _FULL_STRENGTH and not twice:
-            yield _on_a_rounded_base(comparison, scaled, found)
+            yield _with_a_small_rest(comparison, scaled, found)
         else:
             yield (TWICE if twice else STRENGTH).found(
                 f"The adapter was merged into {base} at {strength:.1%} strength, in {where}.{hint}",
@@ -317,15 +317,20 @@ def _wrong_multiples(
         )
 
 
-def _on_a_rounded_base(comparison: Comparison, names: list[str], found: Projection) -> Diagnosis:
-    distance = found.residual / math.sqrt(found.norm)
+def _with_a_small_rest(comparison: Comparison, names: list[str], found: Projection) -> Diagnosis:
+    """llama-export-lora widens what it merges into, and leaves the other tensors quantized."""
+    pairs, distance = comparison.weights.pairs, found.residual / math.sqrt(found.norm)
+    was_quantized = any(b.rounding and b.is_matrix for _, b in pairs.values()) and not any(
+        pairs[name].b.rounding for name in names
+    )
+    cause = "It was merged into a quantized copy of that base"
     return OTHER_BASE.found(
         f"The adapter is in it at full strength, but it is {distance:.2g} away from "
         f"{_base_name(comparison)} plus the adapter, in relative L2: "
-        f"{brief(comparison.labels(names))}. It was probably merged into a quantized copy of that "
-        "base.",
-        advice("for an exact merge, start from the base before it is quantized"),
-        severity="warning",
+        f"{brief(comparison.labels(names))}. "
+        + (f"{cause}." if was_quantized else f"{cause}, or it holds another adapter too."),
+        advice("for an exact merge, start from the base that the adapter was trained on"),
+        severity="warning" if was_quantized else "error",
         tensors=comparison.labels(names),
         strength=found.strength,
     )

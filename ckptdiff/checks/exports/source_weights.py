@@ -11,7 +11,7 @@ from ckptdiff.comparison.quantizers import may_be_meant, transformation
 from ckptdiff.comparison.ties import is_vocabulary_matrix
 from ckptdiff.comparison.value_order import formats_without_order, out_of_order
 from ckptdiff.convert.lora import Merge
-from ckptdiff.core.dtypes import FLOAT16
+from ckptdiff.core.dtypes import BFLOAT16, FLOAT16
 from ckptdiff.core.names import brief, count, listing
 from ckptdiff.diagnosis import Case, Effects, Known, Skipped, advice, undecided
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
@@ -165,11 +165,14 @@ def _moved_on_purpose(comparison: Comparison, off: dict[str, Gap]) -> tuple[list
     if transformed:
         layers = [name for name in meant if not is_vocabulary_matrix(name, pairs[name].a)]
         return layers, "Its norms differ, as when AWQ or SmoothQuant rescales channels"
-    is_float16 = all(pairs[name].b.dtype is FLOAT16 for name in off)
+    # A bfloat16 source is coarser than that step, so no rounding to float16 moves it.
+    is_float16 = all(pairs[n].b.dtype is FLOAT16 and pairs[n].a.dtype is not BFLOAT16 for n in off)
     is_tiny = all(gap.distance < FLOAT16.half_step for gap in off.values())
     if comparison.b.converter.needs_example and is_float16 and is_tiny:
-        why = "It is within a step of float16, as when an adapter is merged into a rounded base"
-        return list(off), why
+        return list(off), (
+            "Either an adapter was merged into a float16 copy of the base, or a nearby step was "
+            "exported: the weights are within one step of float16, but not rounded just once"
+        )
     near = [
         name
         for name, gap in off.items()

@@ -45,6 +45,12 @@ class Metadata(dict[str, Any]):
         return stated if isinstance(stated, bool) else by_default
 
     @property
+    def adds_end(self) -> bool | None:
+        """None where the converter may have set it on purpose, unlike the source."""
+        is_plain = self.is_known and self.architecture != "bert"
+        return self.get("tokenizer.ggml.add_eos_token") is True if is_plain else None
+
+    @property
     def stops(self) -> frozenset[int]:
         """The tokens at which llama.cpp ends an answer."""
         stated = (self.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))

@@ -82,12 +82,13 @@ def as_read(metadata: Metadata) -> Config:
     """The keys that change what it computes, with llama.cpp's defaults; less its Vocabulary's."""
     prefix = f"{metadata.architecture}."
     defaults = {prefix + key: value for key, value in _DEFAULTS.items() if metadata.is_known}
+    elsewhere = (*_IN_THE_VOCABULARY, *([] if metadata.adds_end is None else [".add_eos_token"]))
     return defaults | {
         key: f"a list with the checksum {crc32(repr(value).encode()):08x}"
         if _is_long(value)
         else value
         for key, value in metadata.items()
-        if key.startswith((prefix, "tokenizer.")) and not key.endswith(_IN_THE_VOCABULARY)
+        if key.startswith((prefix, "tokenizer.")) and not key.endswith(elsewhere)
     }
 
 

@@ -35,10 +35,8 @@ def vocabulary_of(metadata: Metadata, like: Example | None) -> tuple[Vocabulary,
             tokens[number] = token
     ids = {key.removesuffix("_id"): n for key, n in given.items() if key.endswith("_token_id")}
     kinds, merges = map(given.get, ("token_type", "merges"))
-    adds_start, adds_end = metadata.adds_start, given.get("add_eos_token") is True
-    is_assumed = "add_bos_token" not in given
-    # For some architectures the converter sets these on purpose.
-    is_plain = metadata.is_known and metadata.architecture != "bert"
+    adds_start, is_assumed = metadata.adds_start, "add_bos_token" not in given
+    # For some architectures the converter sets it on purpose.
     if adds_start and (not metadata.is_known or (is_assumed and _template_starts(theirs))):
         adds_start = None
     numbered = enumerate(kinds if isinstance(kinds, list) else ())
@@ -49,7 +47,7 @@ def vocabulary_of(metadata: Metadata, like: Example | None) -> tuple[Vocabulary,
         added=frozenset(tokens[n] for n, kind in numbered if kind in _NOT_TEXT and n in tokens),
         merges=merges if isinstance(merges, list) else None,
         adds_start=adds_start,
-        adds_end=adds_end if is_plain else None,
+        adds_end=metadata.adds_end,
         template=metadata.get("tokenizer.chat_template"),
         stops=metadata.stops,
     )

@@ -145,7 +145,7 @@ def test_a_head_with_one_label_is_not_tied_to_the_one_token_type():
     assert result.ok and "classifier.out_proj.weight" in str(result.findings)
 
 
-def test_a_merge_into_a_base_of_eight_bits_has_the_right_strength():
+def test_a_merge_into_a_base_of_eight_bits_is_not_blamed_on_the_strength():
     model = adapted(tiny(), target_modules=["q_proj"])
     for name, weight in model.named_parameters():
         if "lora_B" in name:
@@ -154,4 +154,4 @@ def test_a_merge_into_a_base_of_eight_bits_has_the_right_strength():
             step = weight.abs().max() / 127
             weight.data = (weight / step).round() * step
     result = verified_after_merging(model)
-    assert result.ok and "at full strength" in finding(result, "adapter-other-base").message
+    assert not result.ok and "at full strength" in finding(result, "adapter-other-base").message
