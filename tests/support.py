@@ -22,6 +22,9 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
 IS_V4 = transformers.__version__.startswith("4.")
 only_v5 = pytest.mark.skipif(IS_V4, reason="describes transformers 5")
+needs_safe_torch_load = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="needs the weights_only load of torch 2.6"
+)
 IDS = torch.arange(3, 15).reshape(1, -1)
 
 

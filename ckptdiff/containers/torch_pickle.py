@@ -111,7 +111,8 @@ class TorchPickle:
                 return Wrapped(sizes(inner.args[2]), inner.attributes)
             pieces = {k: v for k, v in inner.attributes.items() if isinstance(v, (Tensor, dict))}
             return pieces if _holds_tensor(pieces) else Unread(origin_of(kind) or _SUBCLASS)
-        return inner
+        # A subclass that its own constructor builds is a tensor all the same.
+        return Unread(origin_of(kind) or inner.origin) if isinstance(inner, Record) else inner
 
     def _quantized(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
         self.rewritable = False

@@ -27,11 +27,19 @@ class OnAnotherDevice:
         return _rebuild_on_another_device, (self.tensor.storage(), tuple(self.tensor.shape))
 
 
+class BuiltByItsClass:
+    """As torch 2.4 saves a jagged tensor."""
+
+    def __reduce__(self):
+        return torch._tensor._rebuild_from_type_v2, (torch.Tensor, torch.Tensor, (WEIGHT,), {})
+
+
 FORMS = {
     "meta": lambda: torch.empty(1 << 20, 1 << 20, device="meta"),
     "meta parameter": lambda: torch.nn.Parameter(torch.empty(4, 4, device="meta")),
     "nested": lambda: torch.nested.nested_tensor([WEIGHT, WEIGHT[:2]]),
     "jagged": lambda: torch.nested.nested_tensor([WEIGHT, WEIGHT[:2]], layout=torch.jagged),
+    "own constructor": BuiltByItsClass,
     "unknown": lambda: OnAnotherDevice(WEIGHT),
 }
 
@@ -89,6 +97,7 @@ def test_the_conj_and_neg_bits_are_honoured():
     resolved = {name: t.resolve_conj().resolve_neg() for name, t in lazy.items()}
     assert ckptdiff.compare("lazy.pt", resolved).counts == {"identical": len(lazy)}
     assert not ckptdiff.compare("lazy.pt", {**resolved, "a.conj": values}).ok
+    pytest.importorskip("safetensors", "0.7", "older releases cannot hold complex numbers")
     assert ckptdiff.repair("lazy.pt", "out.safetensors").ok
     copy = load_file("out.safetensors")
     assert all(torch.equal(copy[name], tensor) for name, tensor in resolved.items())

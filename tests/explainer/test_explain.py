@@ -14,7 +14,15 @@ from safetensors.torch import load_file
 import ckptdiff
 from fixtures.writers import tiny
 from tests.failures import ddp_error, error_of, opacus_error
-from tests.support import cli, edit_config, finding, problems, rename_weights, saved
+from tests.support import (
+    cli,
+    edit_config,
+    finding,
+    needs_safe_torch_load,
+    problems,
+    rename_weights,
+    saved,
+)
 
 pytestmark = pytest.mark.core
 
@@ -200,6 +208,7 @@ def test_a_cut_file_gets_the_rule_that_verify_then_gives(name, keep):
     )
 
 
+@needs_safe_torch_load
 def test_weights_only():
     torch.save({"model": saved().state_dict(), "args": argparse.Namespace()}, "own.pt")
     (found,) = ckptdiff.explain(error_of(torch.load, "own.pt")).findings

@@ -15,6 +15,7 @@ from tests.support import (
     edit_config,
     editing_weights,
     logits,
+    needs_safe_torch_load,
     rename_weights,
     saved,
     true_load,
@@ -31,6 +32,7 @@ def test_a_sound_folder_is_copied_byte_for_byte():
     assert os.listdir("deep/er") == ["out"]
 
 
+@needs_safe_torch_load
 def test_a_repaired_checkpoint_resumes_as_if_nothing_had_happened():
     whole = train(tiny(), "run", steps=4).model
     rename_weights(lambda name: f"_orig_mod.{name}", "run/checkpoint-2")
@@ -50,6 +52,7 @@ def test_only_the_shards_that_change_are_rewritten():
     true_load("out")
 
 
+@needs_safe_torch_load
 def test_a_bin_folder_keeps_its_container_and_its_shared_storage():
     model = saved(tiny(tie_word_embeddings=True))
     Path("ckpt/model.safetensors").unlink()

@@ -15,6 +15,7 @@ from tests.support import (
     edit_json,
     finding,
     logits,
+    needs_safe_torch_load,
     problems,
     saved,
     true_load,
@@ -114,6 +115,7 @@ def test_an_old_file_that_shadows_shards_is_the_users_choice():
     assert_mends(model, ["competing-weights"], weights=INDEX.name)
 
 
+@needs_safe_torch_load
 def test_no_other_fix_is_written_while_two_formats_disagree():
     saved(tiny(seed=1))
     model = tiny()
@@ -186,6 +188,7 @@ def test_damage_beyond_repair_names_the_newest_sound_checkpoint_of_the_run():
     assert finding(result, "non-finite").evidence["sound_copy"] == "run/checkpoint-4"
 
 
+@needs_safe_torch_load
 def test_a_cut_file_gives_way_only_to_a_copy_that_provably_equals_it():
     model = saved()
     WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-8])
@@ -215,6 +218,7 @@ def test_one_name_in_two_shards_with_different_values():
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
+@needs_safe_torch_load
 def test_container_mismatch(name):
     model = saved()
     WEIGHTS.unlink()

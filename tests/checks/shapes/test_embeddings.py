@@ -16,6 +16,7 @@ from tests.support import (
     editing_weights,
     finding,
     logits,
+    needs_safe_torch_load,
     problems,
     saved,
     true_load,
@@ -102,6 +103,7 @@ def test_an_embedding_and_a_head_that_disagree_need_a_flag():
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
 @pytest.mark.parametrize(("flag", "rows"), [("truncate", 100), ("grow", 120)])
+@needs_safe_torch_load
 def test_optimizer_moments_follow_and_the_run_resumes(optim, flag, rows):
     # The MLP's matrices have the embedding's shape, and must keep it.
     train(resized(intermediate_size=104), "run", steps=2, optim=optim)
