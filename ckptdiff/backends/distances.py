@@ -38,10 +38,13 @@ def relative_error(a: torch.Tensor, b: torch.Tensor) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def distance(a: Output, b: Output) -> Distance:
+def distance(a: Output, b: Output, kl: torch.Tensor | None = None) -> Distance:
+    """`kl` has their divergences, if those are known already."""
     others = (relative_error(a.others[key], b.others[key]) for key in a.others.keys() & b.others)
     error = max([_main_error(a, b), *others])
-    return Distance(error, float(divergences(a, b).mean().clamp_min(0)) if a.has_logits else None)
+    if not a.has_logits:
+        return Distance(error, None)
+    return Distance(error, float((divergences(a, b) if kl is None else kl).mean().clamp_min(0)))
 
 
 def divergences(a: Output, b: Output) -> torch.Tensor:

@@ -12,7 +12,7 @@ from itertools import chain
 import numpy as np
 
 from ckptdiff.core.checkpoint import Config
-from ckptdiff.core.dtypes import HALF_PRECISION, Array
+from ckptdiff.core.dtypes import HALF_PRECISION, Array, DType
 from ckptdiff.core.names import brief, indices, listing, parent
 from ckptdiff.core.names import pattern as family
 from ckptdiff.core.results import Pattern
@@ -219,9 +219,9 @@ def _arithmetic(x: Array, y: Array, ours: Tensor, theirs: Tensor) -> Match | Non
     if gap <= noise * _norm(y):
         return None
     for dtype in HALF_PRECISION:
-        if np.array_equal(dtype.round(y), x):
+        if _rounds_to(y, x, dtype):
             return rounded_to(dtype.name)
-        if np.array_equal(dtype.round(x), y):
+        if _rounds_to(x, y, dtype):
             return before_rounding_to(dtype.name)
     allowed = _LEFT_OVER * gap + noise * _norm(x)
     # A norm that starts as all ones is both scaled and offset; exporters add 1.
@@ -235,6 +235,11 @@ def _arithmetic(x: Array, y: Array, ours: Tensor, theirs: Tensor) -> Match | Non
     if abs(scale - 1) > _LEAST_SCALING and _norm(x - scale * y) < min(allowed, 0.5 * _norm(x)):
         return Match("scaled", f"{{}}'s times {scale:.3g}", amount=scale)
     return None
+
+
+def _rounds_to(fine: Array, coarse: Array, dtype: DType) -> bool:
+    """The first row nearly always decides, at a fraction of the cost."""
+    return all(np.array_equal(dtype.round(fine[:stop]), coarse[:stop]) for stop in (1, None))
 
 
 def _turned(tensor: Tensor) -> Shape | None:

@@ -48,10 +48,11 @@ def compare(side_a: RunRequest, side_b: RunRequest, rounded: dict[str, float]) -
         config_effects=effects,
     )
     if found.shapes[0][:-1] == found.shapes[1][:-1] and _same_task(a, b):
-        found.distance = distances.distance(output_a, output_b)
+        kl = distances.divergences(output_a, output_b) if output_a.has_logits else None
+        found.distance = distances.distance(output_a, output_b, kl)
         found.share_of_new_tokens = distances.share_of_new_tokens(output_a, output_b)
-        if output_a.has_logits:
-            found.top1, found.tokens = _choices(output_a, output_b, sample, bare(a))
+        if kl is not None:
+            found.top1, found.tokens = _choices(output_a, output_b, kl, sample, bare(a))
         if rounded and not effects and found.distance.error > 10 * FLOAT32_NOISE:
             found.noise, found.noise_margin = rounding_noise(
                 a, sample, output_a, leaves.values(), rounded, found.distance
@@ -78,10 +79,10 @@ def _same_task(a: PreTrainedModel, b: PreTrainedModel) -> bool:
 
 
 def _choices(
-    a: Output, b: Output, sample: Sample, model: PreTrainedModel
+    a: Output, b: Output, divergences: torch.Tensor, sample: Sample, model: PreTrainedModel
 ) -> tuple[float, list[TokenDifference]]:
     """The share of equal top choices, and some positions: first those with another choice."""
-    kl, tops = distances.divergences(a, b).nan_to_num(0).tolist(), distances.top_choices(a, b)
+    kl, tops = divergences.nan_to_num(0).tolist(), distances.top_choices(a, b)
     changed = {n for n, (ours, theirs) in enumerate(tops) if ours != theirs}
     ids = sample.inputs.get("input_ids", torch.empty(0)).flatten().tolist()
     labels = getattr(model.config, "id2label", None) or {}
