@@ -49,11 +49,17 @@ def _activation_scales(case: Case) -> Effects:
     sample = names[:: len(names) // _SAMPLED_SCALES + 1]
     if unset := [n for n in sample if not (tensors[n].values(0, 256) > _LEAST_SCALE).all()]:
         yield QUANTIZATION.found(
-            f"The scales for its activations were never calibrated: they are zero, negative or "
+            "The scales for its activations were never calibrated: they are zero, negative or "
             f"tiny in {brief(unset)}. Those layers then lose their inputs.",
             advice("quantize it again with calibration data, or with a dynamic scheme"),
             tensors=unset,
+            # An expert that no calibration text reached is seldom chosen afterwards either.
+            severity="warning" if _are_a_few_experts(unset, sample) else "error",
         )
+
+
+def _are_a_few_experts(names: list[str], among: list[str]) -> bool:
+    return 2 * len(names) < len(among) and all(".experts." in name for name in names)
 
 
 def _zero_points(case: Case, section: Config, layers: list[Packed]) -> Effects:
