@@ -168,6 +168,10 @@ class Case(State):
         return self.try_view(self.draft) is not None
 
     @property
+    def has_transformers_model(self) -> bool:
+        return self.has_model and self.by_transformers
+
+    @property
     def quantization(self) -> Config:
         return quantization_of(self.checkpoint.config if self.foreign_config else self.draft.config)
 

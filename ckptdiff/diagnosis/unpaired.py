@@ -98,7 +98,7 @@ def report_extra(case: Case, comparison: Comparison, extra: list[str]) -> Effect
 
 def _is_a_head(case: Case, names: list[str]) -> bool:
     """Whether they are parameters of the checkpoint's class that lie outside its body."""
-    if not (case.has_model and case.by_transformers):
+    if not case.has_transformers_model:
         return False
     blueprint = case.blueprint
     return blueprint.has_head and all(

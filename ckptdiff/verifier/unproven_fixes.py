@@ -60,7 +60,7 @@ def objection_to(case: Case, steps: Sequence[Step]) -> Objection | None:
 def objection_to_borrowed_config(case: Case, findings: Iterable[Finding]) -> Objection | None:
     """A folder names a class. A bare state dict gets the base's, which may not be its own."""
     described = case.checkpoint.config or case.options.model_class or case.is_adapter
-    if described or not (case.has_model and case.by_transformers):
+    if described or not case.has_transformers_model:
         return None
     unused = _maybe_trained(case, case.view.stored_or_own(case.unexpected))
     finding = next((each for each in findings if {*each.tensors} & {*unused}), None)

@@ -2,20 +2,24 @@ from __future__ import annotations
 
 import math
 import statistics
-from dataclasses import dataclass
 
 from ckptdiff.comparison import Comparison
-from ckptdiff.comparison.patterns import NEVER_BY_TRAINING
 from ckptdiff.comparison.quantizers import transformation
 from ckptdiff.convert.lora import Merge
 from ckptdiff.core.checkpoint import Config
-from ckptdiff.core.dtypes import BFLOAT16, DType, narrowest_dtype
 from ckptdiff.core.findings import Fix
 from ckptdiff.core.names import brief, count
-from ckptdiff.core.tensors import Tensor, crop
 from ckptdiff.diagnosis import Case, Diagnosis, Effects, Known, Rule, advice
+from ckptdiff.diagnosis.merge_strength import (
+    STANDARD_ERRORS,
+    TOLERANCE,
+    Measured,
+    about_once,
+    margin_of,
+    measure,
+)
 from ckptdiff.diagnosis.needs import RELATED_SOURCE, needs
-from ckptdiff.stats.projection import Projection, projections
+from ckptdiff.stats.projection import Projection
 
 _MERGE_AGAIN = "`repair ADAPTER --against BASE --merge-adapter` writes the merged model."
 NOT_MERGED = Rule(
@@ -60,56 +64,7 @@ SWALLOWED = Rule(
     "Merge with `repair --merge-adapter --dtype float32`, or serve the adapter unmerged.",
 )
 
-_TOLERANCE = 0.15  # quantizers shrink weights a little, and DoRA's change is not linear
-_TRACE = 0.02  # of the change; less counts as none
 _FULL_STRENGTH = 0.005  # how far from 1 a strength may be, to count as that
-_STANDARD_ERRORS = 4
-_SAMPLED_VALUES = 1 << 16
-
-
-@dataclass(frozen=True)
-class _Measured:
-    found: Projection
-    noise: float  # the L2 that quantization explains
-    dtype: DType  # the narrowest that the merge may have been rounded to
-    exact: bool  # whether its distance from the true merge is just the formats' rounding
-
-    @property
-    def is_absent(self) -> bool:
-        """Without quantization, even a small multiple of the change is told from none."""
-        found = self.found
-        if self.noise:
-            return abs(found.strength) < _margin(found)
-        most = _TRACE + _STANDARD_ERRORS * found.standard_error
-        return abs(found.strength) < most and self.is_a_multiple
-
-    @property
-    def is_in(self) -> bool:
-        found = self.found
-        if self.noise:
-            return self.exact and _about_once(found)
-        rounding = 1.5 * math.sqrt(found.off_if_rounded) + 1e-6 * math.sqrt(found.norm)
-        near = math.sqrt(found.off) <= rounding + 0.01 * math.sqrt(found.delta)
-        # Where rounding is as large as the change, the base itself is that near.
-        least = 0.7 * min(found.strength_if_rounded, 1) - _STANDARD_ERRORS * found.standard_error
-        most = 1 + _margin(found)
-        return self.exact or (near and least <= found.strength <= most)
-
-    @property
-    def is_a_multiple(self) -> bool:
-        found, step = self.found, self.dtype.half_step
-        change = 0.1 * abs(found.strength) * math.sqrt(found.delta)
-        return found.residual <= self.noise + change + (step + 1e-6) * math.sqrt(found.norm)
-
-
-def _margin(found: Projection) -> float:
-    return _TOLERANCE + _STANDARD_ERRORS * found.standard_error
-
-
-def _about_once(found: Projection) -> bool:
-    # What 16 bits would swallow is forgiven only in part, as nothing shows that they were used.
-    least = max(min(found.strength_if_rounded, 1), 0.4)
-    return least - _margin(found) <= found.strength <= 1 + _margin(found)
 
 
 def _base_name(comparison: Comparison) -> str:
@@ -135,12 +90,12 @@ def check(case: Case) -> Effects:
             merge_again=not (case.checkpoint.format.exporter or merge.unwritable),
             cannot_be_merged=merge.unwritable,
         )
-    measured = _measure(case, comparison, merge)
+    measured = measure(case, comparison, merge)
     targets = {name: measured[name] for name in merge.targets if name in measured}
     total = sum((each.found for each in (targets or measured).values()), Projection())
     if not total.delta:
         return
-    drowned = _STANDARD_ERRORS * total.standard_error > 0.5
+    drowned = STANDARD_ERRORS * total.standard_error > 0.5
     if drowned and all(
         m.noise and (m.exact or comparison.weights.pairs[n].is_calibrated)
         for n, m in targets.items()
@@ -157,11 +112,11 @@ def check(case: Case) -> Effects:
         name: each
         for name, each in measured.items()
         if not (
-            each.is_in or (comparison.weights.pairs[name].is_calibrated and _about_once(each.found))
+            each.is_in or (comparison.weights.pairs[name].is_calibrated and about_once(each.found))
         )
     }
     quantized = any(each.noise for each in targets.values())
-    if quantized and not _about_once(total):
+    if quantized and not about_once(total):
         wrong |= targets
     yield Known(differences_explained=[*wrong, *(n for n, each in measured.items() if each.is_in)])
     foreign = [
@@ -190,44 +145,6 @@ def check(case: Case) -> Effects:
         )
 
 
-def _measure(case: Case, comparison: Comparison, merge: Merge) -> dict[str, _Measured]:
-    """Tensors that were transposed, moved and the like are left to the check of all weights."""
-    pairs = comparison.weights.pairs
-    names = {*merge.targets, *merge.saved}.difference(case.known.differences_explained)
-    gaps = comparison.gaps([name for name in pairs if name in names and name in merge.before])
-    by_dtype: dict[DType, dict[str, tuple[Tensor, ...]]] = {}
-    for name, gap in gaps.items():
-        triple = (pairs[name].b, pairs[name].a, merge.before[name])
-        match = None if gap.explained else comparison.match(name)
-        shape = min(triple[0].shape, triple[2].shape)  # a table may have grown
-        if triple[2].shape[1:] != triple[0].shape[1:] or not math.isfinite(gap.distance):
-            continue
-        if (match and match.kind in NEVER_BY_TRAINING and match.kind != "scaled") or not math.prod(
-            shape
-        ):
-            continue
-        if gap.explained and not gap.allowed and shape:  # only its strength is left to be told
-            shape = (min(shape[0], _SAMPLED_VALUES // math.prod(shape[1:]) + 1), *shape[1:])
-        dtype = _rounded_to(triple[0], triple[2])
-        by_dtype.setdefault(dtype, {})[name] = tuple(crop(tensor, shape) for tensor in triple)
-    return {
-        name: _Measured(
-            found, gaps[name].allowed * math.sqrt(found.norm), dtype, gaps[name].explained
-        )
-        for dtype, triples in by_dtype.items()
-        for name, found in zip(
-            triples, projections(list(triples.values()), dtype, case.options.workers), strict=True
-        )
-        if found.delta
-    }
-
-
-def _rounded_to(ours: Tensor, base: Tensor) -> DType:
-    if ours.rounding:
-        return base.dtype if base.dtype.bits == 16 else BFLOAT16
-    return narrowest_dtype(ours.values(0, 1024))
-
-
 def _changed_elsewhere(comparison: Comparison, merge: Merge) -> list[str]:
     """The tensors that the adapter leaves alone and that differ, if most of those do."""
     gaps = comparison.gaps(comparison.weights.pairs.keys() - {*merge.targets, *merge.saved})
@@ -246,7 +163,7 @@ def _other_base(
         cause = (
             "tensors that the adapter leaves alone differ too, so it comes from another base model"
         )
-    elif abs(total.strength - 1) < _margin(total) and total.residual**2 > total.delta:
+    elif abs(total.strength - 1) < margin_of(total) and total.residual**2 > total.delta:
         cause = "the adapter is in it, but on another base, or on a quantized copy of this one"
     else:
         cause = (
@@ -263,7 +180,7 @@ def _other_base(
 
 
 def _wrong_multiples(
-    case: Case, comparison: Comparison, merge: Merge, wrong: dict[str, _Measured], total: Projection
+    case: Case, comparison: Comparison, merge: Merge, wrong: dict[str, Measured], total: Projection
 ) -> Effects:
     base, targets = _base_name(comparison), [name for name in wrong if name in merge.targets]
     adapted = sum((wrong[name].found for name in targets), Projection())
@@ -271,7 +188,7 @@ def _wrong_multiples(
         name
         for name, each in wrong.items()
         if each.is_absent
-        if name not in targets or abs(adapted.strength) < _margin(adapted) or not each.noise
+        if name not in targets or abs(adapted.strength) < margin_of(adapted) or not each.noise
     ]
     if absent:
         yield _not_merged(case, comparison, merge, absent, total)
@@ -286,7 +203,7 @@ def _wrong_multiples(
         strength = found.strength
         # Rounding may swallow a part each time.
         twice = any(
-            once > 0 and abs(strength / once - 2) < 2 * _TOLERANCE
+            once > 0 and abs(strength / once - 2) < 2 * TOLERANCE
             for once in (1, found.strength_if_rounded)
         )
         where = f"{count(len(scaled), 'matrix', 'matrices')} that it targets"
@@ -357,7 +274,7 @@ def _not_merged(
     base = _base_name(comparison)
     targets, saved = ([n for n in absent if (n in merge.targets) is kind] for kind in (True, False))
     said = []
-    if targets and abs(total.strength) < _margin(total):
+    if targets and abs(total.strength) < margin_of(total):
         said.append(
             f"It is {base} plus {abs(total.strength):.2f} times the adapter, in the "
             f"{count(len(targets), 'matrix', 'matrices')} that it targets: the training is not in "

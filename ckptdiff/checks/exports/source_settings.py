@@ -131,8 +131,7 @@ def _severity(case: Case, comparison: Comparison, each: SettingDiff) -> Severity
 
 def _is_expected(case: Case, comparison: Comparison, each: SettingDiff) -> bool:
     if leaf(each.field) == "tie_word_embeddings":  # Switch and UDOP scale their output by it
-        has_class = case.has_model and case.by_transformers
-        return not (has_class and case.view.model.forward_reads(each.field))
+        return not (case.has_transformers_model and case.view.model.forward_reads(each.field))
     if each.field == "problem_type":  # a classifier sets it in its first step with labels
         return each.a is None and comparison.a.base is not None
     if each.field == "id2label":
@@ -150,9 +149,8 @@ def _is_expected(case: Case, comparison: Comparison, each: SettingDiff) -> bool:
 
 def _computes_with_pad(case: Case, source: Model) -> bool:
     """A decoder's classifier finds the end of each text by it, and some count positions from it."""
-    has_class = case.has_model and case.by_transformers
     return "score.weight" in source.tensors or (
-        has_class and case.view.model.pad_affects_positions()
+        case.has_transformers_model and case.view.model.pad_affects_positions()
     )
 
 

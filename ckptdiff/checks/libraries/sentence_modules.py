@@ -99,7 +99,7 @@ def _is_a_module(folder: Folder) -> bool:
 
 
 def _length(case: Case) -> Effects:
-    if not (case.has_model and case.by_transformers):
+    if not case.has_transformers_model:
         return
     limit = sentence_settings(case.model.folder).get(_LENGTH)
     rows = case.blueprint.fields.get("max_position_embeddings")

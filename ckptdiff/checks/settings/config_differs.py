@@ -64,7 +64,7 @@ def check(case: Case) -> Effects:
 
 def _changes_the_outputs(case: Case, field: str) -> bool:
     """A script that sets the pad id trains with the positions of the old one, and saves the new."""
-    if leaf(field) == "pad_token_id" and case.by_transformers and case.has_model:
+    if leaf(field) == "pad_token_id" and case.has_transformers_model:
         return case.view.model.pad_affects_positions()
     return not is_harmless(field, "fine-tuning")
 

@@ -53,7 +53,7 @@ def _of_matrices(case: Case) -> Effects:
     }
     if not constant:
         return
-    confirmed = case.has_model and case.by_transformers  # which tells how it is initialised
+    confirmed = case.has_transformers_model  # which tells how it is initialised
     names = (
         _learned_matrices(case, list(constant)) if confirmed else _plausible(case, list(constant))
     )
